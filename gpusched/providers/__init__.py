@@ -1,0 +1,1 @@
+"""One adapter per provider behind the protocol in `base`."""

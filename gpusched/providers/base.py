@@ -1,0 +1,164 @@
+"""What the lifecycle needs from a place to run."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import Literal
+
+from gpusched.market.offer import Offer
+from gpusched.remote.access import Access
+from gpusched.spec import JobSpec
+
+
+class ProviderError(Exception):
+    """A call failed. Unless it is a `Declined`, it may still have taken effect."""
+
+
+class Declined(ProviderError):
+    """The call certainly changed nothing."""
+
+
+class RateLimited(Declined):
+    def __init__(self, message: str, retry_after_s: float) -> None:
+        super().__init__(message)
+        self.retry_after_s = retry_after_s
+
+
+class BadKey(Declined):
+    pass
+
+
+class NoFunds(Declined):
+    pass
+
+
+class OfferGone(Declined):
+    """Taken, out of stock, out of quota or repriced: another offer may do."""
+
+
+class Refused(Declined):
+    """The request itself is wrong, so sending it again is useless."""
+
+
+@dataclass(frozen=True)
+class Want:
+    """What a waiting job or an alert looks for, so that a scan can be narrow."""
+
+    gpus: tuple[str, ...] = ()  # as the user wrote them; empty is any
+    gpu_count: int = 1
+    regions: tuple[str, ...] = ()
+    blocked_countries: tuple[str, ...] = ()
+    volume: str | None = None
+    cpus: float | None = None
+    memory_gb: float | None = None
+    min_vram_gb: float | None = None
+
+
+@dataclass(frozen=True)
+class Scan:
+    offers: list[Offer]
+    notes: list[str] = field(default_factory=list)  # such as "skipped 1 malformed offer"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Purchase:
+    label: str  # unique to installation and order; [a-z][a-z0-9-]*, at most 40 characters
+    offer: Offer
+    spec: JobSpec
+    rent_usd_per_hour: Decimal  # as in Offer; the bid when the offer is biddable
+    public_key: str
+    start_within_s: float  # a machine on which no runner is armed by then should end itself
+    end_within_s: float | None  # for the provider's own timer; None on a pool with no limit
+
+
+State = Literal[
+    "booting",
+    "queued",  # waiting in a cluster's queue; its login node can be reached
+    "running",
+    "stopped",  # outbid, preempted, out of credit or being deleted; it may still bill
+    "failed",  # the provider says that the machine is broken
+    "gone",
+]
+Billing = Literal["full", "disk", "none"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Machine:
+    id: str
+    state: State
+    billing: Billing = "full"
+    label: str | None = None
+    access: Access | None = None
+    usd_per_hour: Decimal | None = None  # all-in rate when running, as the provider states it
+    ports: Mapping[str, str] = field(default_factory=dict)  # "8080/udp" to "host:port"
+    detail: str = ""  # the provider's own words on the state
+    job_fault: bool = False  # ended by the job's own doing, such as a cluster's time limit
+    created_at: float | None = None
+    billed_from: float | None = None  # when full billing began, if the provider says
+    billed_until: float | None = None  # when it ended, if the provider says
+    billed_usd: Decimal | None = None  # the provider's running total
+    offer_id: str | None = None  # with `image`, identifies a machine where there are no labels
+    image: str | None = None
+
+
+@dataclass(frozen=True)
+class Created:
+    machine_id: str | None  # None: accepted, and to be found in the listing
+    machine: Machine | None = None  # when the reply already describes it
+    spoiled: str | None = None  # the machine exists but must be ended at once, and why
+
+
+class Provider(ABC):
+    """Every call has a timeout, is sent once, and raises only ProviderError."""
+
+    name: str
+    account: str = ""  # changes when the key or project does; never the key itself
+    rents: bool = True  # False for a pool
+    lists: bool = True  # False where `machines` can know nothing (plain slots)
+    labels: bool = True
+    bills_while_booting: bool = True  # rent, that is; disk is always assumed
+    self_destruct: str = ""  # POSIX sh that ends the rental from inside, with no account key
+
+    @abstractmethod
+    def offers(self, wants: Sequence[Want]) -> Scan:
+        """What can be had now; with no wants, a broad view for the price history."""
+
+    def quote(self, offer: Offer) -> Offer:
+        """The offer at its price of this moment, or OfferGone."""
+        return offer
+
+    @abstractmethod
+    def create(self, purchase: Purchase) -> Created: ...
+
+    @abstractmethod
+    def machines(self) -> list[Machine]:
+        """Every machine of the account, ours or not: the whole listing or an error."""
+
+    @abstractmethod
+    def machine(self, machine_id: str) -> Machine | None:
+        """State "gone" is the provider's own word on this id; None is merely not listed."""
+
+    @abstractmethod
+    def terminate(self, machine_id: str) -> bool:
+        """Safe to repeat. True only if this call itself proves that nothing is left."""
+
+    def balance(self) -> Decimal | None:
+        return None
+
+    def billed(self, machine_ids: Sequence[str], since: float) -> dict[str, Decimal]:
+        """What was charged for ended machines, leaving out those not billed yet."""
+        return {}
+
+    def extend(self, machine_id: str, end_within_s: float) -> None:  # noqa: B027
+        """Move the provider's own timer, where `timer_extends`."""
+
+    timer_extends: bool = False
+
+    def rival_bid(self, offer: Offer, machine_id: str) -> Decimal | None:
+        """The rent that a bid must now beat, in the unit of `Offer.rent_usd_per_hour`."""
+        return None
+
+    def raise_bid(self, machine_id: str, rent_usd_per_hour: Decimal) -> Decimal:
+        """Bid up to this rent within the market's rules, and return the rent now bid."""
+        raise Refused(f"{self.name} takes no bids")

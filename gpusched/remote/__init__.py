@@ -1,0 +1,1 @@
+"""Everything done on a machine: the shell, the runner, transfers and probes."""
