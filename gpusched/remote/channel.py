@@ -1,0 +1,186 @@
+"""A script in progress, as a stream in each direction that can neither hang nor flood."""
+
+import fcntl
+import math
+import os
+import select
+import signal
+import subprocess
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import IO
+
+from gpusched.remote.errors import (
+    Aborted,
+    DiskFull,
+    Hostile,
+    HostKeyChanged,
+    RemoteError,
+    Unreachable,
+)
+from gpusched.remote.text import one_line, printable
+
+CHUNK = 1 << 20
+STALL_S = 120.0
+SLOWEST_BYTES_PER_S = 4096
+_STDERR_KEPT = 16 << 10
+_NOISE_LIMIT = 16 << 20  # of login chatter and standard error together
+_ABORT_POLL_S = 0.1
+
+
+@dataclass(frozen=True)
+class Result:
+    code: int
+    stdout: bytes
+    stderr: str
+
+    def checked(self, doing: str) -> bytes:
+        """Standard output if the script succeeded."""
+        if self.code == 0:
+            return self.stdout
+        if any(words in self.stderr.lower() for words in ("no space left", "quota exceeded")):
+            raise DiskFull(f"disk full while {doing}")
+        raise RemoteError(f"{doing} failed ({self.code}): {one_line(self.stderr)}")
+
+
+class Channel:
+    """With `timeout_s` the whole call is bounded; without, it ends when it stalls or trickles.
+
+    Over SSH, `greeting` is the script's first output: what comes before is a login's chatter.
+    """
+
+    def __init__(
+        self,
+        process: subprocess.Popen[bytes],
+        *,
+        greeting: bytes | None,
+        timeout_s: float | None,
+        max_output: int,
+        abort: threading.Event | None,
+    ) -> None:
+        assert process.stdin and process.stdout and process.stderr
+        self._process = process
+        self._in, self._out, self._err = process.stdin, process.stdout, process.stderr
+        self._over_ssh = greeting is not None
+        self._greeting = greeting
+        self._deadline = None if timeout_s is None else time.monotonic() + timeout_s
+        self._patience_s = STALL_S
+        self._max_output = max_output
+        self._abort = abort
+        self._output = bytearray()
+        self._errors = b""
+        self._noise = 0
+        for pipe in (self._in, self._out, self._err):
+            os.set_blocking(pipe.fileno(), False)
+        if timeout_s is None and hasattr(fcntl, "F_SETPIPE_SZ"):
+            with suppress(OSError):  # a wide pipe is only faster
+                fcntl.fcntl(self._in, fcntl.F_SETPIPE_SZ, CHUNK)
+                fcntl.fcntl(self._out, fcntl.F_SETPIPE_SZ, CHUNK)
+
+    def write(self, data: bytes) -> int:
+        """If the script has stopped reading, `data` is dropped and `finish` tells why."""
+        rest = memoryview(data)
+        while rest and not self._in.closed:
+            if self._pump(writing=True):
+                try:
+                    sent = os.write(self._in.fileno(), rest[:CHUNK])
+                except BlockingIOError:
+                    continue
+                except BrokenPipeError:
+                    self._in.close()
+                else:
+                    rest = rest[sent:]
+                    self._progress(sent)
+        return len(data)
+
+    @property
+    def listening(self) -> bool:
+        return not self._in.closed
+
+    def close_input(self) -> None:
+        self._in.close()
+
+    def read(self, size: int) -> bytes:
+        """Up to `size` bytes; none at the end."""
+        while (self._greeting or not self._output) and not self._out.closed:
+            self._pump()
+        if self._greeting:
+            return b""
+        data = bytes(memoryview(self._output)[:size])
+        del self._output[:size]
+        return data
+
+    def finish(self) -> Result:
+        """Wait for the script's end. The result holds the output that was not read."""
+        self._in.close()
+        while not self._out.closed:
+            self._pump()
+        # A shared connection may keep standard error open, so its end is not waited for.
+        pause_s = 0.0005
+        while (code := self._process.poll()) is None:
+            self._pump(longest_s=pause_s)
+            pause_s = min(2 * pause_s, _ABORT_POLL_S)
+        if not self._err.closed:
+            self._receive(self._err)
+        stderr = printable(self._errors)
+        if self._over_ssh and (self._greeting or code == 255 or code < 0):
+            if self._greeting and "Host key verification failed" in stderr:
+                raise HostKeyChanged("the machine's SSH host key is not the one on record")
+            words = one_line(stderr) or (self._greeting and one_line(bytes(self._output)))
+            raise Unreachable(f"ssh failed: {words or 'the connection closed'}")
+        return Result(code, bytes(self._output), stderr)
+
+    def close(self) -> None:
+        if self._process.poll() is None:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+        for pipe in (self._in, self._out, self._err):
+            pipe.close()
+
+    def _pump(self, *, writing: bool = False, longest_s: float = _ABORT_POLL_S) -> bool:
+        """Wait briefly, take in what has come, and say whether input can be written."""
+        if self._abort is not None and self._abort.is_set():
+            raise Aborted("the step was called off")
+        began = time.monotonic()
+        left_s = self._patience_s if self._deadline is None else self._deadline - began
+        if left_s <= 0:
+            what = "the transfer stalled" if self._deadline is None else "no answer in time"
+            raise Unreachable(f"{what} {one_line(self._errors)}".strip())
+        sources = {pipe.fileno(): pipe for pipe in (self._out, self._err) if not pipe.closed}
+        poller = select.poll()
+        for descriptor in sources:
+            poller.register(descriptor, select.POLLIN)
+        if writing:
+            poller.register(self._in, select.POLLOUT)
+        ready = [
+            descriptor for descriptor, _ in poller.poll(math.ceil(min(left_s, longest_s) * 1e3))
+        ]
+        self._patience_s -= time.monotonic() - began
+        for descriptor in sources.keys() & ready:
+            self._receive(sources[descriptor])
+        return writing and self._in.fileno() in ready
+
+    def _receive(self, pipe: IO[bytes]) -> None:
+        try:
+            data = os.read(pipe.fileno(), CHUNK if self._deadline is None else 1 << 16)
+        except BlockingIOError:
+            return
+        if not data:
+            pipe.close()
+        elif pipe is self._err:
+            self._noise += len(data)
+            self._errors = (self._errors + data)[-_STDERR_KEPT:]
+        else:
+            self._output += data
+            self._progress(len(data))
+            if self._greeting and (at := self._output.find(self._greeting)) >= 0:
+                del self._output[: at + len(self._greeting)]
+                self._greeting = None
+        if len(self._output) > self._max_output or self._noise > _NOISE_LIMIT:
+            raise Hostile("the machine sent more output than this step allows")
+
+    def _progress(self, count: int) -> None:
+        self._patience_s = min(STALL_S, self._patience_s + count / SLOWEST_BYTES_PER_S)

@@ -1,0 +1,41 @@
+"""What a stranger's text may show on a terminal."""
+
+import codecs
+import re
+
+_LONGEST_SEQUENCE = 2048
+# Bodies of CSI sequences (colours, cursor), strings (titles, clipboard) and short escapes.
+_CSI = r"\[[0-?]{0,64}[ -/]{0,8}"
+_STRING = rf"[\]PX^_][^\x07\x1b\n]{{0,{_LONGEST_SEQUENCE}}}"
+_SHORT = r"[ -/]{0,8}"
+_UNSAFE = re.compile(
+    rf"\x1b(?:{_CSI}[@-~]|{_STRING}(?:\x07|\x1b\\)|{_SHORT}[0-~])"
+    r"|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
+)
+_UNFINISHED = re.compile(rf"\x1b(?:{_CSI}|{_STRING}\x1b?|{_SHORT})\Z")
+
+
+def printable(data: bytes | str) -> str:
+    """The text without escape sequences or control characters, but for \\n, \\t and \\r."""
+    return _UNSAFE.sub("", data.decode(errors="replace") if isinstance(data, bytes) else data)
+
+
+def one_line(data: bytes | str, limit: int = 300) -> str:
+    """The end of a machine's words, fit for an error message."""
+    return " ".join(printable(data).split())[-limit:]
+
+
+class PrintableStream:
+    """`printable` for chunks that may end inside a character or an escape sequence."""
+
+    def __init__(self) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._held = ""
+
+    def feed(self, data: bytes, final: bool = False) -> str:
+        text = self._held + self._decoder.decode(data, final)
+        tail = max(0, len(text) - _LONGEST_SEQUENCE - 3)
+        unfinished = None if final else _UNFINISHED.search(text, tail)
+        cut = unfinished.start() if unfinished else len(text)
+        self._held = text[cut:]
+        return printable(text[:cut])
