@@ -1,0 +1,182 @@
+"""The types of a job's fields. Each takes its text form too, since flags and YAML bring text."""
+
+import posixpath
+import re
+from collections.abc import Mapping
+from decimal import Decimal
+from functools import partial
+from os import PathLike
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from gpusched.errors import InputError
+from gpusched.spec.units import parse_duration, parse_money, parse_number, shown
+
+_COMMA = re.compile(r",(?![^\[\],]*(?:,[^\[\],]*){0,64}\])")  # not the one in node[1,3]
+_PORT = re.compile(r"(\d{1,5})(?:/(tcp|udp))?", re.A)
+_UNSENDABLE = re.compile("[\0\ud800-\udfff]")
+_CONTROL = re.compile("[\0-\x1f\x7f-\x9f\u2028\u2029]")
+_COUNTRY_ALIASES = {"UK": "GB"}
+
+
+def text(value: object) -> str:
+    if isinstance(value, PathLike) or type(value) is int:
+        value = str(value)
+    if not isinstance(value, str):
+        raise InputError(f"expected text, not {shown(value)}; put it in quotes")
+    if _UNSENDABLE.search(value):
+        raise InputError("holds a NUL or a byte that is not UTF-8; take it out")
+    return value
+
+
+def _filled(value: object) -> str:
+    typed = text(value)
+    if not typed.strip():
+        raise InputError("is empty")
+    return typed
+
+
+def _line(value: object) -> str:
+    line = _filled(value).strip()
+    if _CONTROL.search(line):
+        raise InputError(f"{shown(value)} holds a line break or a control character")
+    return line
+
+
+def _choice(value: object) -> str:
+    word = re.sub("[ _]", "-", _line(value).lower())
+    return "on-demand" if word == "ondemand" else word
+
+
+def listed(value: object) -> list[Any]:
+    """One value where a list is expected is a list of one."""
+    return list(value) if isinstance(value, list | tuple | range) else [value]
+
+
+def _split(value: object) -> list[Any]:
+    parts: list[Any] = []
+    for item in listed(value):
+        if isinstance(item, str):
+            parts += [part.strip() for part in _COMMA.split(item) if part.strip()]
+        else:
+            parts.append(item)
+    return parts
+
+
+def _words(value: object) -> list[str]:
+    return [word for part in _split(value) for word in text(part).split()]
+
+
+def _unique(values: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(values))
+
+
+def pairs(value: object) -> Mapping[Any, Any]:
+    """A table, or the same as a list of "key=value"."""
+    if isinstance(value, Mapping):
+        return value
+    table = {}
+    for position, item in enumerate(listed(value), 1):
+        key, equals, rest = item.partition("=") if isinstance(item, str) else ("", "", "")
+        if not equals:  # the item may be a secret, so it is not shown
+            raise InputError(f"expected a table or KEY=VALUE, and item {position} is neither")
+        if key in table:
+            raise InputError(f"{shown(key)} is given twice; keep one")
+        table[key] = rest
+    return table
+
+
+def _short_pairs(value: object) -> Mapping[Any, Any]:
+    return pairs(value if isinstance(value, Mapping) else _split(value))
+
+
+def _identifier(value: object) -> str:
+    name = text(value)
+    if not (name.isascii() and name.isidentifier()):
+        raise InputError(
+            f"{shown(name.partition('=')[0])} must be a name alone:"
+            " letters, digits and _, with no digit first"
+        )
+    return name
+
+
+def _country(value: object) -> str:
+    import pycountry  # slow to load
+
+    name = _line(value)
+    try:
+        return str(pycountry.countries.lookup(_COUNTRY_ALIASES.get(name.upper(), name)).alpha_2)
+    except LookupError:
+        raise InputError(f"{shown(value)} is not a country; use ISO codes such as US, DE") from None
+
+
+def _countries(value: object) -> list[Any]:
+    spaced = isinstance(value, str) and re.fullmatch(r"\w\w( +\w\w)+", value)
+    return _words(value) if spaced else _split(value)
+
+
+def _port(value: object) -> str:
+    match = _PORT.fullmatch(_line(value).lower())
+    if not match or not 0 < int(match[1]) < 65536:
+        raise InputError(f"expected a port from 1 to 65535, as 8080 or 53/udp, not {shown(value)}")
+    return f"{int(match[1])}/{match[2] or 'tcp'}"
+
+
+def inside(value: object) -> str:
+    path = posixpath.normpath(_filled(value))
+    if path.startswith("/") or path.split("/")[0] in ("..", "~") or "://" in str(value):
+        raise InputError(f"{shown(value)} leaves the work folder; give a path inside it")
+    return path
+
+
+def _whole(value: object) -> int:
+    number = parse_number(value)
+    if not number.is_integer():
+        raise InputError(f"expected a whole number, not {shown(value)}")
+    return int(number)
+
+
+def _fraction(value: object) -> float:
+    percent = isinstance(value, str) and value.strip().endswith("%")
+    return parse_number(value, "%") / 100 if percent else parse_number(value)
+
+
+def _joined(value: object) -> str:
+    return _line(",".join(_words(value)))
+
+
+Text = Annotated[str, BeforeValidator(text)]
+Filled = Annotated[str, BeforeValidator(_filled)]
+Line = Annotated[str, BeforeValidator(_line), Field(max_length=1000)]
+Joined = Annotated[str, BeforeValidator(_joined)]
+Identifier = Annotated[str, BeforeValidator(_identifier)]
+InsidePath = Annotated[str, BeforeValidator(inside)]
+AsChoice = BeforeValidator(_choice)
+AsPairs = BeforeValidator(pairs)
+AsShortPairs = BeforeValidator(_short_pairs)
+
+Count = Annotated[int, BeforeValidator(_whole), Field(ge=0)]
+Number = Annotated[float, BeforeValidator(parse_number)]
+Amount = Annotated[Number, Field(ge=0)]
+Fraction = Annotated[float, BeforeValidator(_fraction), Field(ge=0, le=1)]
+Gigabytes = Annotated[float, BeforeValidator(partial(parse_number, unit="GB")), Field(ge=0)]
+Mbps = Annotated[float, BeforeValidator(partial(parse_number, unit="Mbps")), Field(ge=0)]
+Speed = Annotated[Mbps, Field(ge=0.001)]
+Milliseconds = Annotated[float, BeforeValidator(partial(parse_number, unit="ms")), Field(ge=0)]
+Seconds = Annotated[float, BeforeValidator(parse_duration)]
+Period = Annotated[Seconds, Field(gt=0)]
+Rate = Annotated[Decimal, BeforeValidator(parse_money)]
+Total = Annotated[Decimal, BeforeValidator(partial(parse_money, hourly=False))]
+
+_Unique = AfterValidator(_unique)
+Names = Annotated[tuple[Line, ...], BeforeValidator(_split), _Unique]
+Words = Annotated[tuple[Line, ...], BeforeValidator(_words), _Unique]
+Identifiers = Annotated[tuple[Identifier, ...], BeforeValidator(_words), _Unique]
+Patterns = Annotated[tuple[Filled, ...], BeforeValidator(listed)]
+Ports = Annotated[
+    tuple[Annotated[str, BeforeValidator(_port)], ...], BeforeValidator(_words), _Unique
+]
+Countries = Annotated[
+    tuple[Annotated[str, BeforeValidator(_country)], ...], BeforeValidator(_countries), _Unique
+]

@@ -1,0 +1,209 @@
+"""A job's fields and defaults. Its JSON dump is the stored form, and must always load again."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    model_validator,
+)
+
+from gpusched.errors import InputError
+from gpusched.spec import fields as f
+from gpusched.spec.sweep import Sweep, check_sweep
+from gpusched.spec.units import parse_moment, shown
+
+DEFAULT_IMAGE = "pytorch/pytorch:2.7.1-cuda12.8-cudnn9-runtime"
+
+
+@dataclass(frozen=True)
+class PathRule:
+    """A file or folder to copy, where it lands, and gitignore patterns to leave out."""
+
+    src: f.Filled
+    dst: f.InsidePath | None = None
+    exclude: f.Patterns = ()
+
+
+def _rules(value: object) -> list[Any]:
+    return [
+        item if isinstance(item, Mapping | PathRule) else {"src": item} for item in f.listed(value)
+    ]
+
+
+def _from_inside(rule: PathRule) -> PathRule:
+    return PathRule(f.inside(rule.src), rule.dst, rule.exclude)
+
+
+Inputs = Annotated[tuple[PathRule, ...], BeforeValidator(_rules)]
+Outputs = Annotated[
+    tuple[Annotated[PathRule, AfterValidator(_from_inside)], ...], BeforeValidator(_rules)
+]
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", defer_build=True, hide_input_in_errors=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _respell(cls, given: Any) -> Any:
+        """`max-price` is `max_price`, and a null is a field left out."""
+        if isinstance(given, str | list):
+            given = f.pairs(given)
+        if not isinstance(given, Mapping):
+            return given
+        table = {}
+        for key, value in given.items():
+            name = str(key).strip().lower().replace("-", "_")
+            if name in table:
+                raise InputError(f"{shown(name)} is given twice; keep one")
+            if value is not None:
+                table[name] = value
+        return table
+
+
+class Cluster(_Table):
+    partition: f.Joined | None = None
+    queue: f.Joined | None = None
+    modules: f.Words = ()
+    account: f.Line | None = None
+    gpu_resource: f.Line | None = None
+    include_nodes: f.Words = ()
+    exclude_nodes: f.Words = ()
+    conda_env: f.Line | None = None
+    venv: f.Line | None = None
+
+
+class Placement(_Table):
+    objective: Annotated[Literal["auto", "cost", "time", "latency"], f.AsChoice] = "auto"
+    profile: Annotated[Literal["batch", "interactive"], f.AsChoice] = "batch"
+
+    compute_s: f.Period | None = None
+    compute_s_by_gpu: Annotated[dict[f.Line, f.Period], f.AsShortPairs] = {}
+    setup_s: f.Seconds = 0
+    setup_download_gb: f.Gigabytes = 0
+    image_size_gb: f.Gigabytes | None = None
+    upload_gb: f.Gigabytes | None = None
+    download_gb: f.Gigabytes = 0
+
+    transfer_efficiency: Annotated[f.Fraction, Field(ge=0.001)] = 0.5
+    client_upload_mbps: f.Speed | None = None
+    client_download_mbps: f.Speed | None = None
+    fallback_mbps: f.Speed = 100
+
+    min_host_download_mbps: f.Mbps | None = None
+    min_host_upload_mbps: f.Mbps | None = None
+    min_cuda: f.Amount | None = None
+    min_compute_capability: Annotated[f.Amount, Field(lt=50)] | None = None
+    min_dlperf: f.Amount | None = None
+    min_reliability: f.Fraction | None = None
+    require_verified: bool = False
+
+    blocked_countries: f.Countries = ()
+    blocked_hosts: f.Words = ()
+    drop_cheapest_fraction: Annotated[f.Fraction, Field(lt=1)] = 0
+    distinct_hosts: bool = True
+
+    probe_gpu: bool = True
+    probe_transfer_mb: Annotated[f.Amount, Field(le=64)] | None = None
+    probe_timeout_s: Annotated[f.Period, Field(le=300)] = 120
+    min_measured_upload_mbps: f.Mbps | None = None
+    min_measured_download_mbps: f.Mbps | None = None
+
+    preferred_countries: f.Countries = ()
+    near_latitude: Annotated[f.Number, Field(ge=-90, le=90)] | None = None
+    near_longitude: Annotated[f.Number, Field(ge=-180, le=180)] | None = None
+    max_distance_km: f.Amount | None = None
+    probe_rtt: bool = False
+    max_rtt_ms: f.Milliseconds | None = None
+    latency_target: f.Line = "here"
+    measured_rtt_ms_by_machine: Annotated[dict[f.Line, f.Milliseconds], f.AsShortPairs] = {}
+
+    @property
+    def by_latency(self) -> bool:
+        return self.objective == "latency" or self.profile == "interactive"
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if (self.near_latitude is None) != (self.near_longitude is None):
+            raise InputError("give both near_latitude and near_longitude, or neither")
+        if self.max_distance_km is not None and self.near_latitude is None:
+            raise InputError("max_distance_km needs near_latitude and near_longitude")
+        if self.profile == "interactive" and self.objective not in ("auto", "latency"):
+            raise InputError("profile interactive ranks by latency; leave objective out")
+        floors = self.min_measured_upload_mbps or self.min_measured_download_mbps
+        if floors and self.probe_transfer_mb == 0:
+            raise InputError("a min_measured speed needs the probe; leave probe_transfer_mb out")
+        return self
+
+
+class JobSpec(_Table):
+    name: Annotated[f.Filled, Field(max_length=200)] | None = None
+    command: f.Filled
+    setup: f.Text | None = None
+    image: f.Line = DEFAULT_IMAGE
+
+    gpu: f.Names = ()
+    gpu_count: Annotated[f.Count, Field(le=4096)] = 1
+    min_vram_gb: f.Gigabytes | None = None
+    disk_gb: Annotated[f.Gigabytes, Field(gt=0)] = 20
+    cpus: f.Amount | None = None
+    memory_gb: f.Gigabytes | None = None
+
+    max_price: f.Rate | None = None
+    max_cost: f.Total | None = None
+    max_runtime: f.Period | None = None
+    deadline: Annotated[float, BeforeValidator(parse_moment)] | None = None
+    priority: Annotated[Literal["low", "normal", "high", "urgent"], f.AsChoice] = "normal"
+
+    volume: f.Line | None = None
+    providers: f.Words = ()
+    regions: f.Countries = ()
+    ports: f.Ports = ()
+
+    inputs: Inputs = ()
+    outputs: Outputs = ()
+    checkpoint: f.InsidePath | None = None
+    checkpoint_every: f.Period = 600
+    checkpoint_marker: f.InsidePath | None = None
+    kind: Annotated[Literal["any", "spot", "on-demand"], f.AsChoice] = Field(
+        default_factory=lambda job: "any" if job.get("checkpoint") else "on-demand"
+    )
+    retries: Annotated[f.Count, Field(le=1000)] = 0
+    keep_on_failure: f.Seconds = 0
+
+    env: Annotated[dict[f.Identifier, f.Text], f.AsPairs] = Field(default={}, repr=False)
+    secrets: f.Identifiers = ()
+    after: f.Words = ()
+
+    sweep: Sweep = {}
+    max_running: Annotated[f.Count, Field(ge=1)] | None = None
+    group_max_cost: f.Total | None = None
+
+    cluster: Cluster = Field(default_factory=Cluster)
+    placement: Placement = Field(default_factory=Placement)
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.volume and not self.providers:
+            object.__setattr__(self, "providers", ("runpod",))
+        if self.volume and self.providers != ("runpod",):
+            raise InputError("volume: is a Runpod network volume; leave providers out")
+        if self.checkpoint_marker and not self.checkpoint:
+            raise InputError("checkpoint_marker: needs checkpoint, the folder that holds it")
+        if self.gpu and self.gpu_count == 0:
+            raise InputError("gpu_count: is 0 though gpu is named; leave one of them out")
+        if both := sorted(set(self.env) & set(self.secrets)):
+            raise InputError(f"secrets: {both[0]} is in env too; keep one")
+        if self.regions and set(self.regions) <= set(self.placement.blocked_countries):
+            raise InputError("regions: all are in placement.blocked_countries; unblock one")
+        if self.sweep:
+            check_sweep(self.command, self.sweep)
+        return self
