@@ -1,0 +1,89 @@
+"""Small programs that make a folder look like the GPU machine that was rented."""
+
+import os
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+from gpusched.sandbox.records import Rental
+
+SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+NVIDIA_SMI = """\
+fields=index,name,memory.total,memory.used,utilization.gpu
+for argument; do
+  case $argument in --query-gpu=*) fields=${argument#*=} ;; --query-*) exit 0 ;; esac
+done
+[ "$count" -gt 0 ] || { echo "No devices were found"; exit 6; }
+IFS=', '
+index=0
+while [ "$index" -lt "$count" ]; do
+  row=
+  for field in $fields; do
+    case $field in
+      index) value=$index ;;
+      name) value=$name ;;
+      memory.total) value=$total ;;
+      memory.used) value=$used ;;
+      utilization.gpu) value=$load ;;
+      compute_cap) value=$capability ;;
+      driver_version) value=570.133.07 ;;
+      *) echo "Field \\"$field\\" is not a valid field to query."; exit 2 ;;
+    esac
+    row=${row:+$row, }$value
+  done
+  printf '%s\\n' "$row"
+  index=$((index + 1))
+done
+"""
+
+PYTHON = """\
+if [ "${1-}" = -c ]; then
+  case ${2-} in *cuInit*) echo "$cuda"; exit 0 ;; esac
+fi
+exec "$python" "$@"
+"""
+
+DF = """\
+[ "${1-}" = -Pk ] || exec "$df" "$@"
+echo "Filesystem 1024-blocks Used Available Capacity Mounted on"
+echo "overlay $blocks 0 $blocks 0% /"
+"""
+
+
+def search_path(shims: Path) -> str:
+    return os.pathsep.join([str(shims), os.path.dirname(sys.executable), SYSTEM_PATH])
+
+
+def write_shims(folder: Path, rental: Rental) -> None:
+    host = rental.host
+    count = host.gpu_count if host.real_gpu_count is None else host.real_gpu_count
+    total_mib = round(host.vram_gb * 1024)
+    _write(
+        folder / "nvidia-smi",
+        NVIDIA_SMI,
+        count=count,
+        name=host.real_gpu or host.gpu,
+        total=total_mib,
+        used=total_mib * 9 // 10 if host.gpu_busy else 1,
+        load=100 if host.gpu_busy else 0,
+        capability=host.compute_capability,
+    )
+    broken = host.cuda_broken or not count
+    cuda = "cuda failed cuInit returned 999" if broken else f"cuda ok {count} {host.cuda}"
+    for name in ("python", "python3"):
+        _write(folder / name, PYTHON, cuda=cuda, python=sys.executable)
+    disk_gb = rental.disk_gb if host.real_disk_gb is None else host.real_disk_gb
+    _write(
+        folder / "df", DF, blocks=round(disk_gb * 1024**2), df=shutil.which("df", path=SYSTEM_PATH)
+    )
+
+
+def _write(path: Path, script: str, **values: object) -> None:
+    # The prefix keeps a shim from overwriting a job's own exported variable of the same name.
+    for name in values:
+        script = script.replace(f"${name}", f"$_shim_{name}")
+    settings = "".join(f"_shim_{name}={shlex.quote(str(v))}\n" for name, v in values.items())
+    path.write_text(f"#!/bin/sh\n{settings}{script}", encoding="utf-8")
+    path.chmod(0o755)
