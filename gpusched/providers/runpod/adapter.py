@@ -1,0 +1,308 @@
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from datetime import UTC, datetime
+from decimal import Decimal
+from functools import partial
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+import requests
+
+from gpusched.market.offer import Offer
+from gpusched.providers.base import (
+    BadKey,
+    Billing,
+    Created,
+    Machine,
+    NoFunds,
+    OfferGone,
+    Provider,
+    ProviderError,
+    Purchase,
+    Refused,
+    Scan,
+    State,
+    Want,
+)
+from gpusched.providers.http import Api, Model, fingerprint, read_offers
+from gpusched.providers.pacing import Pacer
+from gpusched.providers.runpod import replies, scripts
+from gpusched.providers.runpod.countries import Countries
+from gpusched.remote.access import Access, SshTarget
+
+Page = TypeVar("Page", bound=replies.Page)
+
+DISK_USD_PER_GB_HOUR = Decimal("0.10") / 730
+VOLUME_PATH = "/workspace"
+PAGE_SIZE = 1000
+BUCKET = "api"  # quotas are per user, whatever the endpoint
+IN_STOCK = {"LOW", "MEDIUM", "HIGH"}
+STATES: dict[str, State] = {
+    "RUNNING": "running",
+    "EXITED": "stopped",
+    "ERROR": "failed",
+    "TERMINATED": "gone",
+}
+
+
+class Runpod(Provider):
+    name = "runpod"
+
+    def __init__(self, key: str, url: str, pacer: Pacer, timeout_s: float) -> None:
+        self.account = fingerprint(key)
+        self._api = Api(self.name, url, {"Authorization": f"Bearer {key}"}, pacer, timeout_s)
+        self._countries = Countries()
+        self.self_destruct = scripts.self_destruct(self._api.base_url)
+
+    def offers(self, wants: Sequence[Want]) -> Scan:
+        offers: list[Offer] = []
+        notes: list[str] = []
+        for count in sorted({want.gpu_count for want in wants or [Want()]} - {0}):
+            for cloud in ("SECURE", "COMMUNITY"):
+                scan = self._scan(cloud, count)
+                centres = _centres(scan)
+                with suppress(Refused):  # then countries stay unknown
+                    self._countries.learn(centres, partial(self._centres_in, cloud, count))
+                offers += [
+                    replace(offer, country=self._countries.of(offer.details["centre"]))
+                    for offer in scan.offers
+                ]
+                notes += scan.notes
+        if names := {want.volume for want in wants if want.volume}:
+            beside = self._beside_volumes(offers, sorted(names))
+            offers += beside.offers
+            notes += beside.notes
+        return Scan(offers, list(dict.fromkeys(notes)))
+
+    def _scan(self, cloud: str, count: int, **filters: str) -> Scan:
+        rows = self._get(replies.Catalog, "/catalog/gpus", _stock_query(cloud, count) | filters)
+        return read_offers(
+            rows.gpus, lambda row: _offers(replies.GpuType.model_validate(row), cloud, count)
+        )
+
+    def _centres_in(self, cloud: str, count: int, countries: Sequence[str]) -> set[str]:
+        return _centres(self._scan(cloud, count, countryCodes=",".join(countries)))
+
+    def _beside_volumes(self, offers: Sequence[Offer], names: Sequence[str]) -> Scan:
+        pages = self._pages(replies.Volumes, "/network-volumes")
+        volumes = [volume for page in pages for volume in page.network_volumes]
+        scan = Scan([])
+        for name in names:
+            found = [v for v in volumes if v.id == name] or [v for v in volumes if v.name == name]
+            if len(found) != 1:
+                scan.notes.append(f"{len(found)} network volumes are called {name!r}: give an id")
+                continue
+            scan.offers.extend(
+                replace(
+                    offer,
+                    id=f"{offer.id}:{name}",
+                    volume=name,
+                    details={**offer.details, "volume_id": found[0].id},
+                )
+                for offer in offers
+                if offer.details["cloud"] == "SECURE"
+                and offer.details["centre"] == found[0].data_center
+            )
+        return scan
+
+    def quote(self, offer: Offer) -> Offer:
+        cloud, count = offer.details["cloud"], offer.gpu_count or 1
+        path = f"/catalog/gpus/{quote(offer.gpu or '', safe='')}"
+        response = self._call("GET", path, params=_stock_query(cloud, count))
+        if not _not_found(response):
+            for fresh in _offers(self._read(replies.GpuType, response), cloud, count):
+                if fresh.details["centre"] == offer.details["centre"]:
+                    return replace(offer, rent_usd_per_hour=fresh.rent_usd_per_hour)
+        raise OfferGone(f"runpod has no more of {offer.id}")
+
+    def create(self, purchase: Purchase) -> Created:
+        response = self._call("POST", "/pods", json=self._pod_request(purchase))
+        no_capacity = "no longer any instances available" in response.text
+        if response.status_code == 403 or (response.status_code == 400 and no_capacity):
+            raise OfferGone(self._api.describe(response))
+        pod = self._read(replies.Pod, response)
+        centre = purchase.offer.details["centre"]
+        astray = centre and pod.data_center_id not in (None, centre)
+        spoiled = f"runpod placed the pod outside {centre}" if astray else None
+        return Created(pod.id, _machine(pod), spoiled)
+
+    def _pod_request(self, purchase: Purchase) -> dict[str, Any]:
+        offer, spec = purchase.offer, purchase.spec
+        blocked = spec.placement.blocked_countries
+        if (spec.regions or blocked) and offer.country is None:
+            raise OfferGone(f"runpod does not say which country {offer.id} is in")
+        if any(port.endswith("/udp") for port in spec.ports):
+            raise Refused("runpod opens no UDP ports")
+        gpu: dict[str, Any] = {"id": offer.gpu, "count": offer.gpu_count}
+        if spec.placement.min_cuda:
+            gpu["minCudaVersion"] = str(float(spec.placement.min_cuda))
+        body = {
+            "name": purchase.label,
+            "image": spec.image,
+            "gpu": gpu,
+            "cloud": offer.details["cloud"],
+            "dataCenterIds": [offer.details["centre"]] if offer.details["centre"] else [],
+            "disk": max(1, math.ceil(spec.disk_gb)),
+            "ports": list(dict.fromkeys(["22/tcp", *spec.ports])),
+            "env": {"PUBLIC_KEY": purchase.public_key.strip()},
+            "startSsh": True,
+            "args": scripts.start_command(
+                self._api.base_url, purchase.label, purchase.start_within_s
+            ),
+        }
+        if spec.volume:
+            if offer.volume != spec.volume:
+                raise OfferGone(f"{offer.id} was not looked up for the volume {spec.volume}")
+            mount = {"volumeId": offer.details["volume_id"], "path": VOLUME_PATH}
+            body["mounts"] = {"network": [mount]}
+        return body
+
+    def machines(self) -> list[Machine]:
+        pods = {pod.id: pod for page in self._pages(replies.Pods, "/pods") for pod in page.pods}
+        return [_machine(pod) for pod in pods.values()]
+
+    def machine(self, machine_id: str) -> Machine:
+        response = self._call("GET", _pod_path(machine_id))
+        if _not_found(response):
+            return Machine(id=machine_id, state="gone", billing="none")
+        return _machine(self._read(replies.Pod, response))
+
+    def terminate(self, machine_id: str) -> bool:
+        response = self._call("DELETE", _pod_path(machine_id), urgent=True)
+        if _not_found(response):
+            return True
+        self._check(response)
+        return False
+
+    def balance(self) -> Decimal | None:
+        response = self._call("GET", "/billing/balance")
+        if response.status_code in (403, 404):  # a key without that scope can still rent
+            return None
+        return self._read(replies.Balance, response).balance_amount
+
+    def billed(self, machine_ids: Sequence[str], since: float) -> dict[str, Decimal]:
+        """Charges lag by about an hour, so a sum can grow until then."""
+        start = datetime.fromtimestamp(since, UTC).isoformat(timespec="seconds")
+        charges = self._get(
+            replies.Charges, "/billing/pods", {"startTime": start, "bucketSize": "day"}
+        )
+        totals: defaultdict[str, Decimal] = defaultdict(Decimal)
+        for charge in charges.records:
+            totals[charge.pod_id] += charge.total_amount
+        return {pod_id: totals[pod_id] for pod_id in machine_ids if pod_id in totals}
+
+    def _pages(self, model: type[Page], path: str) -> Iterator[Page]:
+        query: dict[str, Any] = {"limit": PAGE_SIZE}
+        cursors: set[str] = set()
+        while True:
+            page = self._get(model, path, query)
+            yield page
+            if not (page.pagination and page.pagination.has_next_page):
+                return
+            cursor = page.pagination.next_cursor
+            if not cursor or cursor in cursors:
+                raise ProviderError("runpod promised another page and gave no way to it")
+            cursors.add(cursor)
+            query["cursor"] = cursor
+
+    def _get(self, model: type[Model], path: str, query: dict[str, Any]) -> Model:
+        return self._read(model, self._call("GET", path, params=query))
+
+    def _call(self, method: str, path: str, **options: Any) -> requests.Response:
+        response = self._api.call(method, f"/v2{path}", bucket=BUCKET, **options)
+        if wait_s := _quota_wait_s(response.headers.get("RateLimit", "")):
+            self._api.pacer.hold(f"{self.name}:{BUCKET}", wait_s)
+        return response
+
+    def _read(self, model: type[Model], response: requests.Response) -> Model:
+        self._check(response)
+        return self._api.parse(model, self._api.json(response))
+
+    def _check(self, response: requests.Response) -> None:
+        if response.status_code >= 300:
+            errors = {400: Refused, 401: BadKey, 402: NoFunds, 403: BadKey, 422: Refused}
+            raise errors.get(response.status_code, ProviderError)(self._api.describe(response))
+
+
+def _stock_query(cloud: str, count: int) -> dict[str, Any]:
+    return {"include": "AVAILABILITY", "product": "POD", "cloud": cloud, "count": count}
+
+
+def _pod_path(pod_id: str) -> str:
+    return f"/pods/{quote(pod_id, safe='')}"
+
+
+def _centres(scan: Scan) -> set[str]:
+    return {offer.details["centre"] for offer in scan.offers} - {""}
+
+
+def _not_found(response: requests.Response) -> bool:
+    """Runpod's own 404, as opposed to that of a proxy on the way."""
+    return response.status_code == 404 and "json" in response.headers.get("Content-Type", "")
+
+
+def _quota_wait_s(header: str) -> int:
+    """Seconds until every used-up quota resets, from `"minute";r=0;t=12, "hour";r=9;t=700`."""
+    quotas = [dict(re.findall(r";\s*([rt])=(\d{1,9})", item)) for item in header.split(",")]
+    return max((int(quota.get("t", 0)) for quota in quotas if quota.get("r") == "0"), default=0)
+
+
+def _offers(row: replies.GpuType, cloud: str, count: int) -> Iterator[Offer]:
+    secure = cloud == "SECURE"
+    per_gpu = row.price.get(cloud.lower())
+    sold = row.secure if secure else row.community
+    if not sold or row.availability not in IN_STOCK or count > row.max_count.get(cloud.lower(), 0):
+        return
+    if per_gpu is None or per_gpu <= 0:  # what an unsold type shows; never a free GPU
+        return
+    centres = [centre.id for centre in row.data_centers if centre.availability in IN_STOCK]
+    for centre in centres if row.data_centers else [""]:  # community hosts may be in none
+        yield Offer(
+            provider=Runpod.name,
+            id=f"{count}x{row.id}:{cloud.lower()}:{centre or 'anywhere'}",
+            gpu=row.id,
+            gpu_count=count,
+            rent_usd_per_hour=per_gpu * count,
+            disk_usd_per_gb_hour=DISK_USD_PER_GB_HOUR,
+            min_disk_gb=1,
+            vram_gb=row.memory,
+            cuda=max((cuda.version for cuda in row.cuda_versions if cuda.available), default=None),
+            verification="verified" if secure else "unverified",
+            udp=False,
+            pulls_image=True,
+            details={"cloud": cloud, "centre": centre},
+        )
+
+
+def _machine(pod: replies.Pod) -> Machine:
+    state = STATES.get(pod.status, "booting")
+    billing: Billing = "full"
+    if state in ("stopped", "gone"):  # the container disk is erased; only a persistent one bills
+        keeps_disk = state == "stopped" and (pod.mounts or {}).get("persistent")
+        billing = "disk" if keeps_disk else "none"
+    access = None
+    if state == "running" and pod.ssh and (ssh := pod.ssh.direct):  # the proxy carries no files
+        access = Access(ssh=SshTarget(host=ssh.host, port=ssh.port, user=ssh.username))
+    ports = pod.runtime.ports if pod.runtime and pod.runtime.ports else []
+    created_at = pod.created_at.timestamp() if pod.created_at else None
+    return Machine(
+        id=pod.id,
+        state=state,
+        billing=billing,
+        label=pod.name,
+        access=access,
+        # Runpod does not say whether `cost` includes the disk, so assume the dearer reading.
+        usd_per_hour=pod.cost + pod.disk * DISK_USD_PER_GB_HOUR if pod.cost else None,
+        ports={
+            f"{port.private}/tcp": f"{port.ip}:{port.public}"
+            for port in ports
+            if port.type == "tcp" and port.ip and port.public and port.private != 22
+        },
+        detail=pod.status if pod.status.isidentifier() else "",
+        created_at=created_at,
+        billed_from=created_at,
+    )

@@ -1,0 +1,350 @@
+"""Shadeform: other clouds' machines, spot and on demand, from one prepaid wallet."""
+
+import re
+import time
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from decimal import Decimal
+from typing import Any
+from urllib.parse import quote
+
+import pycountry
+import requests
+from pydantic import AwareDatetime, BaseModel, Field
+
+from gpusched.market.offer import Offer
+from gpusched.providers.base import (
+    BadKey,
+    Billing,
+    Created,
+    Declined,
+    Machine,
+    NoFunds,
+    OfferGone,
+    Provider,
+    ProviderError,
+    Purchase,
+    Refused,
+    Scan,
+    State,
+    Want,
+)
+from gpusched.providers.http import Api, Model, fingerprint, read_offers
+from gpusched.providers.pacing import Pacer
+from gpusched.remote.access import Access, SshTarget
+
+LABEL_TAG = "gpusched="
+PORT_TAG = "port="
+DEFAULT_LIFE_S = 24 * 3600
+STATES: dict[str, State] = {
+    "active": "running",
+    "error": "failed",
+    "deleting": "stopped",
+    "deleted": "gone",
+}
+
+
+class _Configuration(BaseModel):
+    gpu_type: str
+    num_gpus: int = Field(ge=0)
+    vram_per_gpu_in_gb: float | None = None
+    memory_in_gb: float | None = None
+    storage_in_gb: float | None = None
+    vcpus: float | None = None
+    os_options: list[str] | None = None
+
+
+class _Availability(BaseModel):
+    region: str
+    available: bool
+    display_name: str = ""
+    rental_type: str = "on_demand"
+    usd_per_hour: Decimal | None = Field(None, alias="hourly_price")
+
+
+class _BootTime(BaseModel):
+    min_boot_in_sec: float
+    max_boot_in_sec: float
+
+
+class _Type(BaseModel):
+    cloud: str
+    shade_instance_type: str
+    cents_per_hour: int = Field(alias="hourly_price")
+    deployment_type: str = "vm"
+    configuration: _Configuration
+    availability: list[_Availability]
+    boot_time: _BootTime | None = None
+
+
+class _Types(BaseModel):
+    instance_types: list[Any]
+
+
+class _Terms(BaseModel):
+    usd_per_hour: Decimal | None = Field(None, alias="hourly_price")
+
+
+class _Instance(BaseModel):
+    id: str = Field(min_length=1)
+    name: str | None = None
+    tags: list[str] | None = None
+    status: str
+    status_details: str | None = None
+    ip: str | None = None
+    ssh_user: str | None = None
+    ssh_port: int | None = None
+    cents_per_hour: int | None = Field(None, alias="hourly_price")
+    rental_terms: _Terms | None = None
+    cost_estimate: Decimal | None = None
+    created_at: AwareDatetime | None = None
+    active_at: AwareDatetime | None = None
+    deleted_at: AwareDatetime | None = None
+
+
+class _Instances(BaseModel):
+    instances: list[_Instance]
+
+
+class _Id(BaseModel):
+    id: str | None = None
+
+
+class _Key(BaseModel):
+    id: str
+    public_key: str | None = None
+
+
+class _Keys(BaseModel):
+    ssh_keys: list[_Key]
+
+
+class _Account(BaseModel):
+    balance: Decimal | None = None
+
+
+class Shadeform(Provider):
+    name = "shadeform"
+    timer_extends = True  # there is no self_destruct: every key is an admin key
+
+    def __init__(self, key: str, url: str, pacer: Pacer, timeout_s: float) -> None:
+        self.account = fingerprint(key)
+        self._api = Api(self.name, url, {"X-API-KEY": key}, pacer, timeout_s)
+
+    def offers(self, wants: Sequence[Want]) -> Scan:
+        # Unfiltered: a GPU name that Shadeform spells otherwise would give an empty list.
+        return self._scan({})
+
+    def quote(self, offer: Offer) -> Offer:
+        query = {name: offer.details[name] for name in ("cloud", "shade_instance_type")}
+        for fresh in self._scan(query).offers:
+            if fresh.key == offer.key:
+                return fresh
+        raise OfferGone(f"shadeform has no more of {offer.id} ({offer.kind})")
+
+    def _scan(self, query: dict[str, str]) -> Scan:
+        types = self._read(_Types, self._call("GET", "/instances/types", params=query))
+        return read_offers(types.instance_types, lambda row: _offers(_Type.model_validate(row)))
+
+    def create(self, purchase: Purchase) -> Created:
+        body = {
+            **purchase.offer.details,
+            "shade_cloud": True,
+            "name": purchase.label,
+            "tags": [LABEL_TAG + purchase.label, *(PORT_TAG + p for p in purchase.spec.ports)],
+            "ssh_key_id": self._key_id(purchase.public_key),
+            "auto_delete": _auto_delete(purchase.end_within_s or DEFAULT_LIFE_S),
+        }
+        response = self._call("POST", "/instances/create", json=body)
+        if response.status_code in (400, 403, 409):
+            if "OUT_OF_STOCK" in response.text:
+                raise OfferGone(self._api.describe(response))
+            if re.search("balance|funds|wallet|credit", response.text, re.IGNORECASE):
+                raise NoFunds(self._api.describe(response))
+        return Created(self._read(_Id, response).id or None)
+
+    def _key_id(self, public_key: str) -> str:
+        """Our key's id, registering it if need be. The account's default key may not be ours."""
+        words = public_key.split()[:2]  # without the comment
+        try:
+            return self._find_key(words) or self._add_key(words)
+        except ProviderError as error:
+            if isinstance(error, Declined):
+                raise
+            raise Declined(f"our SSH key could not be registered: {error}") from None
+
+    def _find_key(self, words: list[str]) -> str | None:
+        keys = self._read(_Keys, self._call("GET", "/sshkeys")).ssh_keys
+        return next((key.id for key in keys if (key.public_key or "").split()[:2] == words), None)
+
+    def _add_key(self, words: list[str]) -> str:
+        public_key = " ".join(words)
+        body = {"name": f"gpusched-{fingerprint(public_key)}", "public_key": public_key}
+        try:
+            if key_id := self._read(_Id, self._call("POST", "/sshkeys/add", json=body)).id:
+                return key_id
+            raise ProviderError("shadeform gave the key no id")
+        except ProviderError:
+            if key_id := self._find_key(words):  # another worker won, or the reply was lost
+                return key_id
+            raise
+
+    def machines(self) -> list[Machine]:
+        listing = self._read(_Instances, self._call("GET", "/instances"))
+        return [self._machine(instance) for instance in listing.instances]
+
+    def machine(self, machine_id: str) -> Machine:
+        response = self._call("GET", _path(machine_id, "info"))
+        if _not_found(response):
+            return Machine(id=machine_id, state="gone", billing="none")
+        return self._machine(self._read(_Instance, response))
+
+    def terminate(self, machine_id: str) -> bool:
+        response = self._call("POST", _path(machine_id, "delete"), urgent=True)
+        if _not_found(response):
+            return True
+        if response.status_code in (400, 409):  # what a second delete answers is undocumented
+            state = self.machine(machine_id).state
+            if state in ("stopped", "gone"):
+                return state == "gone"
+        self._check(response)
+        return False
+
+    def extend(self, machine_id: str, end_within_s: float) -> None:
+        body = {"auto_delete": _auto_delete(end_within_s)}
+        self._check(self._call("POST", _path(machine_id, "update"), json=body))
+
+    def balance(self) -> Decimal | None:
+        response = self._call("GET", "/account")
+        if response.status_code == 404:  # the call is undocumented
+            return None
+        return self._read(_Account, response).balance
+
+    def billed(self, machine_ids: Sequence[str], since: float) -> dict[str, Decimal]:
+        """There is no billing history, only an ended instance's total while it still answers."""
+        return {
+            machine.id: machine.billed_usd
+            for machine in map(self.machine, machine_ids)
+            if machine.state in ("stopped", "gone") and machine.billed_usd is not None
+        }
+
+    def _machine(self, instance: _Instance) -> Machine:
+        state = STATES.get(instance.status, "booting")
+        free_boot = state == "booting" and instance.cost_estimate == 0
+        billing: Billing = "none" if free_boot or state in ("stopped", "gone") else "full"
+        rate = instance.rental_terms.usd_per_hour if instance.rental_terms else None
+        if rate is None and instance.cents_per_hour:
+            rate = Decimal(instance.cents_per_hour) / 100
+        access, ports = None, {}
+        if state == "running" and instance.ip:
+            user = instance.ssh_user or "shadeform"
+            access = Access(
+                ssh=SshTarget(host=instance.ip, port=instance.ssh_port or 22, user=user)
+            )
+            ports = {
+                port: f"{instance.ip}:{port.partition('/')[0]}"
+                for port in _tagged(instance, PORT_TAG)
+            }
+        return Machine(
+            id=instance.id,
+            state=state,
+            billing=billing,
+            label=next(_tagged(instance, LABEL_TAG), instance.name),
+            access=access,
+            usd_per_hour=rate,
+            ports=ports,
+            detail=self._api.clean(instance.status_details or instance.status),
+            created_at=_seconds(instance.created_at),
+            billed_from=_seconds(instance.active_at),
+            billed_until=_seconds(instance.deleted_at),
+            billed_usd=instance.cost_estimate,
+        )
+
+    def _call(self, method: str, path: str, **options: Any) -> requests.Response:
+        return self._api.call(method, f"/v1{path}", bucket="api", **options)
+
+    def _read(self, model: type[Model], response: requests.Response) -> Model:
+        self._check(response)
+        return self._api.parse(model, self._api.json(response))
+
+    def _check(self, response: requests.Response) -> None:
+        if response.status_code >= 300:
+            errors = {400: Refused, 401: BadKey, 402: NoFunds, 403: BadKey, 422: Refused}
+            raise errors.get(response.status_code, ProviderError)(self._api.describe(response))
+
+
+def _path(instance_id: str, action: str) -> str:
+    return f"/instances/{quote(instance_id, safe='')}/{action}"
+
+
+def _not_found(response: requests.Response) -> bool:
+    """Shadeform's own 404, as opposed to the web page of a proxy on the way."""
+    return response.status_code == 404 and not response.text.lstrip().startswith("<")
+
+
+def _auto_delete(within_s: float) -> dict[str, str]:
+    moment = datetime.fromtimestamp(time.time() + within_s, UTC)
+    return {"date_threshold": moment.strftime("%Y-%m-%dT%H:%M:%SZ")}
+
+
+def _seconds(moment: datetime | None) -> float | None:
+    return moment.timestamp() if moment else None
+
+
+def _tagged(instance: _Instance, prefix: str) -> Iterator[str]:
+    return (tag.removeprefix(prefix) for tag in instance.tags or () if tag.startswith(prefix))
+
+
+def _country(display_name: str) -> str | None:
+    """From the likes of "US, Dallas, TX"."""
+    code = display_name.partition(",")[0].strip()
+    country = pycountry.countries.get(alpha_2="GB" if code == "UK" else code)
+    return country.alpha_2 if country else None
+
+
+def _newest_cuda_image(options: Sequence[str]) -> tuple[float | None, str | None]:
+    images = [
+        ((int(match[1]), int(match[2])), option)
+        for option in options
+        if (match := re.search(r"_cuda(\d+)\.(\d+)", option))
+    ]
+    if not images:
+        return None, None
+    (major, minor), image = max(images)
+    return float(f"{major}.{minor}"), image
+
+
+def _offers(row: _Type) -> Iterator[Offer]:
+    machine, boot = row.configuration, row.boot_time
+    cuda, image = _newest_cuda_image(machine.os_options or [])
+    for entry in row.availability:
+        if not entry.available or entry.rental_type not in ("spot", "on_demand"):
+            continue
+        spot = entry.rental_type == "spot"
+        rent = entry.usd_per_hour if spot else Decimal(row.cents_per_hour) / 100
+        if rent is None or rent <= 0:
+            raise ValueError("an offer without a price")
+        yield Offer(
+            provider=Shadeform.name,
+            id=f"{row.cloud}:{row.shade_instance_type}:{entry.region}",
+            kind="spot" if spot else "on-demand",
+            gpu=machine.gpu_type if machine.num_gpus else None,
+            gpu_count=machine.num_gpus,
+            rent_usd_per_hour=rent,
+            vram_gb=machine.vram_per_gpu_in_gb or None,
+            cpus=machine.vcpus,
+            memory_gb=machine.memory_in_gb,
+            disk_gb=machine.storage_in_gb,
+            country=_country(entry.display_name),
+            cuda=cuda,
+            verification="verified",
+            udp=row.deployment_type != "container",
+            boot_s=(boot.min_boot_in_sec + boot.max_boot_in_sec) / 2 if boot else None,
+            details={
+                "cloud": row.cloud,
+                "shade_instance_type": row.shade_instance_type,
+                "region": entry.region,
+                "rental_type": entry.rental_type,
+                **({"os": image} if image else {}),
+            },
+        )
