@@ -1,47 +1,50 @@
-"""Whether a lower on-demand price is likely before the job must start."""
+"""What on-demand price a job can expect if it waits: optimal stopping on the recent prices."""
 
-from collections.abc import Sequence
+from typing import NamedTuple
 
-from gpusched.market.timing.history import stretches
-from gpusched.market.timing.spells import HOUR
-from gpusched.market.timing.terms import Advice, Quote
+from gpusched.market.timing.history import HOUR, RECENT_S, History, stretches
 
-WINDOW_S = 72 * HOUR
 # Prices this far apart in time count as independent draws.
-DRAW_S = 3 * HOUR
-# A smaller saving is not worth a wait or a move.
-LEAST_SAVING = 0.01
+DRAW_S = 2 * HOUR
+DRAWS = int(RECENT_S / DRAW_S)
 
 
-def wait_for_drop(
-    markets: Sequence[Quote],
-    best: Quote,
-    price: float,
-    last_start: float,
-    now: float,
-    tick_s: float,
-) -> Advice | None:
-    """Advice to wait, or None to rent `best` at `price`.
+class Drops(NamedTuple):
+    """`expected[n]` is the mean price paid with n + 1 draws to come; empty if history is short."""
 
-    With n draws to come, the best rule for stopping takes a price in the lowest 2 / (n + 3) of its
-    distribution, so the job grows less choosy as its time runs out.
-    """
-    target = price * (1 - LEAST_SAVING)
-    share_lower = outage_s = longest_outage_s = 0.0
-    for market in markets:
-        seen_s = lower_s = 0.0
-        for duration, past in stretches(market.history, now - WINDOW_S, now):
-            seen_s += duration
-            if past is not None and past < target:
-                lower_s += duration
-            if market is best:
-                outage_s = outage_s + duration if past is None else 0.0
-                longest_outage_s = max(longest_outage_s, outage_s)
-        if seen_s >= DRAW_S:
-            share_lower = max(share_lower, lower_s / seen_s)
-    # The market may be sold out at the last moment, so leave room for that.
-    until = last_start - 2 * longest_outage_s
-    if now + tick_s > until or share_lower <= 2 / ((until - now) / DRAW_S + 3):
-        return None
-    reason = f"waiting for a price under ${price:.2f}/h, seen {share_lower:.0%} of the time lately"
-    return Advice(None, reason, until)
+    expected: list[float]
+    longest_outage_s: float
+
+    def price_after(self, wait_s: float, price: float) -> float:
+        """The mean price paid by a job that passes up `price` and can wait `wait_s`."""
+        if not self.expected:
+            return price
+        draws = wait_s / DRAW_S
+        if draws < 1:
+            return price + draws * (self.expected[0] - price)
+        return self.expected[min(int(draws), DRAWS) - 1]
+
+
+def study_drops(history: History, now: float) -> Drops:
+    steps = stretches(history, now - RECENT_S, now)
+    seen_s = sum(duration for duration, _ in steps)
+    outage_s = longest_outage_s = 0.0
+    for duration, price in steps:
+        outage_s = outage_s + duration if price is None else 0.0
+        longest_outage_s = max(longest_outage_s, outage_s)
+    shares = sorted((price, duration / seen_s) for duration, price in steps if price is not None)
+    if seen_s < DRAW_S or not shares:
+        return Drops([], longest_outage_s)
+
+    # A draw is taken if it beats what the later ones promise; one that is sold out is passed up.
+    taken = sum(share for _, share in shares)
+    paid = sum(price * share for price, share in shares)
+    promise = shares[-1][0]
+    expected = []
+    for _ in range(DRAWS):
+        while shares and shares[-1][0] > promise:
+            price, share = shares.pop()
+            taken, paid = taken - share, paid - price * share
+        promise = paid + (1 - taken) * promise
+        expected.append(promise)
+    return Drops(expected, longest_outage_s)

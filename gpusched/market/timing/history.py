@@ -7,6 +7,10 @@ from typing import NamedTuple
 
 History = Sequence[tuple[float, float | None]]
 
+HOUR = 3600.0
+# Older prices say little about the next ones.
+RECENT_S = 72 * HOUR
+
 
 class Outlook(NamedTuple):
     """How a price limit fared over the last `span_s`.

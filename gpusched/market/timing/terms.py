@@ -1,11 +1,14 @@
 """What the timing policy is told, and what it answers."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
+from gpusched.market.timing.drop import Drops, study_drops
 from gpusched.market.timing.history import History
-from gpusched.market.timing.spells import Spells, fit_spells
+from gpusched.market.timing.spells import Spells, tally_spells
 
 
 @dataclass(frozen=True)
@@ -22,20 +25,25 @@ class Quote:
 
     @cached_property
     def spells(self) -> Spells:
-        return fit_spells(self.history, self.usd_per_hour is not None)
+        return tally_spells(self.history, self.usd_per_hour is not None)
 
     @cached_property
-    def last_price(self) -> float | None:
-        """The price now, or else the last one seen."""
+    def drops_at(self) -> Callable[[float], Drops]:
+        return lru_cache(maxsize=1)(partial(study_drops, self.history))
+
+    @cached_property
+    def rate(self) -> float:
+        """The price now, or else the last one seen, or else infinity."""
         if self.usd_per_hour is not None:
             return self.usd_per_hour
-        return next((price for _, price in reversed(self.history) if price is not None), None)
+        return next((price for _, price in reversed(self.history) if price is not None), math.inf)
 
 
 class Task(NamedTuple):
     """A job with a deadline.
 
-    `launch_s` is the billed delay of each launch, work lost since the last checkpoint included.
+    `launch_s` is all the time that a change of machine costs: noticing the loss, starting the next
+    one and redoing work since the last checkpoint. The policy adds no margin to these estimates.
     `work_s` is the whole job, which one without checkpoints repeats on each new machine.
     `budget_usd` is what is left to spend.
     """
@@ -57,7 +65,7 @@ class Holding(NamedTuple):
 
 
 class Advice(NamedTuple):
-    """Run on the market `key`, or wait if it is None: for `reason`, and to `until` at the latest."""
+    """Run on the market `key`, or wait if it is None: for `reason`, to `until` at the latest."""
 
     key: str | None
     reason: str
