@@ -111,6 +111,11 @@ def canonical(advertised: str, vram_gb: float | None = None) -> str:
     return " ".join(words)
 
 
+def model_name(advertised: str) -> str:
+    """Equal for all sizes, forms and spellings of one model."""
+    return _read(advertised).key
+
+
 def is_known(name: str) -> bool:
     return _read(name).model is not None
 

@@ -121,7 +121,7 @@ class Placement(_Table):
     near_latitude: Annotated[f.Number, Field(ge=-90, le=90)] | None = None
     near_longitude: Annotated[f.Number, Field(ge=-180, le=180)] | None = None
     max_distance_km: f.Amount | None = None
-    probe_rtt: bool = False
+    probe_rtt: bool | None = None
     max_rtt_ms: f.Milliseconds | None = None
     latency_target: f.Line = "here"
     measured_rtt_ms_by_machine: Annotated[dict[f.Line, f.Milliseconds], f.AsShortPairs] = {}
