@@ -129,6 +129,11 @@ class Machines:
     def folder_of(self, rental: Rental) -> Path:
         return self._folder / f"{rental.market}-{rental.number}"
 
+    def reserve(self, rental: Rental) -> None:
+        """Give a machine its address before it boots."""
+        with self._lock:
+            self._install(rental)
+
     def start(self, rental: Rental) -> None:
         with self._lock:
             if self._closed:

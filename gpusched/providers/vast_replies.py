@@ -1,0 +1,184 @@
+"""Vast.ai's offers and instances, and their meaning in common units."""
+
+import re
+from decimal import Decimal
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from gpusched.market.offer import Kind, Offer
+from gpusched.providers.base import Billing, Machine, State
+from gpusched.providers.checked import Amount, Figure, Hostname, Price
+from gpusched.remote.access import Access, SshTarget
+
+HOURS_PER_MONTH = 720
+
+
+class Ask(BaseModel):
+    id: int
+    machine_id: int | None = None
+    gpu_name: str = Field(pattern=r"^[ -~]{1,80}$")
+    num_gpus: int = Field(ge=1)
+    dph_base: Price
+    min_bid: Amount | None = None
+    storage_cost: Amount
+    inet_down_cost: Amount
+    inet_up_cost: Amount
+    gpu_ram: Figure | None = None
+    cpu_cores: Figure | None = None
+    cpu_cores_effective: Figure | None = None
+    cpu_ram: Figure | None = None
+    disk_space: Figure | None = None
+    geolocation: str | None = None
+    inet_down: Figure | None = None
+    inet_up: Figure | None = None
+    cuda_max_good: Figure | None = None
+    compute_cap: Figure | None = None
+    dlperf: Figure | None = None
+    reliability: Figure | None = None
+    reliability2: Figure | None = None
+    verification: Literal["verified", "unverified", "deverified"] | None = None
+    duration: Figure | None = None
+    public_ipaddr: Hostname = None
+    direct_port_start: int | None = None
+
+    def offer(self, kind: Kind) -> Offer:
+        country = re.search(r"(?:^|,)\s*([A-Z]{2})\s*$", self.geolocation or "")
+        port = self.direct_port_start if 0 < (self.direct_port_start or 0) < 65535 else 22
+        return Offer(
+            provider="vast",
+            id=str(self.id),
+            kind=kind,
+            gpu=self.gpu_name,
+            gpu_count=self.num_gpus,
+            rent_usd_per_hour=(self.min_bid or self.dph_base) if kind == "spot" else self.dph_base,
+            biddable=kind == "spot",
+            disk_usd_per_gb_hour=self.storage_cost / HOURS_PER_MONTH,
+            download_usd_per_gb=self.inet_down_cost,
+            upload_usd_per_gb=self.inet_up_cost,
+            claims=(str(self.id),),
+            host_id=None if self.machine_id is None else str(self.machine_id),
+            vram_gb=self.gpu_ram and self.gpu_ram / 1024,
+            cpus=self.cpu_cores_effective or self.cpu_cores,
+            memory_gb=self.cpu_ram and self.cpu_ram / 1000,
+            disk_gb=self.disk_space,
+            country=country[1] if country else None,
+            address=self.public_ipaddr and f"{self.public_ipaddr}:{port}",
+            download_mbps=self.inet_down,
+            upload_mbps=self.inet_up,
+            cuda=self.cuda_max_good,
+            compute_capability=self.compute_cap and self.compute_cap / 100,
+            dlperf=self.dlperf,
+            reliability=self.reliability2 if self.reliability is None else self.reliability,
+            verification=self.verification,
+            udp=True,
+            max_duration_s=self.duration,
+            pulls_image=True,
+        )
+
+
+class Binding(BaseModel):
+    port: int = Field(alias="HostPort")
+
+
+class Instance(BaseModel):
+    id: int
+    label: str | None = None
+    actual_status: str | None = None
+    cur_state: str | None = None
+    intended_status: str | None = None
+    next_state: str | None = None
+    status_msg: str | None = None
+    is_bid: bool | None = None
+    dph_base: Amount | None = None
+    dph_total: Amount | None = None
+    min_bid: Amount | None = None
+    start_date: float | None = None
+    image_uuid: str | None = None
+    public_ipaddr: Hostname = None
+    ports: dict[str, list[Binding] | None] | None = None
+    ssh_host: Hostname = None
+    ssh_port: int | None = None
+
+    def machine(self, detail: str) -> Machine:
+        state, billing = self.condition()
+        ports = {name: bound[0].port for name, bound in (self.ports or {}).items() if bound}
+        address = self.public_ipaddr
+        return Machine(
+            id=str(self.id),
+            state=state,
+            billing=billing,
+            label=self.label,
+            access=self._access(ports.get("22/tcp")) if state == "running" else None,
+            usd_per_hour=self.dph_total,
+            ports={name: f"{address}:{port}" for name, port in ports.items() if address},
+            detail=detail,
+            created_at=self.start_date,
+            image=self.image_uuid,
+        )
+
+    def condition(self) -> tuple[State, Billing]:
+        status = self.actual_status
+        starting = status in (None, "created", "loading")
+        if status in ("stopped", "exited"):
+            return "stopped", "disk"
+        if self.cur_state == self.intended_status == self.next_state == "stopped":
+            return "stopped", "disk" if starting else "full"
+        if starting:
+            return "booting", "disk"
+        # A host that is away, frozen or rebooting may come back with the job: SSH will tell.
+        return "running", "none" if status == "offline" else "full"
+
+    def _access(self, direct_port: int | None) -> Access | None:
+        for host, port in ((self.public_ipaddr, direct_port), (self.ssh_host, self.ssh_port)):
+            if host and port:
+                return Access(ssh=SshTarget(host=host, port=port, user="root"))
+        return None
+
+
+class Search(BaseModel):
+    offers: list[Any]
+
+
+class GpuNames(BaseModel):
+    gpu_names: list[str | None]
+
+
+class OneInstance(BaseModel):
+    instances: Instance | None
+
+
+class InstancePage(BaseModel):
+    instances: list[Instance]
+    next_token: str | None = None
+
+
+class Charge(BaseModel):
+    source: str
+    amount: Amount
+
+
+class ChargePage(BaseModel):
+    results: list[Charge]
+    next_token: str | None = None
+
+
+class Key(BaseModel):
+    public_key: str | None = None
+    key: str | None = None  # the spec's name for it
+    deleted_at: Any = None
+
+
+class Keys(BaseModel):
+    keys: list[Key]
+
+
+class User(BaseModel):
+    credit: Decimal
+
+
+class Outcome(BaseModel):
+    success: bool | None = None
+    error: str | None = None
+    msg: str | None = None
+    new_contract: int | None = None

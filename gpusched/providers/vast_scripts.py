@@ -1,0 +1,39 @@
+"""The POSIX sh with which a Vast instance ends itself, using a key that is good for it alone."""
+
+import math
+import shlex
+
+KEY_FILE = '"$HOME/.gpusched/vast-instance"'
+
+_PYTHON_DELETE = (
+    "import sys, urllib.request as u; u.urlopen(u.Request(sys.argv[1], method='DELETE', "
+    "headers={'Authorization': 'Bearer ' + sys.argv[2]}), timeout=30)"
+)
+
+
+def self_destruct(base_url: str) -> str:
+    """Tries until it succeeds, which ends the script along with its machine."""
+    return f"""(
+read -r id key <{KEY_FILE} || exit 1
+url={shlex.quote(base_url)}/api/v0/instances/$id/
+while :; do
+  curl -fsS -m 30 -X DELETE -H "Authorization: Bearer $key" "$url" ||
+    wget -qO- -T 30 -t 1 --method=DELETE --header="Authorization: Bearer $key" "$url" ||
+    python3 -c "{_PYTHON_DELETE}" "$url" "$key"
+  sleep 15
+done
+)"""
+
+
+def onstart(base_url: str, label: str, start_within_s: float) -> str:
+    """Keeps the instance's key, which SSH sessions may not see, and starts the watchdog."""
+    return f"""touch "$HOME/.no_auto_tmux"
+umask 077
+mkdir -p "$HOME/.gpusched"
+echo "$CONTAINER_ID $CONTAINER_API_KEY" >{KEY_FILE}
+(
+trap '' HUP
+sleep {math.ceil(start_within_s)}
+[ -e "$HOME/.gpusched/"{shlex.quote(label)}/armed ] || {self_destruct(base_url)}
+) </dev/null >/dev/null 2>&1 &
+"""
