@@ -7,13 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-PARTIAL_PREFIX = ".partial-"
-
 
 @contextmanager
 def replacing(path: Path, mode: int = 0o600) -> Iterator[BinaryIO]:
     """Write beside `path`, then rename over it. A link at `path` is replaced, not followed."""
-    partial = path.with_name(PARTIAL_PREFIX + secrets.token_hex(8))
+    partial = path.with_name(f".partial-{secrets.token_hex(8)}")
     try:
         with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             yield file

@@ -16,6 +16,7 @@ from gpusched.remote.openssh import Connection
 __all__ = ["Channel", "Result", "Shell", "base_environment", "sh_command"]
 
 MAX_OUTPUT = 16 << 20
+_LONGEST_ARGUMENT = 30_000
 # All that the login shell sees, and the same in sh, csh and fish. The script is the first line of
 # standard input; `read` takes no byte past it, and refuses a line that was cut short.
 _BOOTSTRAP = """exec sh -c 'IFS= read -r script && eval "$(printf %b "$script")"'"""
@@ -63,11 +64,12 @@ class Shell:
     ) -> Iterator[Channel]:
         """`max_output` bounds what is held unread, not what passes through."""
         greeting = None
+        piped = self._connection is not None or len(script) > _LONGEST_ARGUMENT
         if self._connection:
             argv, environment = self._connection.argv(_BOOTSTRAP), None
             greeting = f"gpusched-{secrets.token_hex(8)}"
         else:
-            argv = ["/bin/sh", "-c", script]
+            argv = ["/bin/sh", "-c", _BOOTSTRAP if piped else script]
             environment = base_environment() | {
                 name: os.environ[name] for name in os.environ if name.startswith(_CLUSTER_VARIABLES)
             }
@@ -91,8 +93,9 @@ class Shell:
             abort=self._abort,
         )
         try:
-            if greeting:
-                line = f"echo {greeting}\n{script}".replace("\\", "\\\\").replace("\n", "\\n")
+            if piped:
+                whole = f"echo {greeting}\n{script}" if greeting else script
+                line = whole.replace("\\", "\\\\").replace("\n", "\\n")
                 channel.write(os.fsencode(line) + b"\n")
             yield channel
         finally:

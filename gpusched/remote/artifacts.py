@@ -1,0 +1,139 @@
+"""The artifact store: inputs, logs, checkpoints and outputs, where every worker can reach them."""
+
+import re
+import secrets
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from gpusched.errors import ServiceError
+from gpusched.remote import inputs, trees
+from gpusched.remote.bucket import Bucket, Missing
+from gpusched.remote.inputs import Snapshot
+from gpusched.spec import PathRule
+
+__all__ = ["Artifacts", "LogCursor", "Snapshot"]
+
+_LOG_CHUNK = re.compile(r"/(\d+)-(\d+)-(\d+)$")
+_GENERATION = re.compile(r"/checkpoints/(\d+)-")
+_POINTER = re.compile(r"(inputs|jobs/[^/]+/(checkpoints|outputs))/[\w-]+")
+_LOG_FULL = b"\n[gpusched: the log has reached the size limit; the rest is not kept]\n"
+
+LogCursor = tuple[int, int]  # an attempt, and an offset in its log
+
+
+class _Chunk(NamedTuple):
+    attempt: int
+    start: int
+    end: int
+    key: str
+
+
+class Artifacts:
+    """`max_bytes` bounds each snapshot, checkpoint, set of outputs and attempt's log."""
+
+    def __init__(self, url: str, max_bytes: int) -> None:
+        self.bucket = Bucket(url)
+        self.max_bytes = max_bytes
+
+    def check(self) -> None:
+        """Prove that the store can be written and read."""
+        key, content = f"check-{secrets.token_hex(8)}", secrets.token_bytes(16)
+        self.bucket.write(f"{key}/probe", [content])
+        intact = self.bucket.read(f"{key}/probe") == content
+        self.bucket.delete_all(key)
+        if not intact:
+            raise ServiceError("the artifact store gave back other bytes than it was given")
+
+    def snapshot(self, base: Path | None, rules: Sequence[PathRule], home: Path) -> Snapshot:
+        return inputs.snapshot(self.bucket, base, rules, home, self.max_bytes)
+
+    def download(self, pointer: str, destination: Path) -> list[Path]:
+        return trees.unpack(self.bucket, trees.read_manifest(self.bucket, pointer), destination)
+
+    def append_log(self, job_id: str, attempt: int, offset: int, data: bytes) -> None:
+        """Chunks may repeat or overlap; reading gives each byte once."""
+        room = self.max_bytes - offset
+        if not data or room < 0:
+            return
+        if len(data) > room:
+            data = data[:room] + _LOG_FULL
+        key = f"{_job(job_id)}/log/{attempt}-{offset}-{offset + len(data)}"
+        self.bucket.write(key, [data])
+
+    def read_log(
+        self, job_id: str, cursor: Sequence[int] | None = None
+    ) -> Iterator[tuple[LogCursor, bytes]]:
+        """The log after `cursor`, across attempts, each piece with the cursor that follows it."""
+        for chunk, start in self._unread(job_id, cursor):
+            for data in self.bucket.stream(chunk.key, start - chunk.start, chunk.end - start):
+                start += len(data)
+                yield (chunk.attempt, start), data
+
+    def tail_log(self, job_id: str, max_bytes: int) -> bytes:
+        pieces = []
+        for chunk, start in reversed(list(self._unread(job_id, None))):
+            if (size := min(max_bytes, chunk.end - start)) <= 0:
+                break
+            offset = chunk.end - chunk.start - size
+            pieces.append(b"".join(self.bucket.stream(chunk.key, offset, size)))
+            max_bytes -= size
+        return b"".join(reversed(pieces))
+
+    def _unread(self, job_id: str, cursor: Sequence[int] | None) -> Iterator[tuple[_Chunk, int]]:
+        found = ((key, _LOG_CHUNK.search(key)) for key in self.bucket.keys(f"{_job(job_id)}/log"))
+        chunks = (_Chunk(int(m[1]), int(m[2]), int(m[3]), key) for key, m in found if m)
+        attempt, offset = cursor or (0, 0)
+        for chunk in sorted(chunks):
+            if (chunk.attempt, chunk.end) > (attempt, offset):
+                yield chunk, max(chunk.start, offset if chunk.attempt == attempt else 0)
+                attempt, offset = chunk.attempt, chunk.end
+
+    def new_outputs(self, job_id: str) -> str:
+        return f"{_job(job_id)}/outputs/{secrets.token_hex(8)}"
+
+    def new_checkpoint(self, job_id: str, previous: str | None) -> str:
+        generation = _generation(previous) + 1 if previous else 1
+        return f"{_job(job_id)}/checkpoints/{generation}-{secrets.token_hex(8)}"
+
+    def prune_checkpoints(self, job_id: str, keep: Sequence[str]) -> None:
+        """Delete what the committed checkpoints in `keep` do not need.
+
+        A later generation is spared: it is a pull in progress, or one that this caller is too
+        stale to know of. It can refer only to its own blobs and to those of the newest kept.
+        """
+        prefix = f"{_job(job_id)}/checkpoints"
+        if not keep:
+            self.bucket.delete_all(prefix)
+            return
+        needed = {f"{pointer}/manifest" for pointer in keep}
+        try:
+            for pointer in keep:
+                needed |= {entry.blob for entry in trees.read_manifest(self.bucket, pointer)}
+        except Missing:
+            return  # someone who knows better has pruned already
+        newest = max(map(_generation, keep))
+        keys = self.bucket.keys(prefix)
+        self.bucket.delete(k for k in keys if k not in needed and _generation(k) <= newest)
+
+    def remove(self, pointer: str) -> None:
+        """Remove inputs or outputs. Checkpoints share blobs, and go by `prune_checkpoints`."""
+        if not _POINTER.fullmatch(pointer):
+            raise ValueError(f"{pointer!r} is not a pointer")
+        self.bucket.delete([f"{pointer}/manifest"])
+        self.bucket.delete_all(pointer)
+
+    def remove_job(self, job_id: str) -> None:
+        self.bucket.delete_all(_job(job_id))
+
+
+def _job(job_id: str) -> str:
+    """An id may come from a producer's task id, so it is escaped into one harmless name."""
+    if not job_id:
+        raise ValueError("a job id cannot be empty")
+    return "jobs/" + re.sub(r"[^A-Za-z0-9-]", lambda found: f"_{ord(found[0]):x}_", job_id)
+
+
+def _generation(key: str) -> int:
+    found = _GENERATION.search(key)
+    return int(found[1]) if found else 0

@@ -1,0 +1,182 @@
+"""One order's folder on one machine, from staging to the end."""
+
+import re
+import threading
+import zlib
+from collections.abc import Callable
+
+from gpusched.remote import pulling, staging
+from gpusched.remote.access import Access
+from gpusched.remote.artifacts import Artifacts
+from gpusched.remote.errors import Hostile
+from gpusched.remote.identity import Identity
+from gpusched.remote.local import LocalFolder
+from gpusched.remote.look import MAX_LOG_BYTES, Look, look_script, read_look
+from gpusched.remote.pulling import Fetched, Pulled
+from gpusched.remote.run import (
+    Run,
+    assignments,
+    batch_script,
+    control_files,
+    path_word,
+    sh_source,
+    whole_seconds,
+)
+from gpusched.remote.shell import Shell
+
+__all__ = ["Fetched", "Host", "Look", "Pulled", "Run", "batch_script"]
+
+CALL_TIMEOUT_S = 60.0
+END_TIMEOUT_S = 300.0
+_TIDY_EVERY = 64  # orders, on average
+
+_START = """
+    [ ! -e claim ] && [ ! -e stop ] || exit 0
+    [ -e run/runner.sh ] || { echo "nothing is staged" >&2; exit 1; }
+    true >>go || exit
+    [ -z "$scheduled" ] || exit 0
+    detach=
+    if command -v setsid >/dev/null; then detach=setsid; else set -m 2>/dev/null; fi
+    # The runner closes its output once it has made its claim, which ends this wait.
+    said=$($detach sh run/runner.sh </dev/null 2>&1 &)
+    [ -e claim ] || { echo "no runner began: $said" >&2; exit 1; }
+"""
+_CLEAN = """
+    rm -rf run log incoming.* 2>/dev/null || { chmod -R u+rwx run; rm -rf run; } || :
+"""
+# An ended order's empty folder bars a late start. After a week none can come.
+_TIDY = """
+    find ../ -maxdepth 2 -name ended -mtime +7 2>/dev/null | while IFS= read -r ended; do
+        old=${ended%/ended}
+        [ -e "$old/go" ] || [ -e "$old/stop" ] || continue
+        [ -e "$old/run" ] || { rm -f "$old"/* && rmdir "$old"; }
+    done
+    :
+"""
+
+
+class Host:
+    """Holds no state of its own: any worker can make one and carry on."""
+
+    def __init__(
+        self,
+        access: Access,
+        label: str,
+        identity: Identity | None,
+        host_key: str | None,
+        abort: threading.Event | None = None,
+    ) -> None:
+        if not re.fullmatch(r"\w[\w.-]*", label, re.ASCII):
+            raise ValueError(f"{label!r} is not a label")
+        self.access = access
+        self.label = label
+        self.shell = Shell(access.ssh, identity, label, host_key, abort)
+        self._folder = f"{path_word(access.root)}/{label}"
+        here = access.ssh is None and not access.scheduled
+        self._local = LocalFolder(access.root, label) if here else None
+
+    @property
+    def enter(self) -> str:
+        """Shell lines that go to the order's folder, making it if need be."""
+        folder = self._folder
+        return f"[ -d {folder} ] || (umask 077 && mkdir -p {folder}); cd {folder} || exit\n"
+
+    def connect(self) -> str | None:
+        """Prove that the machine answers, and return the host key to pin."""
+        if self.access.ssh is not None:
+            self.shell.run(":", timeout_s=CALL_TIMEOUT_S).checked("logging in")
+        return self.shell.pin_host_key()
+
+    def stage(
+        self, run: Run, artifacts: Artifacts, inputs: str | None, checkpoint: str | None
+    ) -> int:
+        """Put in place all that the run needs, unless it has started. Returns the bytes sent."""
+        files = control_files(run, self.access, self.label)
+        inputs = None if run.workdir else inputs
+        checkpoint = checkpoint if run.checkpoint else None
+        sent = 0
+        if inputs or checkpoint or not (self._local and self._local.stage(files)):
+            sent = staging.send(self.shell, self.enter, run, files, artifacts, inputs, checkpoint)
+        if self._local and run.log_file:
+            self._local.send_log_to(run.log_file)
+        return sent
+
+    def start(self, on_exit: Callable[[], None] | None = None) -> None:
+        """Start the command, unless it was ever started, stopped or ended."""
+        if not (self._local and self._local.start(on_exit)):
+            self._call("starting the runner", self._settings() + _START)
+
+    def look(self, log_offset: int, limit_s: float | None = None) -> Look:
+        """The run's state and its log from `log_offset`. `limit_s` replaces its time limit."""
+        limit = None if limit_s is None else f"{whole_seconds(limit_s)}\n"
+        if self._local and (look := self._local.look(log_offset, limit)):
+            return look
+        script = self._with_processes(look_script(log_offset))
+        if limit:
+            script = _overwrite("limit", limit.strip()) + script
+        answer = self._call("looking at the run", script).split(b"\n", 3)
+        if len(answer) < 4:
+            raise Hostile("the machine's answer is not a runner's state")
+        return read_look(*answer)
+
+    def stop(self) -> None:
+        """Ask for SIGTERM, then SIGKILL after the grace period. Also bars a later start."""
+        script = """
+            true >>stop || exit
+            if [ -z "$scheduled" ] && runner_alive; then kill -USR1 "$runner" || :; fi
+        """
+        self._call("stopping the run", self._with_processes(script))
+
+    def postpone_self_destruct(self, seconds: float) -> None:
+        """The machine will not end itself within `seconds` from now."""
+        due = f"$((now + {whole_seconds(seconds) * 100}))"
+        script = "clock\n" + _overwrite("postponed", due)
+        self._call("postponing the self-destruct", self._with_processes(script))
+
+    def end(self, clean: bool) -> None:
+        """Bar a later start and prove that none of the command's processes is left.
+
+        A dead-man switch stays armed, in case the teardown that follows never happens.
+        """
+        tidy = zlib.crc32(self.label.encode()) % _TIDY_EVERY == 0
+        if self._local and not tidy and self._local.end(clean):
+            return
+        script = sh_source("end") + (_CLEAN if clean else "") + (_TIDY if tidy else "")
+        try:
+            self._call("ending the run", self._with_processes(script), END_TIMEOUT_S)
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        """Drop the shared SSH connection, and nothing else."""
+        self.shell.close()
+
+    def pull_checkpoint(
+        self, artifacts: Artifacts, job_id: str, run: Run, previous: str | None, settled: bool
+    ) -> Pulled:
+        source = pulling.Source(self.shell, self._folder, run)
+        return pulling.pull_checkpoint(source, artifacts, job_id, previous, settled)
+
+    def pull_outputs(self, artifacts: Artifacts, job_id: str, run: Run) -> Fetched:
+        source = pulling.Source(self.shell, self._folder, run)
+        return pulling.pull_outputs(source, artifacts, job_id)
+
+    def interactive_argv(self) -> list[str]:
+        script = f'cd {self._folder}/run/work 2>/dev/null; exec "${{SHELL:-sh}}" -l'
+        return self.shell.interactive_argv(script)
+
+    def _settings(self) -> str:
+        return assignments(label=self.label, scheduled="1" if self.access.scheduled else "")
+
+    def _with_processes(self, script: str) -> str:
+        return self._settings() + sh_source("processes") + script
+
+    def _call(self, doing: str, script: str, timeout_s: float = CALL_TIMEOUT_S) -> bytes:
+        most = MAX_LOG_BYTES + (1 << 16)
+        done = self.shell.run(self.enter + script, timeout_s=timeout_s, max_output=most)
+        return done.checked(doing)
+
+
+def _overwrite(name: str, value: str) -> str:
+    """In place and at a fixed width: a reader never finds it empty, and a full disk allows it."""
+    return f"printf '%-20s\\n' {value} 1<>{name}\n"

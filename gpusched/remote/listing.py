@@ -1,0 +1,90 @@
+"""A machine's description of its files (see sh/listing.sh), read as a stranger's word."""
+
+import os
+import re
+import stat
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import takewhile
+
+from gpusched.remote.errors import Hostile
+from gpusched.remote.trees import MAX_FILES, Entry, below_non_folder
+
+MAX_LISTING_BYTES = 48 << 20
+_LONGEST_PATH = 4096
+_TIME = rb"(-?\d{1,11}) [^.|]{0,30}(?:\.(\d{1,9}))?[^|]{0,10}"
+_STAT = re.compile(rb"([0-9a-fA-F]{1,8})\|(\d{1,19})\|" + _TIME + rb"\|" + _TIME)
+
+
+@dataclass
+class Listing:
+    """The path "." is the file or folder that was asked about. It is absent if that is."""
+
+    entries: dict[str, Entry] = field(default_factory=dict)
+    changed_ns: dict[str, int] = field(default_factory=dict)  # ctime, which no copy preserves
+    refused: list[str] = field(default_factory=list)  # devices, pipes and links that lead out
+
+    def facts(self, path: str) -> tuple[Entry | None, int | None]:
+        return self.entries.get(path), self.changed_ns.get(path)
+
+
+def read_listings(output: bytes, count: int) -> list[Listing]:
+    fields = (found[1] for found in re.finditer(rb"([^\0]*)\0", output))
+    listings = [Listing() for _ in range(count)]
+    room = MAX_FILES
+    try:
+        for listing in listings:
+            while names := _names(fields, room):
+                room -= len(names)
+                for name, line in zip(names, next(fields).splitlines(), strict=True):
+                    _add(listing, _safe_path(name), line, fields)
+            if path := below_non_folder(list(listing.entries.values())):
+                raise Hostile(f"the machine listed {path[:200]!r} inside a file or link")
+    except (StopIteration, ValueError):
+        raise Hostile("the machine's list of files is malformed") from None
+    return listings
+
+
+def _names(fields: Iterator[bytes], room: int) -> list[bytes]:
+    names = []
+    while name := next(fields):
+        names.append(name)
+        if len(names) > room:
+            raise Hostile(f"more than {MAX_FILES:,} files; pack them into an archive")
+    return names
+
+
+def _safe_path(name: bytes) -> str:
+    first, *parts = name.split(b"/")
+    if first != b"." or {b"", b".", b".."} & set(parts) or len(name) > _LONGEST_PATH:
+        raise Hostile(f"the machine listed a path outside its folder: {name[:200]!r}")
+    return os.fsdecode(b"/".join(parts) or b".")
+
+
+def _add(listing: Listing, path: str, line: bytes, fields: Iterator[bytes]) -> None:
+    if not (found := _STAT.fullmatch(line)):
+        raise ValueError(line)
+    mode, size = int(found[1], 16) & 0xFFFF, int(found[2])
+    mtime_ns = max(0, _nanoseconds(found[3], found[4]))
+    listing.changed_ns[path] = _nanoseconds(found[5], found[6])
+    target = os.fsdecode(next(fields).removesuffix(b"\n")) if stat.S_ISLNK(mode) else ""
+    if stat.S_ISREG(mode):
+        listing.entries[path] = Entry(path, "file", size, bool(mode & stat.S_IXUSR), mtime_ns)
+    elif stat.S_ISDIR(mode):
+        listing.entries[path] = Entry(path, "folder", mtime_ns=mtime_ns)
+    elif target and _stays_inside(path, target):
+        listing.entries[path] = Entry(path, "link", mtime_ns=mtime_ns, target=target)
+    else:
+        listing.refused.append(path)
+
+
+def _nanoseconds(seconds: bytes, fraction: bytes | None) -> int:
+    return int(seconds) * 10**9 + int((fraction or b"").ljust(9, b"0"))
+
+
+def _stays_inside(path: str, target: str) -> bool:
+    """`..` may only lead the target: after a name, which could be a link, it may go anywhere."""
+    parts = [part for part in target.split("/") if part != "."]
+    ups = len(list(takewhile("..".__eq__, parts)))
+    sound = path != "." and not target.startswith("/") and len(target) < _LONGEST_PATH
+    return sound and ups <= path.count("/") and ".." not in parts[ups:]

@@ -1,0 +1,83 @@
+"""A run's state, from the files that its runner writes."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from gpusched.remote.errors import Hostile
+
+MAX_LOG_BYTES = 4 << 20
+Phase = Literal["new", "waiting", "running", "exited", "lost"]
+Cause = Literal["setup", "time", "stopped", "disk full"]
+
+_CAUSES: dict[bytes, Cause] = {
+    b"setup": "setup",
+    b"time": "time",
+    b"stopped": "stopped",
+    b"disk": "disk full",
+}
+_RECORD = re.compile(rb"(\d{1,3}) (-|setup|time|stopped|disk|lost) ([01]) ([01]) (\d{1,15})")
+_PHASES: dict[bytes, Phase] = {
+    b"new": "new",
+    b"waiting": "waiting",
+    b"running": "running",
+    b"lost": "lost",
+}
+
+
+@dataclass(frozen=True)
+class Look:
+    phase: Phase
+    exit_code: int | None = None  # None in phase "exited" when stopped before it began
+    cause: Cause | None = None
+    elapsed_s: float = 0
+    log: bytes = b""
+    more_log: bool = False
+    killed: bool = False  # it took SIGKILL, so files may be half written
+
+
+def look_script(log_offset: int) -> str:
+    """Prints a state, the elapsed time and the exit record, a line each, and then the log.
+
+    They are read in that order: a runner found dead has written all that it ever will.
+    """
+    return f"""
+        if [ -e exit ]; then state=lost
+        elif [ -s claim ]; then
+            if [ -n "$scheduled" ] || runner_alive; then state=running; else state=lost; fi
+        elif [ -e stop ]; then state=barred
+        elif [ -e claim ] && ! printf x >>disk-check; then state=full
+        elif [ -e claim ] && sleep 1 && [ ! -s claim ]; then state=lost
+        elif [ -e claim ]; then state=running
+        elif [ -e go ] && [ -n "$scheduled" ]; then state=waiting
+        else state=new
+        fi
+        elapsed= record= log_start=0
+        {{ read -r elapsed <run/elapsed; read -r record <exit; read -r log_start <log-start
+        }} 2>/dev/null
+        printf '%s\\n' "$state" "$elapsed" "$record"
+        [ ! -s log ] || tail -c +$((log_start + {log_offset + 1})) log | head -c {MAX_LOG_BYTES + 1}
+    """
+
+
+def left_nothing(record: bytes) -> bool:
+    """Whether the runner saw every process of the command gone."""
+    found = _RECORD.fullmatch(record.strip())
+    return found is not None and found[4] == b"1"
+
+
+def read_look(state: bytes, elapsed: bytes, record: bytes, log: bytes) -> Look:
+    log, more = log[:MAX_LOG_BYTES], len(log) > MAX_LOG_BYTES
+    if found := _RECORD.fullmatch(record.strip()):
+        code, cause, killed, _, hundredths = found.groups()
+        seconds = int(hundredths) / 100
+        if cause == b"lost":
+            return Look("lost", None, None, seconds, log, more, killed == b"1")
+        return Look("exited", int(code), _CAUSES.get(cause), seconds, log, more, killed == b"1")
+    if state in (b"barred", b"full"):
+        return Look("exited", None, "stopped" if state == b"barred" else "disk full", 0, log, more)
+    if record.strip() or state not in _PHASES:
+        raise Hostile("the machine's answer is not a runner's state")
+    elapsed = elapsed.strip()
+    seconds = int(elapsed) / 100 if elapsed.isdigit() and len(elapsed) < 16 else 0
+    return Look(_PHASES[state], None, None, seconds, log, more, killed=state == b"lost")

@@ -1,0 +1,118 @@
+"""What to run on a machine, and the files that tell the runner so."""
+
+import math
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from shlex import quote
+
+from gpusched.remote.access import Access
+from gpusched.spec import PathRule
+
+_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_RUNNERS_OWN = {"GPUSCHED_RUN", "GPUSCHED_ORDER_DIR", "GPUSCHED_CHECKPOINT_DIR", "PWD", "OLDPWD"}
+_LONGEST_S = 10**9
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    command: str
+    setup: str | None = None
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)  # secrets too
+    limit_s: float | None = None
+    stop_grace_s: float = 30
+    workdir: str | None = None  # run in place there, and unpack no inputs
+    outputs: Sequence[PathRule] = ()
+    checkpoint: str | None = None  # a folder inside the work folder
+    checkpoint_marker: str | None = None  # a file inside the checkpoint folder
+    checkpoint_quiet_s: float = 5
+    log_file: str | None = None  # on the worker's own machine, the log is appended here
+    self_destruct: str = ""
+    self_destruct_after_s: float = 900
+
+
+@cache
+def sh_source(name: str) -> str:
+    """One of the scripts in sh/, without the comments and indents that would only slow it."""
+    lines = (Path(__file__).parent / "sh" / f"{name}.sh").read_text().splitlines()
+    return "".join(f"{text}\n" for line in lines if (text := line.strip()) and text[0] != "#")
+
+
+def path_word(path: str) -> str:
+    """A shell word for a path that is absolute or else relative to the machine's home."""
+    return quote(path) if path.startswith("/") else f'"$HOME"/{quote(path.removeprefix("~/"))}'
+
+
+def whole_seconds(seconds: float) -> int:
+    return math.ceil(max(0, min(seconds, _LONGEST_S)))
+
+
+def assignments(**values: object) -> str:
+    return "".join(f"{name}={quote(str(value))}\n" for name, value in values.items())
+
+
+def control_files(run: Run, access: Access, label: str) -> dict[str, bytes]:
+    """The runner comes last, so where it exists the rest is whole."""
+    settings = assignments(
+        label=label,
+        limit_s="" if run.limit_s is None else whole_seconds(run.limit_s),
+        grace_s=whole_seconds(run.stop_grace_s),
+        scheduled="1" if access.scheduled else "",
+        self_destruct=run.self_destruct,
+        self_destruct_after_s=whole_seconds(run.self_destruct_after_s),
+    )
+    # `command` keeps a name that this shell holds read-only from ending it.
+    exports = "".join(
+        f"command export {name}={quote(value)}\n"
+        for name, value in {**run.env, **access.env}.items()
+        if _VARIABLE.fullmatch(name) and name not in _RUNNERS_OWN
+    )
+    files = {
+        "env": exports,
+        "exit": " " * 63 + "\n",
+        "job.sh": _job_script(run, access),
+        "runner.sh": settings + sh_source("processes") + sh_source("runner"),
+    }
+    return {name: os.fsencode(text) for name, text in files.items()}
+
+
+def _job_script(run: Run, access: Access) -> str:
+    """Whatever fails before `set-up` exists is reported as the setup's failure."""
+    lines = [f"cd {path_word(run.workdir) if run.workdir else 'run/work'} || exit"]
+    if run.checkpoint:
+        lines += [
+            f'export GPUSCHED_CHECKPOINT_DIR="$PWD"/{quote(run.checkpoint)}',
+            'mkdir -p "$GPUSCHED_CHECKPOINT_DIR" || exit',
+        ]
+    else:
+        lines += ['export GPUSCHED_CHECKPOINT_DIR="$GPUSCHED_ORDER_DIR/run/unsaved"']
+    lines += [
+        '. "$GPUSCHED_ORDER_DIR/run/env" 2>/dev/null',
+        ': >"$GPUSCHED_ORDER_DIR/run/env"',
+        access.prelude,
+        f"(eval {quote(' ' + run.setup)}) || exit" if run.setup else "",
+        ': >"$GPUSCHED_ORDER_DIR/run/set-up"',
+        f"eval {quote(' ' + run.command)}\n",
+    ]
+    return "\n".join(lines)
+
+
+def batch_script(root: str, label: str, wait_s: float = 3600) -> str:
+    """The body of a batch job: wait for `Host.start`, then become the runner."""
+    folder = f"{path_word(root)}/{quote(label)}"
+    return f"""\
+(umask 077 && mkdir -p {folder}) && cd {folder} || exit 1
+gpusched_naps=0
+until [ -e go ]; do
+    [ ! -e stop ] || exit 0
+    if [ $((gpusched_naps += 1)) -gt {whole_seconds(wait_s)} ]; then
+        echo "gpusched: no worker came to start this job" >&2
+        exit 1
+    fi
+    sleep 1
+done
+exec /bin/sh run/runner.sh
+"""
