@@ -51,5 +51,5 @@ def raised_rent(
     if rival_rent < current_rent and _over(rival_rent, margin / 2) <= current_rent:
         return None
     least = max(current_rent, rival_rent) * _SMALLEST_RAISE
-    raised = min(max(_over(rival_rent, margin), least), ceiling_rent)
+    raised = min(max(_over(rival_rent, margin), least), _round_down(ceiling_rent))
     return raised if raised >= least else None

@@ -37,7 +37,7 @@ MODELS = (
         "5880 Ada": 48, "6000 Ada": 48,
         "PRO 2000": 16, "PRO 4000": 24, "PRO 4500": 32, "PRO 5000": (48, 72), "PRO 6000": 96,
     }),
-    Model("RTX 4070 Ti SUPER", (16,), ("4070S Ti",)),
+    Model("RTX 4070 Ti SUPER", (16,), ("RTX 4070S Ti",)),
     *(
         Model(f"Quadro RTX {number}", (size,), (f"RTX {number}", f"Q RTX {number}"))
         for number, size in ((4000, 8), (5000, 16), (6000, 24), (8000, 48))

@@ -121,7 +121,7 @@ class Estimate:
             Part(
                 "time",
                 0,
-                waited_s / 3600 * usd_per_hour,
+                waited_s / 3600 * usd_per_hour * table.flags("rental"),
                 lambda _: f"objective {placement.objective}: an hour is worth ${usd_per_hour:.2f}",
             ),
         ]

@@ -243,7 +243,7 @@ class Board:
         wanted = needed if placement.probe_rtt is None else placement.probe_rtt
         if not wanted or placement.latency_target != "here":
             return []
-        fresh_rows = np.flatnonzero(RoundTrips(table, placement).fresh)
+        fresh_rows = np.flatnonzero(RoundTrips(table, placement).fresh).tolist()
         fresh = {table.offers[row].key for row in fresh_rows}
         hosts: dict[Host, Offer] = {}
         for offer in self._cheapest_first(spec, self._admission(spec, check_rtt=False).admitted):

@@ -1,9 +1,10 @@
 """Job files in TOML, YAML and JSON. Values keep the spelling that they were typed in."""
 
+import itertools
 import json
 import re
 import tomllib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from datetime import date, datetime, time
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,10 @@ def read_job_file(path: str | Path) -> dict[str, Any]:
             data = file.read(MAX_FILE_BYTES + 1)
         if len(data) > MAX_FILE_BYTES:
             raise InputError("is over 1 MB; send data as inputs")
-        fields = read(data.decode("utf-8-sig"))
+        text = data.decode("utf-8-sig")
+        if not text.strip():
+            raise InputError("is empty")
+        fields = read(text)
         if not isinstance(fields, dict) or not fields:
             raise InputError("holds no table of fields, such as command and gpu")
         return fields
@@ -96,46 +100,82 @@ def _toml(text: str) -> Any:
 def _yaml(text: str) -> Any:
     import yaml  # slow to load
 
-    budget = MAX_FILE_BYTES
+    # Events, not `yaml.load`, which reads NO as false and 1:30 as 90, lets a repeated key win
+    # silently, and cannot count what aliases expand to.
+    events = yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    anchored: dict[str, tuple[Any, int]] = {}
+    size = 0
 
-    def build(node: yaml.Node, depth: int, verbatim: bool) -> Any:
-        """Every scalar stays text, so NO is Norway, 1:30 is not 90 and 08 keeps its zero."""
-        nonlocal budget
-        budget -= 1 + len(node.value)
-        if budget < 0 or depth > _MAX_YAML_DEPTH:
-            raise InputError("is over 1 MB, or nested too deeply, with its aliases written out")
-        if isinstance(node, yaml.ScalarNode):
-            return None if node.tag.endswith(":null") and not verbatim else node.value
-        if isinstance(node, yaml.SequenceNode):
-            return [build(item, depth + 1, verbatim) for item in node.value]
+    def refuse(problem: str, event: Any) -> InputError:
+        return InputError(f"line {event.start_mark.line + 1}: {problem}")
+
+    def members(end: type[yaml.Event]) -> Iterator[yaml.Event]:
+        return itertools.takewhile(lambda event: not isinstance(event, end), events)
+
+    def mapping(depth: int, verbatim: bool) -> dict[str, Any]:
         merged: dict[str, Any] = {}
         items = []
-        for key, item in node.value:
-            if not isinstance(key, yaml.ScalarNode):
-                raise _syntax("YAML", "a key must be text", text, key.start_mark.line + 1)
-            filled = key.value in _VERBATIM_TABLES and not isinstance(item, yaml.ScalarNode)
-            value = build(item, depth + 1, verbatim or filled)
-            if key.tag.endswith(":merge") and isinstance(value, dict):
+        for key in members(yaml.MappingEndEvent):
+            if not isinstance(key, yaml.ScalarEvent):
+                raise refuse("a key must be text; put a value that begins with { in quotes", key)
+            first = next(events)
+            table = key.value in _VERBATIM_TABLES and not isinstance(first, yaml.ScalarEvent)
+            value = build(first, depth + 1, verbatim or table)
+            if key.value == "<<" and isinstance(value, dict):
                 merged |= value
             else:
-                items.append((key.value, value))
+                items.append((build(key, depth + 1, True), value))
         return merged | _table(items)
 
+    def build(event: Any, depth: int, verbatim: bool) -> Any:
+        nonlocal size
+        start, alias = size, isinstance(event, yaml.AliasEvent)
+        if depth > _MAX_YAML_DEPTH:
+            raise refuse("is nested too deeply", event)
+        if alias and event.anchor not in anchored:
+            raise refuse("put a value that begins with * in quotes", event)
+        size += anchored[event.anchor][1] if alias else 1 + len(getattr(event, "value", ""))
+        if size > MAX_FILE_BYTES:
+            raise refuse("is over 1 MB with its aliases written out", event)
+        if alias:
+            return anchored[event.anchor][0]
+        if event.tag not in (None, "tag:yaml.org,2002:str"):
+            raise refuse("put a value that begins with ! in quotes", event)
+        value: Any
+        if isinstance(event, yaml.MappingStartEvent):
+            value = mapping(depth, verbatim)
+        elif isinstance(event, yaml.SequenceStartEvent):
+            value = [build(item, depth + 1, verbatim) for item in members(yaml.SequenceEndEvent)]
+        elif event.anchor and not event.value and not event.style:
+            raise refuse("put a value that begins with & in quotes", event)
+        else:
+            null = event.implicit[0] and event.value.lower() in ("", "~", "null")
+            value = None if null and not verbatim else event.value
+        if event.anchor:
+            anchored[event.anchor] = value, size - start
+        return value
+
     try:
-        root = yaml.compose(text, yaml.SafeLoader)
+        starts = (event for event in events if isinstance(event, yaml.DocumentStartEvent))
+        documents = list(filter(None, (build(next(events), 0, False) for _ in starts)))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        problem = ", ".join(filter(None, (error.context, error.problem)))
-        raise _syntax("YAML", problem, text, line) from None
+        raise _syntax("YAML", str(error.problem), text, line) from None
     except yaml.YAMLError:
         raise InputError("holds a control character; save it as plain UTF-8 text") from None
-    return root and build(root, 0, False)
+    if len(documents) > 1:
+        raise InputError("holds several YAML documents; keep one job in a file")
+    return documents[0] if documents else None
 
 
 def _syntax(language: str, problem: str, text: str, line: int) -> InputError:
     """Names the likely cause without quoting the line, which may hold a secret."""
-    source = "".join(text.split("\n")[line - 1 : line])
-    hint = next((f"; {mend}" for sign, mend in _CAUSES if re.search(sign, source)), "")
+    # Parsers often notice a line late.
+    source = "\n".join(text.split("\n")[max(line - 2, 0) : line])[:2000]
+    causes = (
+        mend for where, sign, mend in _CAUSES if language in where and re.search(sign, source)
+    )
+    hint = next((f"; {mend}" for mend in causes), "")
     return InputError(f"line {line} is not valid {language} ({problem}){hint}")
 
 
@@ -143,12 +183,20 @@ _RESPELT_INTEGER = re.compile(
     r"[=\[,\n][ \t]*(0x[\da-fA-F]+(?:_[\da-fA-F]+)*|0o[0-7]+(?:_[0-7]+)*|0b[01]+(?:_[01]+)*"
     r"|\+[1-9]\d*(?:_\d+)*|-?[1-9]\d*(?:_\d+)+|[+-]0)(?=[ \t]*(?:[,\]}#\r\n]|$))"
 )
+_QUOTE = "put the value in quotes"
+_ANY = ("TOML", "YAML", "JSON")
 _CAUSES = (
-    ("\0", "save the file as UTF-8"),
-    ("[\u2018\u2019\u201c\u201d]", "use straight quotes"),
-    ("[\u00a0\u200b\ufeff]", "the line holds an invisible character; type it again"),
-    (r"[=:] *\d+,\d", "write decimals with a point"),
-    (r"""^[\w -]+= *(?!true|false|[\d.]+\s*$)[^\s"'\[{]""", "put the value in quotes"),
+    (_ANY, "\0", "save the file as UTF-8"),
+    (_ANY, "```", "take out the Markdown fence"),
+    (_ANY, "[\u2018\u2019\u201c\u201d]", "use straight quotes"),
+    (_ANY, "[\u00a0\u200b\ufeff]", "type the line again: it has a no-break or zero-width space"),
+    (["TOML"], r"\r[^\n]", "save the file with LF or CRLF line endings"),
+    (["TOML", "JSON"], r"[=:] *\d+,\d", "write decimals with a point"),
+    (["TOML"], r"""(?m)^[\w -]+= *(?!true|false|[\d.]+\s*$)[^\s"'\[{].*\Z""", _QUOTE),
+    (["YAML"], r"(?m)^ *\t", "indent with spaces, not tabs"),
+    (["YAML"], r": (.*: |[@%`{*]).*\Z", _QUOTE),
+    (["JSON"], r",\s*[\]}]", "take out the comma before the closing bracket"),
+    (["JSON"], r"(?m)^\s*(//|/\*|#)", "JSON has no comments"),
 )
 _READERS: dict[str, Callable[[str], Any]] = {
     ".toml": _toml,
