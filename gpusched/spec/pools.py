@@ -18,7 +18,7 @@ from pydantic import (
 from gpusched.errors import InputError
 
 MAX_SLOTS = 1000
-CPU_SLOT = ""
+FOLDER = ".gpusched"
 _DEVICE = re.compile(r"0|[1-9][0-9]{0,3}|(GPU|MIG)-[0-9A-Za-z/-]{1,80}")
 
 
@@ -69,7 +69,7 @@ class Login(BaseModel):
 
 
 class _Pool(Login):
-    folder: Line = ".gpusched"  # holds one folder per order; relative to the home over there
+    folder: Line = FOLDER  # holds one folder per order; relative to the home over there
     clean_up: bool = False
     conda_env: Line | None = None
     venv: Line | None = None
@@ -158,11 +158,13 @@ class ClusterPool(_Pool):
 
 class SlurmPool(ClusterPool):
     type: Literal["slurm"] = "slurm"
+    folder: Annotated[Line, _shaped(r"[^\\]*", "a path for Slurm: leave out \\")] = FOLDER
     partition: Lines = ()
 
 
 class GridEnginePool(ClusterPool):
     type: Literal["sge"] = "sge"
+    folder: Annotated[Line, _shaped(r"[^$]*", "a path for Grid Engine: leave out $")] = FOLDER
     queue: Lines = ()
     parallel_environment: Line = "smp"  # asked for when a job needs more than one core
     memory_resource: Line = "h_vmem"  # counted per core

@@ -1,0 +1,253 @@
+"""What Slurm and Grid Engine share. A machine is one batch job, named by its order's label."""
+
+import math
+import os
+import re
+import shlex
+import time
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar, Generic, TypeVar
+
+from gpusched.market.offer import Offer
+from gpusched.providers import activation
+from gpusched.providers.base import (
+    Created,
+    Machine,
+    OfferGone,
+    ProviderError,
+    Purchase,
+    Refused,
+    Scan,
+    State,
+    Want,
+)
+from gpusched.providers.pool_base import (
+    CALL_TIMEOUT_S,
+    PoolProvider,
+    end_order,
+    failing_as,
+    open_order,
+    root_script,
+    ssh_target,
+)
+from gpusched.remote.access import Access
+from gpusched.remote.channel import Result
+from gpusched.remote.host import batch_script
+from gpusched.remote.shell import Shell
+from gpusched.remote.text import one_line
+from gpusched.spec import JobSpec
+from gpusched.spec.pools import ClusterPool
+
+BATCH_LOG = "batch.log"  # what the scheduler itself has to say, in the order's folder
+TIME_MARGIN_S = 120  # so that the runner's own limit comes first, and a checkpoint is written
+CANCEL_PAUSES_S = (0, 0.1, 0.3, 0.3, 0.3, 0.5, 0.5, 1, 2)
+_LABEL = re.compile(r"[a-z][a-z0-9-]{0,39}")
+
+# A batch job inherits its submitter's variables, and some (SQUEUE_STATES, for one) would narrow
+# a listing, so client commands see only these.
+_KEPT_VARIABLES = (
+    *("PATH", "HOME", "USER", "LOGNAME", "SHELL", "LANG", "LD_LIBRARY_PATH", "KRB5CCNAME"),
+    *("MODULEPATH", "MODULESHOME", "SLURM_CONF", "SLURM_CONF_SERVER", "SBATCH_ACCOUNT"),
+    *("SGE_ROOT", "SGE_CELL", "SGE_CLUSTER_NAME", "SGE_QMASTER_PORT", "SGE_EXECD_PORT"),
+)
+_CLEAN = " ".join(["env -i", *(f'${{{name}+"{name}=${name}"}}' for name in _KEPT_VARIABLES)])
+# Many sites put their commands on the PATH in the profile, which an SSH command does not read.
+_READ_PROFILE = """eval "$(bash -lc 'sh -c "export -p" >&3' 3>&1 >/dev/null 2>&1 </dev/null)" """
+
+PoolT = TypeVar("PoolT", bound=ClusterPool)
+
+
+@dataclass(frozen=True)
+class BatchJob:
+    number: str
+    name: str
+    state: State
+    detail: str
+    job_fault: bool = False
+
+
+class Cluster(PoolProvider, Generic[PoolT]):
+    """A machine id is `NUMBER:LABEL`. Numbers get reused, so jobs are cancelled by label."""
+
+    submit_command: ClassVar[str]
+    unanswered: ClassVar[re.Pattern[str]]  # a failed submission that may have been accepted
+    over_quota: ClassVar[re.Pattern[str]]  # a refusal that passes when other jobs end
+
+    def __init__(self, name: str, pool: PoolT) -> None:
+        self.name = name
+        self._pool = pool
+        self._target = ssh_target(pool.host, pool) if pool.host else None
+
+    @abstractmethod
+    def _options(self, purchase: Purchase, root: str) -> list[str]: ...
+
+    @abstractmethod
+    def _list(self) -> tuple[str, list[BatchJob]]:
+        """The absolute root, and every job of the user."""
+
+    @abstractmethod
+    def _aftermath(self, job: BatchJob) -> BatchJob:
+        """A job that is no longer listed, with what the cluster remembers of its end."""
+
+    @abstractmethod
+    def _cancel(self, label: str) -> None: ...
+
+    def _script(self, purchase: Purchase, root: str) -> str:
+        return batch_script(root, purchase.label, purchase.start_within_s)
+
+    def offers(self, wants: Sequence[Want]) -> Scan:
+        pool = self._pool
+        return Scan(
+            [
+                Offer(
+                    provider=self.name,
+                    id=slot,
+                    rental=False,
+                    gpu=pool.gpu or pool.gpu_type,
+                    gpu_count=None,
+                    vram_gb=pool.vram_gb,
+                    rent_usd_per_hour=pool.usd_per_hour,
+                    claims=(slot,),
+                )
+                for slot in (f"slot-{n + 1}" for n in range(pool.slots))
+            ]
+        )
+
+    def create(self, purchase: Purchase) -> Created:
+        label = purchase.label
+        activate = activation.activation(purchase.spec, self._pool)
+        with failing_as(OfferGone, self.name):  # nothing is submitted yet
+            root = open_order(self._shell(), self._pool.folder, label, activate)
+        argv = shlex.join([self.submit_command, *self._options(purchase, root)])
+        _, done = self._run(
+            f'cd "$root"/{shlex.quote(label)} && client {argv}',
+            stdin=f"#!/bin/sh\n{self._script(purchase, root)}",
+        )
+        if done.code:
+            raise self._submission_error(done)
+        # Sites add lines of their own; Slurm may add ";CLUSTER".
+        numbers = re.findall(r"^(\d+)(?:;\S+)?$", _text(done), re.MULTILINE)
+        if not numbers:
+            raise ProviderError(f"{self.submit_command} gave no job number: {_words(done)}")
+        machine = self._machine(root, BatchJob(numbers[-1], label, "queued", "submitted"))
+        return Created(machine.id, machine)
+
+    def _submission_error(self, done: Result) -> ProviderError:
+        words = _words(done) or f"{self.submit_command} exited with {done.code}"
+        said = done.stderr + _text(done)
+        killed = not 0 < done.code < 128
+        if killed or self.unanswered.search(said):
+            return ProviderError(words)
+        return OfferGone(words) if self.over_quota.search(said) else Refused(words)
+
+    def machines(self) -> list[Machine]:
+        root, jobs = self._list()
+        return [self._machine(root, job) for job in jobs if _is_live(job)]
+
+    def machine(self, machine_id: str) -> Machine:
+        root, job = self._find(machine_id)
+        if job is None:
+            number, _, label = machine_id.partition(":")
+            job = BatchJob(number, label, "gone", "left the queue")
+            if _LABEL.fullmatch(label):
+                try:
+                    job = self._aftermath(job)
+                except ProviderError as error:
+                    job = replace(job, detail=f"{job.detail}; no record of why: {error}")
+        return self._machine(root, job)
+
+    def terminate(self, machine_id: str) -> bool:
+        label = machine_id.partition(":")[2]
+        if not _LABEL.fullmatch(label):
+            raise Refused(f"{machine_id!r} is not a job that gpusched submitted")
+        root, job = self._find(machine_id)
+        try:
+            # The runner goes first: it finds processes that the scheduler has lost sight of.
+            end_order(self._access(root, label), label, clean=self._pool.clean_up)
+        finally:
+            gone = not _is_live(job) or self._see_off(machine_id, label)
+        return gone
+
+    def _see_off(self, machine_id: str, label: str) -> bool:
+        for attempt, pause_s in enumerate(CANCEL_PAUSES_S):
+            time.sleep(pause_s)
+            if not _is_live(self._find(machine_id)[1]):
+                return True
+            if attempt == 0:
+                self._cancel(label)
+        return False
+
+    def _find(self, machine_id: str) -> tuple[str, BatchJob | None]:
+        root, jobs = self._list()
+        return root, next((job for job in jobs if _machine_id(job) == machine_id), None)
+
+    def _machine(self, root: str, job: BatchJob) -> Machine:
+        return Machine(
+            id=_machine_id(job),
+            state=job.state,
+            billing="full" if job.state == "running" else "none",
+            label=job.name,
+            access=self._access(root, job.name) if _LABEL.fullmatch(job.name) else None,
+            detail=one_line(job.detail),
+            job_fault=job.job_fault,
+        )
+
+    def _access(self, root: str, label: str) -> Access:
+        prelude = activation.prelude(root, label)
+        return Access(ssh=self._target, root=root, scheduled=True, prelude=prelude)
+
+    def _shell(self) -> Shell:
+        return Shell(self._target, None, f"pool-{self.name}", None)
+
+    def _run(self, script: str, stdin: str = "") -> tuple[str, Result]:
+        """`script` may use $root, $me, and `client` before a command of the cluster's."""
+        preamble = f"""{root_script(self._pool.folder)}
+            command -v {self.submit_command} >/dev/null || {_READ_PROFILE}
+            client() {{ {_CLEAN} "$@"; }}
+            me=$(id -un)
+            printf '%s\\n' "$root"
+        """
+        with failing_as(ProviderError, self.name):
+            done = self._shell().run(
+                preamble + script, timeout_s=CALL_TIMEOUT_S, stdin=os.fsencode(stdin)
+            )
+        root, _, output = done.stdout.partition(b"\n")
+        return os.fsdecode(root), replace(done, stdout=output)
+
+    def _ask(self, script: str) -> tuple[str, str]:
+        """The absolute root and the script's output, or ProviderError."""
+        root, done = self._run(script)
+        if done.code:
+            raise ProviderError(f"{self.name}: {_words(done) or f'exit status {done.code}'}")
+        return root, _text(done)
+
+    def _batch_log(self, label: str) -> str:
+        return self._ask(f'tail -n 3 "$root"/{label}/{BATCH_LOG} 2>/dev/null || :')[1].strip()
+
+    def _gpu_type(self, spec: JobSpec) -> str | None:
+        """A pool that names its GPU has no other; elsewhere the job's first choice is asked for."""
+        pool = self._pool
+        return pool.gpu_type or (spec.gpu[0] if spec.gpu and not pool.gpu else None)
+
+
+def time_limit_s(purchase: Purchase) -> int | None:
+    within_s = purchase.end_within_s
+    return None if within_s is None else math.ceil(within_s) + TIME_MARGIN_S
+
+
+def _machine_id(job: BatchJob) -> str:
+    return f"{job.number}:{job.name}"
+
+
+def _is_live(job: BatchJob | None) -> bool:
+    return job is not None and job.state != "gone"
+
+
+def _text(done: Result) -> str:
+    return done.stdout.decode(errors="replace")
+
+
+def _words(done: Result) -> str:
+    return one_line(f"{done.stderr} {_text(done)}")

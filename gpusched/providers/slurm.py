@@ -1,0 +1,95 @@
+"""Slurm, on this machine or through a login node."""
+
+import math
+import re
+import shlex
+from dataclasses import replace
+
+from gpusched.providers.base import ProviderError, Purchase, State
+from gpusched.providers.cluster import BATCH_LOG, BatchJob, Cluster, time_limit_s
+from gpusched.spec.pools import SlurmPool
+
+_FAULTS = {"TIMEOUT", "OUT_OF_MEMORY", "DEADLINE"}
+_ENDED = {"COMPLETED", "FAILED", "CANCELLED", "PREEMPTED", "NODE_FAIL", "BOOT_FAIL", *_FAULTS}
+_WAITING = {"PENDING", "CONFIGURING", "RESV_DEL_HOLD"}
+_REQUEUED = {"REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "SPECIAL_EXIT"}
+_LAUNCH_FAILED = re.compile(r"JobLaunchFailure|launch.failed|user.env.retrieval.failed")
+_FAULT_IN_LOG = re.compile(r"DUE TO TIME LIMIT|oom.kill")
+
+# Fixed widths, since names and reasons may hold any separator.
+_COLUMNS = "JobID:24,State:24,RestartCnt:8,Name:64,Reason:200"
+_ROW = re.compile(r"(?=.{56})(\d\S*) +([A-Z_]+) +(\d[\d ]{7})(.{1,64})(.*)")
+
+
+class Slurm(Cluster[SlurmPool]):
+    submit_command = "sbatch"
+    unanswered = re.compile(
+        r"unable to contact|timed out|zero bytes|connection (refused|reset|failure)"
+        r"|communication|message (send|receive) failure|unexpected (message|missing socket)"
+        r"|standby mode",
+        re.IGNORECASE,
+    )
+    over_quota = re.compile(r"MaxSubmitJob|GrpSubmitJob|temporarily unavailable")
+
+    def _options(self, purchase: Purchase, root: str) -> list[str]:
+        spec, job, pool = purchase.spec, purchase.spec.cluster, self._pool
+        gres = (job.gpu_resource or pool.gpu_resource, self._gpu_type(spec), str(spec.gpu_count))
+        limit_s = time_limit_s(purchase)
+        wanted = {
+            "partition": job.partition or ",".join(pool.partition),
+            "account": job.account or pool.account,
+            "cpus-per-task": spec.cpus and math.ceil(spec.cpus),
+            "mem": spec.memory_gb and f"{math.ceil(spec.memory_gb * 1024)}M",
+            "gres": spec.gpu_count and ":".join(filter(None, gres)),
+            "time": limit_s and math.ceil(limit_s / 60),  # a bare number is minutes
+            "exclude": ",".join(job.exclude_nodes or pool.exclude_nodes),
+            "nodelist": ",".join(job.include_nodes or pool.include_nodes),
+        }
+        log = f"{root}/{purchase.label}/{BATCH_LOG}".replace("%", "%%")
+        return [
+            *(f"--{name}={value}" for name, value in wanted.items() if value),
+            *("--nodes=1", "--ntasks=1"),
+            *pool.options,
+            *("--parsable", f"--job-name={purchase.label}"),
+            *(f"--output={log}", "--open-mode=append"),
+            "--no-requeue",  # a command starts once per order; the next try is a new order
+        ]
+
+    def _list(self) -> tuple[str, list[BatchJob]]:
+        root, table = self._ask(
+            f'client squeue --noheader --all --states=all --user="$me" --Format={_COLUMNS}'
+        )
+        rows = [_ROW.fullmatch(line) for line in table.split("\n") if line.strip()]
+        # Later rows that do not fit are the rest of a job name with a line break in it.
+        if rows and not any(rows):
+            raise ProviderError(f"{self.name}: cannot read squeue's answer")
+        return root, [_job(*(cell.strip() for cell in row.groups())) for row in rows if row]
+
+    def _aftermath(self, job: BatchJob) -> BatchJob:
+        _, record = self._ask(
+            "client sacct --noheader --parsable2 --allocations --format=State "
+            f"--jobs={shlex.quote(job.number)} --name={job.name} 2>/dev/null | tail -n 1"
+        )
+        if words := record.split():
+            return replace(job, detail=record, job_fault=words[0] in _FAULTS)
+        log = self._batch_log(job.name)  # many clusters keep no accounts
+        return replace(job, detail=log or job.detail, job_fault=bool(_FAULT_IN_LOG.search(log)))
+
+    def _cancel(self, label: str) -> None:
+        self._ask(f'client scancel --user="$me" --name={label}')
+
+
+def _job(number: str, word: str, restarts: str, name: str, reason: str) -> BatchJob:
+    detail = word if reason in ("", "None") else f"{word} ({reason})"
+    unlaunched = bool(_LAUNCH_FAILED.search(reason))
+    state: State
+    if word in _ENDED:
+        state = "gone"
+    elif unlaunched:
+        state = "failed"
+    elif word in _REQUEUED or int(restarts):
+        # The site requeued it against our wish. Its second start would run nothing.
+        state, detail = "stopped", f"requeued, now {detail}"
+    else:
+        state = "queued" if word in _WAITING else "running"
+    return BatchJob(number, name, state, detail, job_fault=word in _FAULTS or unlaunched)
