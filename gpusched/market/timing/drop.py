@@ -14,15 +14,17 @@ class Drops(NamedTuple):
 
     expected: list[float]
     longest_outage_s: float
+    highest: float = 0.0
+    sold_out: float = 0.0
 
     def price_after(self, wait_s: float, price: float) -> float:
         """The mean price paid by a job that passes up `price` and can wait `wait_s`."""
         if not self.expected:
             return price
-        draws = wait_s / DRAW_S
-        if draws < 1:
-            return price + draws * (self.expected[0] - price)
-        return self.expected[min(int(draws), DRAWS) - 1]
+        draws = max(min(int(wait_s / DRAW_S), DRAWS), 1)
+        # If this market stays sold out, the job still has to pay `price` in another.
+        mean = self.expected[draws - 1] + self.sold_out**draws * max(price - self.highest, 0)
+        return price + (mean - price) * min(wait_s / DRAW_S, 1)
 
 
 def study_drops(history: History, now: float) -> Drops:
@@ -39,7 +41,8 @@ def study_drops(history: History, now: float) -> Drops:
     # A draw is taken if it beats what the later ones promise; one that is sold out is passed up.
     taken = sum(share for _, share in shares)
     paid = sum(price * share for price, share in shares)
-    promise = shares[-1][0]
+    highest = promise = shares[-1][0]
+    sold_out = max(1 - taken, 0)
     expected = []
     for _ in range(DRAWS):
         while shares and shares[-1][0] > promise:
@@ -47,4 +50,4 @@ def study_drops(history: History, now: float) -> Drops:
             taken, paid = taken - share, paid - price * share
         promise = paid + (1 - taken) * promise
         expected.append(promise)
-    return Drops(expected, longest_outage_s)
+    return Drops(expected, longest_outage_s, highest, sold_out)

@@ -23,6 +23,8 @@ def advise(
     If on-demand can finish in time and stays on offer, following the advice meets the deadline
     whatever the spot markets do.
     """
+    if task.remaining_s < 0:  # it has outrun its estimate
+        task = task._replace(remaining_s=0.0)
     if holding is None:
         return _place(task, quotes, now, tick_s)
     slack_s = task.deadline - now - task.remaining_s
@@ -63,7 +65,7 @@ def _place(task: Task, quotes: Sequence[Quote], now: float, tick_s: float) -> Ad
         return Advice(fallback.key, "on-demand, with no time or budget to spare for spot")
     if forecast.in_stock and forecast.pays(spot.rate / price, work_s, spare_s, launch_s, False):
         return Advice(spot.key, "spot is cheaper, with time in hand to finish on-demand")
-    until = last_start - forecast.reserve_s(work_s, launch_s)
+    until = last_start - max(forecast.reserve_s(work_s, launch_s), _margin_s(fallback, now))
     if now < until and spare_s >= tick_s:
         awaited = "prove steady" if forecast.in_stock else "come back"
         return Advice(None, f"waiting for spot at about ${spot.rate:.2f}/h to {awaited}", until)
@@ -73,8 +75,7 @@ def _place(task: Task, quotes: Sequence[Quote], now: float, tick_s: float) -> Ad
 def _rent_or_wait(
     quotes: Sequence[Quote], best: Quote, last_start: float, now: float, tick_s: float
 ) -> Advice:
-    # The market may be sold out at the last moment, so leave room for that.
-    until = last_start - 2 * best.drops_at(now).longest_outage_s
+    until = last_start - _margin_s(best, now)
     if now + tick_s <= until:
         expected = min(
             quote.drops_at(now).price_after(until - now, best.rate)
@@ -146,6 +147,11 @@ def _move(
     if fallback and fallback.key != holding.key and price * run_s < ceiling * work_s:
         return Advice(fallback.key, "on-demand is cheaper there, even after a new launch")
     return None
+
+
+def _margin_s(on_demand: Quote, now: float) -> float:
+    """How much earlier to stop waiting, since the market may be sold out at the last moment."""
+    return 2 * on_demand.drops_at(now).longest_outage_s if on_demand.history else 0.0
 
 
 def _cheapest_on_demand(quotes: Sequence[Quote]) -> Quote | None:
