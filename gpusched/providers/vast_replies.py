@@ -1,7 +1,7 @@
 """Vast.ai's offers and instances, and their meaning in common units."""
 
 import re
-from decimal import Decimal
+from decimal import ROUND_UP, Decimal
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
@@ -45,13 +45,15 @@ class Ask(BaseModel):
     def offer(self, kind: Kind) -> Offer:
         country = re.search(r"(?:^|,)\s*([A-Z]{2})\s*$", self.geolocation or "")
         port = self.direct_port_start if 0 < (self.direct_port_start or 0) < 65535 else 22
+        # Rounded up: a bid a hair too low buys a stopped instance.
+        floor = (self.min_bid or self.dph_base).quantize(Decimal("1e-6"), ROUND_UP)
         return Offer(
             provider="vast",
             id=str(self.id),
             kind=kind,
             gpu=self.gpu_name,
             gpu_count=self.num_gpus,
-            rent_usd_per_hour=(self.min_bid or self.dph_base) if kind == "spot" else self.dph_base,
+            rent_usd_per_hour=floor if kind == "spot" else self.dph_base,
             biddable=kind == "spot",
             disk_usd_per_gb_hour=self.storage_cost / HOURS_PER_MONTH,
             download_usd_per_gb=self.inet_down_cost,

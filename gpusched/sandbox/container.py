@@ -56,7 +56,7 @@ class Container:
     def kill(self) -> None:
         if self.active_since is None:
             return
-        kill_marked({self.marker}, self.active_since)
+        kill_marked(self.marker, self.active_since)
         if self._onstart:
             self._onstart.kill()
             self._onstart.wait()

@@ -79,7 +79,7 @@ class Market:
         return account
 
     @_locked
-    def add(self, price: Money | None = None, spot: Money | None = None, **fields: Any) -> Host:
+    def add(self, /, price: Money | None = None, spot: Money | None = None, **fields: Any) -> Host:
         """Put a host on sale. `fields` are those of Host."""
         prices = {
             "disk_price": self.rules.disk_price,
@@ -145,6 +145,7 @@ class Market:
     @_locked
     def rent(
         self,
+        /,
         account: Account,
         host: Host,
         kind: Kind = "on-demand",
@@ -179,7 +180,7 @@ class Market:
         self.rentals[rental.id] = self.rentals_by_key[rental.key] = account.live[number] = rental
         host.live.append(rental)
         self.ledger.all_rentals.append(rental)
-        self._begin_boot(rental)
+        self._begin_boot(rental, rental.created_at)
         self._judge_bid(rental)
         return rental
 
@@ -217,7 +218,7 @@ class Market:
     @_locked
     def set_bid(self, rental: Rental, bid: Decimal) -> None:
         rental.rent = bid * rental.host.markup
-        self._set_meters(rental)
+        self._set_meters(rental, time.time())
         self._judge_bid(rental)
 
     @_locked
@@ -243,19 +244,20 @@ class Market:
             return
         if state == "running":
             self.machines.start(rental)
-            rental.running_at = rental.running_at or time.time()
+            now = time.time()
+            rental.running_at = rental.running_at or now
         elif state == "ended":
             self.machines.destroy(rental)
-            rental.ended_at = time.time()
+            rental.ended_at = now = time.time()
             rental.host.live.remove(rental)
             del rental.account.live[rental.number]
             bill = rental.bill()
             rental.account.deposited -= bill.total - bill.rent - bill.disk
         else:
             self.machines.halt(rental)
-            rental.stopped_at = time.time()
+            rental.stopped_at = now = time.time()
         rental.reason, rental.state = reason, state
-        self._set_meters(rental)
+        self._set_meters(rental, now)
 
     # Mishaps
 
@@ -267,7 +269,7 @@ class Market:
     @_locked
     def resume(self, rental: Rental) -> None:
         if rental.state in ("stopped", "offline"):
-            self._begin_boot(rental)
+            self._begin_boot(rental, time.time())
 
     def vanish(self, rental: Rental) -> None:
         self.end(rental, "vanished")
@@ -302,13 +304,13 @@ class Market:
                 for rental in list(account.live.values()):
                     self.change(rental, self.rules.on_empty_balance, "empty balance")
 
-    def _begin_boot(self, rental: Rental) -> None:
+    def _begin_boot(self, rental: Rental, now: float) -> None:
         def finish() -> None:
             if rental.state == "booting" and not rental.host.never_boots:
                 self.change(rental, "running")
 
         rental.state, rental.reason = "booting", ""
-        self._set_meters(rental)
+        self._set_meters(rental, now)
         self._events.enter(rental.host.boot_s, 0, finish)
 
     def _judge_bid(self, rental: Rental) -> None:
@@ -319,7 +321,7 @@ class Market:
         elif rental.reason == "outbid":
             self.resume(rental)
 
-    def _set_meters(self, rental: Rental) -> None:
+    def _set_meters(self, rental: Rental, now: float) -> None:
         rent, disk = rental.rent_with_fee, rental.disk_usd_per_hour
         if rental.state in ("ended", "offline"):
             rent = disk = ZERO
@@ -327,10 +329,9 @@ class Market:
             rent, disk = ZERO, disk * self.rules.stopped_disk_factor
         elif rental.state == "booting" and not self.rules.rent_while_booting:
             rent = ZERO
-        now = time.time()
         before = rental.rent_meter.usd_per_hour + rental.disk_meter.usd_per_hour
         spending = rental.account.spending
         spending.set_rate(spending.usd_per_hour + rent + disk - before, now)
-        rental.rent_meter.set_rate(rent, rental.ended_at or now)
-        rental.disk_meter.set_rate(disk, rental.ended_at or now)
+        rental.rent_meter.set_rate(rent, now)
+        rental.disk_meter.set_rate(disk, now)
         rental.peak_usd_per_hour = max(rental.peak_usd_per_hour, rental.usd_per_hour)

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-from collections.abc import Container
 
 import psutil
 
@@ -10,10 +9,10 @@ MARKER = "GPUSCHED_SANDBOX_MACHINE"
 CLOCK_SLACK_S = 10  # process start times are coarse
 
 
-def kill_marked(markers: Container[str], since: float) -> None:
+def kill_marked(marker: str, since: float) -> None:
     """Freeze all first, so that none can fork, or report the death of another."""
     frozen: set[psutil.Process] = set()
-    while found := _marked(markers, since) - frozen:
+    while found := _marked(marker, since) - frozen:
         for process in found:
             with contextlib.suppress(psutil.Error):
                 process.suspend()
@@ -23,8 +22,8 @@ def kill_marked(markers: Container[str], since: float) -> None:
             process.kill()
 
 
-def _marked(markers: Container[str], since: float) -> set[psutil.Process]:
-    """Those that carry a marker, and their kin, which may have cleared their environment."""
+def _marked(marker: str, since: float) -> set[psutil.Process]:
+    """Those that carry the marker, and their kin, which may have cleared their environment."""
     ours: set[psutil.Process] = set()
     kin: dict[psutil.Process, tuple[int, int]] = {}
     for pid in psutil.pids():
@@ -32,7 +31,7 @@ def _marked(markers: Container[str], since: float) -> set[psutil.Process]:
             process = psutil.Process(pid)
             if process.create_time() >= since - CLOCK_SLACK_S:
                 kin[process] = (process.ppid(), os.getsid(pid))
-                if process.environ().get(MARKER, "") in markers:
+                if process.environ().get(MARKER) == marker:
                     ours.add(process)
     while True:
         # Every command starts a session of its own, so a session never holds a stranger.

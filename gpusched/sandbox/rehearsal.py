@@ -70,10 +70,14 @@ class _Script:
         self.over = threading.Event()
         for market in sandbox.markets:
             fields = _fitting_host(spec)
-            if market.rules.disk_price and market.rules.bids:  # hosts name their own prices
+            if market.name == "vast":  # its hosts name their own prices
                 fields["disk_price"] = round(limit * DISK / usd(spec.disk_gb), 9)
             for _ in range(HOSTS_PER_MARKET):
-                market.add(limit, None if market.name in WITHOUT_SPOT else limit, **fields)
+                host = market.add(limit, None if market.name in WITHOUT_SPOT else limit, **fields)
+            if spec.volume:
+                market.account.extra["volumes"] = [
+                    {"id": spec.volume, "name": spec.volume, "dataCenter": host.extra["centre"]}
+                ]
         self._set_prices(DEAR)
 
     def play(self) -> None:

@@ -92,7 +92,7 @@ class VastWire(Wire):
                 if _passes(row | hidden, filters):
                     rows.append(row)
         for name, direction in reversed(query.get("order", [])):
-            rows.sort(key=lambda row: row.get(name, 0), reverse=direction == "desc")  # noqa: B023
+            rows.sort(key=lambda row: row.get(name, 0), reverse=direction == "desc")
         malformed = [{"id": 1, "gpu_name": "RTX 4090", "dph_base": "ask me"}]
         return {"offers": malformed * self.market.malformed_offers + rows[: query.get("limit", 64)]}
 

@@ -1,0 +1,379 @@
+import dataclasses
+import json
+import sys
+import time
+from decimal import Decimal
+
+import pytest
+
+from gpusched.providers import vast as vast_module
+from gpusched.providers.base import (
+    BadKey,
+    Declined,
+    NoFunds,
+    OfferGone,
+    ProviderError,
+    RateLimited,
+    Refused,
+    Want,
+)
+from gpusched.providers.vast import Vast
+from gpusched.sandbox import Sandbox
+from tests.support.contract import PUBLIC_KEY, Held, purchase_of
+from tests.support.needs import need, reference
+from tests.support.sandbox import NotingPacer, replaying, ssh
+from tests.support.waiting import until
+
+
+@pytest.fixture
+def sandbox(tmp_path):
+    with Sandbox(tmp_path / "sandbox", ["vast"]) as sandbox:
+        yield sandbox
+
+
+@pytest.fixture
+def market(sandbox):
+    return sandbox.market("vast")
+
+
+@pytest.fixture
+def pacer():
+    return NotingPacer()
+
+
+@pytest.fixture
+def vast(sandbox, market, pacer):
+    return Vast(market.account.key, sandbox.url, pacer, 60)
+
+
+@pytest.fixture
+def offer(market, vast):
+    def offer(kind="on-demand", **host):
+        key = f"vast/{market.add('0.44', spot='0.28', **host).id}/{kind}"
+        return next(offer for offer in vast.offers([]).offers if offer.key == key)
+
+    return offer
+
+
+@pytest.fixture
+def rent(market, vast, offer):
+    def rent(kind="on-demand", host=None, **purchase):
+        held = Held.buy(vast, purchase_of(offer(kind, **host or {}), **purchase))
+        return held, market.rentals[held.id]
+
+    return rent
+
+
+@pytest.fixture
+def replay(pacer):
+    replies = {}
+    with replaying(replies) as url:
+        yield Vast("secret", url, pacer, 60), replies
+
+
+def recording(name):
+    return json.loads(reference(f"samples/vast/{name}.json").read_text())
+
+
+def test_recorded_offers(replay):
+    vast, replies = replay
+    replies["/api/v0/bundles/"] = recording("search_asks")
+    offers = {(offer.gpu, offer.kind): offer for offer in vast.offers([]).offers}
+    assert {key: offer.rent_usd_per_hour for key, offer in offers.items()} == {
+        ("RTX 5090", "on-demand"): Decimal("0.4"),
+        ("RTX 5090", "spot"): Decimal("0.907"),  # a floor above the on-demand price
+        ("RTX PRO 6000 WS", "on-demand"): Decimal("1.333333333333"),
+        ("RTX PRO 6000 WS", "spot"): Decimal("1.333334"),
+    }
+    korea, japan = offers["RTX 5090", "on-demand"], offers["RTX PRO 6000 WS", "on-demand"]
+    # 0.40 + 8 GB x $1/3 a month / 720 h, and 4/3 + 8 GB x $0.20 / 720 h
+    for offer, total in ((korea, "0.403704"), (japan, "1.335556")):
+        assert round(offer.rent_usd_per_hour + offer.disk_usd_per_hour(8), 6) == Decimal(total)
+    assert round(japan.download_usd_per_gb * 1024, 2) == Decimal("2.67")
+    assert japan.upload_usd_per_gb * 1024 == 4
+    assert (korea.country, round(korea.vram_gb), korea.compute_capability) == ("KR", 32, 12)
+    assert (korea.download_mbps, korea.upload_mbps, japan.cpus) == (558.3, 784.9, 32)
+
+
+def test_recorded_instances_keys_and_balance(replay):
+    vast, replies = replay
+    replies |= {
+        "/api/v0/instances/49983543/": recording("instance_stopped"),
+        "/api/v0/instances/1/": recording("instance_missing"),
+        "/api/v0/users/current": recording("user_excerpt"),
+        "/api/v0/bundles/": recording("search_asks"),
+        "/api/v0/ssh/": recording("ssh")["data"],
+        "/api/v0/asks/44077682/": {"success": True, "new_contract": 7},
+    }
+    stopped = vast.machine("49983543")
+    assert (stopped.state, stopped.billing, stopped.detail) == ("stopped", "disk", "stopped")
+    assert stopped.usd_per_hour == Decimal("0.029444444444")  # 0.026667 + 10 GB x $0.20 / 720 h
+    assert vast.machine("1").state == "gone"
+    assert vast.balance() == 100
+    purchase = purchase_of(vast.offers([]).offers[0])
+    registered = dataclasses.replace(purchase, public_key="ssh-ed25519 <scrubbed> a-comment")
+    assert vast.create(registered).machine_id == "7"
+
+
+@pytest.mark.parametrize("names_known", [True, False])
+def test_one_search_per_kind_serves_every_want(sandbox, market, vast, names_known):
+    market.quirks = set() if names_known else {"no_gpu_names"}
+    for gpu, vram_gb in (("RTX 4090", 24), ("RTX 4090D", 24), ("A100 SXM4", 80), ("New 1", 8)):
+        market.add("0.5", gpu=gpu, vram_gb=vram_gb, country="DE")
+    market.add("0.5", gpu="A100 PCIE", country="JP")
+    wants = [Want(gpus=(gpu,), regions=("DE", "FR")) for gpu in ("4090", "a100 80gb", "new_1")]
+    found = {offer.gpu for offer in vast.offers(wants * 50).offers}
+    assert found == {"RTX 4090", "A100 SXM4", "New 1"} | (set() if names_known else {"RTX 4090D"})
+    searches = sandbox.ledger.calls("vast", "search")
+    assert [call.body["type"] for call in searches] == ["on-demand", "bid"]
+
+
+def test_cheap_cards_do_not_crowd_out_another_jobs(market, vast, monkeypatch):
+    monkeypatch.setattr(vast_module, "SEARCH_LIMIT", 3)
+    for _ in range(4):
+        market.add("0.30")
+    market.add("2.00", gpu="H100 SXM", vram_gb=80)
+    offers = vast.offers([Want(gpus=("4090",)), Want(min_vram_gb=80)]).offers
+    assert [offer.gpu for offer in offers] == ["RTX 4090"] * 3 + ["H100 SXM"]
+
+
+def test_both_kinds_claim_one_offer_priced_for_all_its_gpus(market, vast):
+    host = market.add("1.20", spot="0.80", gpu_count=4)
+    market.malformed_offers = 1
+    scan = vast.offers([Want(gpu_count=4)])
+    assert [(o.kind, o.rent_usd_per_hour, o.biddable, o.claims) for o in scan.offers] == [
+        ("on-demand", Decimal("1.20"), False, (host.id,)),
+        ("spot", Decimal("0.80"), True, (host.id,)),
+    ]
+    assert scan.notes == ["skipped 1 malformed offer"]
+
+
+def test_a_spent_quota_holds_searches_until_midnight(market, vast, pacer):
+    market.quirks.add("search_quota")
+    with pytest.raises(RateLimited, match="search_quota_exceeded") as refusal:
+        vast.offers([])
+    past_midnight_s = (time.time() + refusal.value.retry_after_s) % 86400
+    assert past_midnight_s < 60
+    assert pacer.held == {"vast:search": refusal.value.retry_after_s}
+
+
+def test_a_quote_is_of_this_moment(market, vast, offer):
+    stale = offer()
+    market.set_price(market.hosts[stale.id], "0.50")
+    assert vast.quote(stale).rent_usd_per_hour == Decimal("0.50")
+    market.remove(market.hosts[stale.id])
+    with pytest.raises(OfferGone):
+        vast.quote(stale)
+
+
+@pytest.mark.parametrize(("kind", "rate"), [("on-demand", "0.45"), ("spot", "0.29")])
+def test_a_rental_is_of_the_kind_bought_and_its_rate_is_read_back(rent, kind, rate):
+    held, rental = rent(kind, disk_gb=50, image="ubuntu")
+    assert (rental.kind, rental.label, rental.image) == (kind, held.purchase.label, "ubuntu")
+    assert held.now().usd_per_hour == rental.usd_per_hour == Decimal(rate)
+
+
+def test_a_rate_above_the_quote_shows(rent):
+    held, _ = rent(host={"markup": 2})
+    assert held.now().usd_per_hour == Decimal("0.884")
+
+
+def test_our_key_is_added_once_beside_the_users(market, rent):
+    market.account.ssh_keys.append("ssh-ed25519 AAAA theirs")
+    rent(), rent()
+    assert market.account.ssh_keys == ["ssh-ed25519 AAAA theirs", PUBLIC_KEY]
+
+
+def test_a_failure_before_the_create_call_is_known_to_be_harmless(sandbox, market, vast, offer):
+    market.fail("keys", "500")
+    with pytest.raises(Declined):
+        vast.create(purchase_of(offer()))
+    assert sandbox.ledger.calls("vast", "create") == []
+
+
+def test_a_bid_that_is_too_low_names_the_instance_that_it_left(sandbox, market, vast, offer):
+    purchase = purchase_of(offer("spot"))
+    market.set_price(market.hosts[purchase.offer.id], rival="0.35")
+    created = vast.create(purchase)
+    (rental,) = sandbox.ledger.live()
+    assert (created.machine_id, rental.state) == (rental.id, "stopped")
+    assert created.spoiled
+    assert sandbox.ledger.calls("vast", "create")[0].body["cancel_unavail"] is True
+
+
+@pytest.mark.parametrize("fault", ["500", "html", "lost"])
+def test_an_unknown_outcome_is_sent_once_and_found_by_label(sandbox, market, vast, offer, fault):
+    purchase = purchase_of(offer())
+    market.fail("create", fault, after=True)
+    with pytest.raises(ProviderError) as failure:
+        vast.create(purchase)
+    assert not isinstance(failure.value, Declined)
+    assert len(sandbox.ledger.calls("vast", "create")) == 1
+    assert [machine.label for machine in vast.machines()] == [purchase.label]
+
+
+@pytest.mark.parametrize(
+    ("mishap", "error"),
+    [
+        (lambda market, host: market.remove(host), OfferGone),
+        (lambda market, host: market.rent(market.open_account(), host), OfferGone),
+        (lambda market, host: market.set_balance(0), NoFunds),
+        (lambda market, host: setattr(host, "disk_gb", 1), Refused),
+        (lambda market, host: market.fail("create", "429"), RateLimited),
+    ],
+)
+def test_refusals_are_told_apart(market, vast, offer, mishap, error):
+    purchase = purchase_of(offer())
+    mishap(market, market.hosts[purchase.offer.id])
+    with pytest.raises(error):
+        vast.create(purchase)
+    assert not market.account.live
+
+
+def test_a_bad_keys_404_never_means_gone_or_empty(sandbox, rent, pacer):
+    held, _ = rent()
+    stranger = Vast("mistyped", sandbox.url, pacer, 60)
+    for call in (
+        stranger.machines,
+        lambda: stranger.machine(held.id),
+        lambda: stranger.terminate(held.id),
+        lambda: stranger.create(held.purchase),
+    ):
+        with pytest.raises(BadKey):
+            call()
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        ({"error": "deprecated_endpoint"}, 410),
+        ({}, 404),
+        {},
+        {"success": False, "instances": [], "msg": "secret \x1b[2J"},
+        {"instances": [{"id": "seven"}]},
+        {"instances": [], "next_token": "again"},
+    ],
+    ids=str,
+)
+def test_an_odd_reply_never_means_gone_or_empty(replay, reply):
+    vast, replies = replay
+    replies |= {"/api/v1/instances/": reply, "/api/v0/instances/7/": reply}
+    for call in (vast.machines, lambda: vast.machine("7"), lambda: vast.terminate("7")):
+        with pytest.raises(ProviderError) as failure:
+            call()
+        assert "secret" not in str(failure.value)
+        assert str(failure.value).isprintable()
+
+
+def test_a_listing_has_every_page_or_fails(market, vast):
+    host = market.add("0.30", stock=60, never_boots=True)
+    ids = [market.rent(market.account, host).id for _ in range(60)]
+    assert [machine.id for machine in vast.machines()] == ids
+    market.fail("list", "delay", seconds=0)
+    market.fail("list", "500")
+    with pytest.raises(ProviderError):
+        vast.machines()
+
+
+def test_each_state_says_what_it_bills(market, rent):
+    held, rental = rent(host={"never_boots": True})
+    seen = []
+    for state in ("booting", "running", "offline", "stopped", "ended"):
+        market.change(rental, state)
+        seen.append((held.now().state, held.now().billing))
+    assert seen == [
+        ("booting", "disk"),
+        ("running", "full"),
+        ("running", "none"),
+        ("stopped", "disk"),
+        ("gone", "none"),
+    ]
+
+
+@pytest.mark.parametrize("quirks", [set(), {"proxy_only"}], ids=str)
+def test_direct_and_proxied_ports_are_each_read_right(market, rent, quirks):
+    market.quirks = quirks
+    held, rental = rent()
+    target = held.reachable().access.ssh
+    assert (target.user, target.host, target.port) == ("root", "127.0.0.1", rental.ssh_port)
+
+
+def test_an_address_that_is_no_host_name_is_not_dialled(replay):
+    vast, replies = replay
+    row = {"id": 7, "actual_status": "running", "ssh_host": "-not a host", "ssh_port": 22}
+    replies["/api/v0/instances/7/"] = {"instances": row}
+    assert vast.machine("7").access is None
+
+
+def test_tcp_and_udp_ports_are_opened(rent):
+    held, rental = rent(ports=["8080", "9000/udp"])
+    assert set(rental.ports) == {"8080/tcp", "9000/udp"}
+    assert held.reachable().ports["9000/udp"] == "127.0.0.1:9000"
+
+
+def test_an_outbid_instance_comes_back_when_the_bid_is_raised(market, vast, rent):
+    held, rental = rent("spot")
+    held.reachable()
+    assert vast.rival_bid(held.purchase.offer, held.id) is None
+    market.set_price(rental.host, rival="0.31")
+    assert (held.now().state, held.now().detail) == ("stopped", "outbid")
+    assert vast.rival_bid(held.purchase.offer, held.id) == Decimal("0.31")
+    assert vast.raise_bid(held.id, Decimal("0.33")) == Decimal("0.33")
+    assert held.reachable().usd_per_hour == Decimal("0.334")
+
+
+def test_an_empty_balance_is_told_from_a_preemption(market, vast, rent):
+    rent("spot")
+    market.set_balance(0)
+    assert [(m.state, m.detail) for m in vast.machines()] == [("stopped", "empty balance")]
+
+
+@pytest.mark.parametrize("quirks", [set(), {"no_such_instance"}], ids=str)
+def test_a_delete_is_urgent_and_a_second_one_is_proof(sandbox, market, vast, pacer, rent, quirks):
+    market.quirks = quirks
+    held, _ = rent()
+    assert [vast.terminate(held.id), vast.terminate(held.id)] == [False, True]
+    assert sandbox.ledger.live() == []
+    assert {bucket for bucket, _, urgent in pacer.taken if urgent} == {"vast:delete"}
+
+
+def test_charges_come_once_vast_shows_them(market, vast, rent):
+    (held, rental), _ = rent(), rent()
+    held.reachable()
+    held.end()
+    billed = vast.billed([held.id, "1"], rental.created_at)
+    assert billed == {held.id: round(rental.bill().total, 12)}
+    market.billing_delay_s = 600
+    assert vast.billed([held.id], rental.created_at) == {}
+
+
+@pytest.mark.parametrize("tool", ["curl", "wget", "python3"])
+def test_a_machine_ends_itself_with_whichever_tool_it_has(
+    sandbox, market, vast, rent, tmp_path, tool
+):
+    (held, rental), (_, other) = rent(), rent()
+    held.reachable()
+    key_file = sandbox.home(rental) / ".gpusched/vast-instance"
+    until(lambda: key_file.exists() and key_file.read_text(), what="onstart")
+    assert key_file.stat().st_mode & 0o077 == 0
+    assert market.account.key not in rental.onstart + vast.self_destruct
+    tools = tmp_path / "tools"
+    tools.mkdir()
+    (tools / tool).symlink_to(sys.executable if tool == "python3" else need(tool))
+    (tools / "sleep").symlink_to(need("sleep"))
+    ssh(tmp_path, rental.ssh_port, f"PATH={tools}\n{vast.self_destruct}")
+    until(lambda: rental.reason == "self", what="the rental to end")
+    assert sandbox.ledger.live() == [other]
+
+
+def test_the_watchdog_ends_a_machine_on_which_no_runner_is_armed(sandbox, market, rent):
+    host = {"never_boots": True}
+    (armed, kept), (_, idle) = rent(host=host, start_within_s=0), rent(host=host, start_within_s=1)
+    folder = sandbox.home(kept) / ".gpusched" / armed.purchase.label
+    folder.mkdir(parents=True)
+    (folder / "armed").touch()
+    for rental in (kept, idle):
+        market.change(rental, "running")
+    until(lambda: idle.reason == "self", what="the watchdog")
+    assert sandbox.ledger.live() == [kept]
+    assert (sandbox.home(kept) / ".no_auto_tmux").exists()
