@@ -114,6 +114,7 @@ class Gcp(Provider):
         access_token: str | None,
         pacer: Pacer,
         timeout_s: float,
+        catalogue_life_s: float = CATALOGUE_LIFE_S,
     ) -> None:
         self.account = fingerprint(project)
         credentials = Credentials(access_token, timeout_s)
@@ -122,6 +123,7 @@ class Gcp(Provider):
         self._project = f"/compute/v1/projects/{project}"
         self._zones = tuple(dict.fromkeys(zones))
         self._image = image
+        self._catalogue_life_s = catalogue_life_s
         self._lock = threading.Lock()
         self._cached = Scan([])
         self._cached_at = 0.0
@@ -147,7 +149,7 @@ class Gcp(Provider):
 
     def _catalogue(self) -> Scan:
         with self._lock:
-            if time.time() - self._cached_at >= CATALOGUE_LIFE_S:
+            if time.time() - self._cached_at >= self._catalogue_life_s:
                 self._cached = self._fetch_catalogue()
                 self._cached_at = time.time()
             return self._cached
@@ -282,7 +284,10 @@ class Gcp(Provider):
         response = self._compute.call("DELETE", self._path(machine_id), urgent=True)
         if response.status_code != 404:
             self._compute.read(_Operation, response)
-        self._close_ports(machine_id.partition("/")[2])
+        try:
+            self._close_ports(machine_id.partition("/")[2])
+        except ProviderError as error:  # never Declined: the VM's delete has gone out
+            raise ProviderError(f"the firewall rule could not be removed: {error}") from None
         if response.status_code != 404:
             return False
         fate = self._fate(machine_id)

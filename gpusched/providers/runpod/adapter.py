@@ -296,7 +296,7 @@ def _machine(pod: replies.Pod) -> Machine:
         label=pod.name,
         access=access,
         # Runpod does not say whether `cost` includes the disk, so assume the dearer reading.
-        usd_per_hour=pod.cost + pod.disk * DISK_USD_PER_GB_HOUR if pod.cost else None,
+        usd_per_hour=pod.cost + (pod.disk or 0) * DISK_USD_PER_GB_HOUR if pod.cost else None,
         ports={
             f"{port.private}/tcp": f"{port.ip}:{port.public}"
             for port in ports

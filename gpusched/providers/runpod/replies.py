@@ -69,7 +69,7 @@ class Pod(Reply):
     name: str
     status: str
     cost: Decimal | None = None
-    disk: int = 0
+    disk: int | None = None
     mounts: dict[str, Any] | None = None
     data_center_id: str | None = None
     ssh: Ssh | None = None

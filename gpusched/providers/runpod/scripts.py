@@ -18,9 +18,10 @@ PATH="$PATH:/usr/sbin"
 command -v sshd || {
   apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y openssh-server curl
 } || apk add openssh-server curl || dnf install -y openssh-server || yum install -y openssh-server
-mkdir -p /run/sshd "$HOME/.ssh"
-cd "$HOME/.ssh"
+mkdir -p /run/sshd
 umask 077
+mkdir -p "$HOME/.ssh"
+cd "$HOME/.ssh"
 printf '%s\\n' "$PUBLIC_KEY" > authorized_keys
 env | grep -E '^[A-Za-z_][A-Za-z0-9_]*=' | grep -vE '^(OLD)?PWD=' > environment
 umask 022

@@ -1,0 +1,63 @@
+"""gs:// as the artifact store, through gcsfs and an emulator on loopback."""
+
+import random
+import socket
+
+import fsspec.config
+import google.auth
+import pytest
+from gcp_storage_emulator.server import create_server
+
+from gpusched.errors import ServiceError
+from gpusched.remote.artifacts import Artifacts
+from gpusched.spec import PathRule
+from tests.support.sshd import free_port
+
+
+@pytest.fixture(autouse=True)
+def emulator(monkeypatch):
+    port, connect, strays = free_port(), socket.socket.connect, []
+
+    def connect_to_loopback(self, address):
+        if address[0] != "127.0.0.1":
+            strays.append(address)
+            raise OSError("only loopback is allowed")
+        return connect(self, address)
+
+    monkeypatch.setattr(socket.socket, "connect", connect_to_loopback)
+    monkeypatch.setattr(google.auth, "default", lambda **_: pytest.fail("looked for credentials"))
+    # Even with anonymous credentials, gcsfs's telemetry would ask the metadata server where it is.
+    monkeypatch.setenv("DO_NOT_TRACK", "1")
+    monkeypatch.setenv("NO_GCE_CHECK", "true")
+    options = {"token": "anon", "endpoint_url": f"http://127.0.0.1:{port}"}
+    monkeypatch.setitem(fsspec.config.conf, "gs", options)
+    with create_server("127.0.0.1", port, in_memory=True, default_bucket="lab"):
+        yield
+    assert strays == []
+
+
+def test_inputs_and_logs_go_in_come_back_and_are_removed(tmp_path):
+    store = Artifacts("gs://lab/gpusched", 10**8)
+    store.check()
+    weights = random.Random(1).randbytes(9 << 20)  # more than one upload block
+    (tmp_path / "job").mkdir()
+    (tmp_path / "job" / "weights.bin").write_bytes(weights)
+    snapshot = store.snapshot(tmp_path / "job", [PathRule(src="weights.bin")], tmp_path / "home")
+    store.append_log("job-1", 1, 0, b"one\n")
+    store.append_log("job-1", 1, 0, b"one\ntwo\n")
+
+    elsewhere = Artifacts("gs://lab/gpusched", 10**8)
+    elsewhere.download(snapshot.pointer, tmp_path / "out")
+    assert (tmp_path / "out" / "weights.bin").read_bytes() == weights
+    assert b"".join(data for _, data in elsewhere.read_log("job-1")) == b"one\ntwo\n"
+
+    store.remove_job("job-1")
+    store.remove(snapshot.pointer)
+    assert elsewhere.tail_log("job-1", 100) == b""
+    with pytest.raises(ServiceError):
+        elsewhere.download(snapshot.pointer, tmp_path / "again")
+
+
+def test_a_missing_bucket_is_a_service_error():
+    with pytest.raises(ServiceError, match="gs://typo"):
+        Artifacts("gs://typo/gpusched", 10**8).check()

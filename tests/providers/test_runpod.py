@@ -1,0 +1,274 @@
+import json
+import re
+import time
+from decimal import Decimal
+from urllib.parse import parse_qsl, urlsplit
+
+import pytest
+import requests
+from jsonschema import Draft202012Validator
+
+from gpusched.providers.base import NoFunds, OfferGone, ProviderError, Refused, Want
+from gpusched.providers.runpod.countries import Countries
+from tests.providers.clouds import answer_with, simulated
+from tests.support.contract import purchase_of
+from tests.support.needs import reference
+from tests.support.waiting import until
+
+VOLUME = {"id": "v1", "name": "data", "size": 50, "dataCenter": "EU-RO-1", "type": "STANDARD"}
+
+
+@pytest.fixture
+def cloud(tmp_path):
+    with simulated("runpod", tmp_path) as cloud:
+        yield cloud
+
+
+def test_prices_are_per_gpu_both_ways(cloud):
+    cloud.market.add("1.20", gpu_count=4)
+    assert cloud.offers(gpu_count=1) == []
+    offer = cloud.offer(gpu_count=4)
+    assert (offer.gpu, offer.rent_usd_per_hour) == ("NVIDIA GeForce RTX 4090", Decimal("1.20"))
+    held, _ = cloud.buy(offer, disk_gb=73)  # 73 GB at $0.10 a month is a cent an hour
+    assert cloud.sent()["gpu"] == {"id": offer.gpu, "count": 4}
+    assert round(held.now().usd_per_hour, 6) == Decimal("1.21")
+
+
+def test_the_real_rate_is_read_back_and_never_understated(cloud):
+    cloud.market.add("0.40", markup="1.5")
+    held, rental = cloud.buy(disk_gb=73)
+    assert round(held.described.usd_per_hour, 6) == Decimal("0.61")
+    cloud.market.quirks.add("cost-includes-disk")
+    assert held.now().usd_per_hour >= rental.usd_per_hour
+
+
+def test_a_quote_follows_price_and_stock(cloud):
+    host = cloud.market.add("0.40")
+    offer = cloud.offer()
+    cloud.market.set_price(host, "0.55")
+    assert cloud.provider.quote(offer).rent_usd_per_hour == Decimal("0.55")
+    cloud.buy(offer)
+    with pytest.raises(OfferGone):
+        cloud.provider.quote(offer)
+
+
+def test_countries_come_from_the_filter_and_pin_the_pod(cloud):
+    for centre, country in {"US-DE-1": "US", "EU-RO-1": "RO", "EUR-X-1": "DE"}.items():
+        cloud.market.add("0.40", country=country, extra={"centre": centre})
+    offers = {offer.country: offer for offer in cloud.offers()}
+    assert {country: offer.details["centre"] for country, offer in offers.items()} == {
+        "US": "US-DE-1",
+        "RO": "EU-RO-1",
+        "DE": "EUR-X-1",
+    }
+    calls = len(cloud.ledger.calls())
+    cloud.offers()
+    assert len(cloud.ledger.calls()) == calls + 2  # one for each cloud: countries are remembered
+    _, rental = cloud.buy(offers["DE"], regions=["DE"])
+    assert rental.host.country == "DE"
+
+
+def test_a_centre_that_sells_out_while_we_ask_is_never_misplaced():
+    for missed in range(10):
+        countries, asked = Countries(), iter(range(10))
+
+        def centres_in(codes, asked=asked, missed=missed):
+            return ["A"] if next(asked) != missed and "RO" in codes else []
+
+        countries.learn(["A"], centres_in)
+        assert countries.of("A") in ("RO", None)
+    countries = Countries()
+    countries.learn(["A"], lambda codes: ["A"])  # the filter is ignored
+    assert countries.of("A") is None
+
+
+def test_a_host_in_no_known_country_is_not_bought_for_a_job_that_cares(cloud):
+    cloud.market.add("0.20", extra={"centre": None, "cloud": "COMMUNITY"})
+    offer = cloud.offer()
+    assert (offer.country, offer.verification) == (None, "unverified")
+    with pytest.raises(OfferGone, match="country"):
+        cloud.buy(offer, placement={"blocked_countries": ["CN"]})
+    assert cloud.ledger.rentals() == []
+    cloud.buy(offer)
+    assert cloud.sent()["cloud"] == "COMMUNITY"
+
+
+def test_a_pod_in_the_wrong_centre_is_spoiled(cloud):
+    cloud.market.add("0.40", country="RO")
+    offer = cloud.offer()
+    cloud.market.add("0.30", country="US")
+    cloud.market.quirks.add("ignores-centre")
+    assert "outside" in cloud.provider.create(purchase_of(offer)).spoiled
+
+
+@pytest.mark.parametrize("name", ["v1", "data"])
+def test_a_volume_ties_the_pod_to_its_centre(cloud, name):
+    cloud.market.account.extra["volumes"] = [VOLUME]
+    cloud.market.add("0.40", extra={"centre": "US-KS-2"})
+    cloud.market.add("0.20", extra={"centre": "EU-RO-1", "cloud": "COMMUNITY"})
+    beside = cloud.market.add("0.40", extra={"centre": "EU-RO-1"})
+    (offer,) = (offer for offer in cloud.offers(volume=name) if offer.volume == name)
+    _, rental = cloud.buy(offer, volume=name)
+    assert rental.host is beside
+    assert cloud.sent()["mounts"] == {"network": [{"volumeId": "v1", "path": "/workspace"}]}
+
+
+def test_an_unknown_or_ambiguous_volume_is_a_note(cloud):
+    cloud.market.account.extra["volumes"] = [VOLUME, VOLUME | {"id": "v2"}]
+    cloud.market.add("0.40", extra={"centre": "EU-RO-1"})
+    scan = cloud.provider.offers([Want(volume="data"), Want(volume="typo")])
+    assert [offer.volume for offer in scan.offers] == [None]
+    assert [note[0] for note in scan.notes] == ["2", "0"]
+
+
+def test_only_no_capacity_means_try_another_offer(cloud, monkeypatch):
+    cloud.market.add("0.40", cuda=12.4)
+    offer = cloud.offer()
+    with pytest.raises(OfferGone):
+        cloud.buy(offer, placement={"min_cuda": 13})
+    with pytest.raises(Refused, match="image not found"):
+        cloud.buy(offer, image="mine:missing")
+    with pytest.raises(Refused, match="UDP"):
+        cloud.buy(offer, ports=["9000/udp"])
+    cloud.market.set_balance(0)
+    with pytest.raises(NoFunds):
+        cloud.buy(offer)
+    answer_with(monkeypatch, b'{"title": "Bad", "status": 400, "detail": "disk too big"}', 400)
+    with pytest.raises(Refused, match="disk too big"):
+        cloud.buy(offer)
+
+
+def test_our_key_travels_with_the_pod_and_the_accounts_keys_are_left_alone(cloud):
+    cloud.market.add("0.40")
+    held, rental = cloud.buy()
+    assert rental.ssh_keys == [held.purchase.public_key]
+    assert rental.sshd and "22/tcp" in rental.ports
+    assert {call.method for call in cloud.ledger.calls()} == {"GET", "POST"}
+    assert cloud.market.account.key not in json.dumps(cloud.sent())
+
+
+def test_only_direct_ssh_is_a_way_in(cloud):
+    cloud.market.add("0.40")
+    held, rental = cloud.buy()
+    assert held.reachable().access.ssh.port == rental.ssh_port
+    assert [(m.state, m.access) for m in cloud.provider.machines()] == [("running", None)]
+    cloud.market.quirks.add("no-public-ip")
+    assert held.now().access is None
+
+
+def test_a_stopped_pod_is_not_gone_and_may_pay_for_its_disk(cloud):
+    cloud.market.add("0.40")
+    held, rental = cloud.buy()
+    cloud.market.change(rental, "stopped")
+    machine = held.now()
+    assert (machine.state, machine.billing, machine.usd_per_hour) == ("stopped", "none", None)
+    rental.extra["mounts"] = {"persistent": {"size": 10, "path": "/data"}}
+    assert held.now().billing == "disk"
+    cloud.market.change(rental, "failed")
+    assert (held.now().state, held.now().billing) == ("failed", "full")
+
+
+def test_a_listing_is_read_to_its_last_page(cloud):
+    host = cloud.market.add("0.40", stock=5000, boot_s=3600)
+    for number in range(2100):
+        cloud.market.rent(cloud.market.account, host, label=f"pod-{number}")
+    assert len({machine.label for machine in cloud.provider.machines()}) == 2100
+    assert len(cloud.ledger.calls(operation="list")) == 3
+
+
+def test_a_short_page_need_not_be_the_last(cloud):
+    host = cloud.market.add("0.40", stock=5, boot_s=3600)
+    for _ in range(5):
+        cloud.market.rent(cloud.market.account, host)
+    cloud.market.quirks.add("short-pages")
+    assert len(cloud.provider.machines()) == 5
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        {},
+        {"pods": [{"name": "no id", "status": "RUNNING"}]},
+        {"pods": [], "pagination": {"hasNextPage": True, "nextCursor": None}},
+        {"pods": [], "pagination": {"hasNextPage": True, "nextCursor": "the same for ever"}},
+    ],
+)
+def test_a_listing_that_cannot_be_read_whole_is_an_error(cloud, monkeypatch, reply):
+    answer_with(monkeypatch, json.dumps(reply).encode())
+    with pytest.raises(ProviderError):
+        cloud.provider.machines()
+
+
+def test_a_proxys_404_does_not_mean_gone(cloud, monkeypatch):
+    answer_with(monkeypatch, b"<html>Not found</html>", 404, "text/html")
+    for call in (cloud.provider.machine, cloud.provider.terminate):
+        with pytest.raises(ProviderError):
+            call("abc")
+
+
+@pytest.mark.parametrize(("left", "holds"), [(1, {}), (0, {"runpod:api": 12})])
+def test_a_used_up_quota_holds_everyone_before_any_429(cloud, left, holds):
+    cloud.market.account.extra["calls_left"] = left
+    cloud.provider.machines()
+    assert cloud.pacer.held == holds
+
+
+def test_balance_and_bills_may_be_missing(cloud):
+    cloud.market.set_balance("12.5")
+    assert cloud.provider.balance() == Decimal("12.5")
+    cloud.market.quirks.add("no-balance")
+    assert cloud.provider.balance() is None
+    cloud.market.add("0.40")
+    held, _ = cloud.buy()
+    held.end()
+    cloud.market.billing_delay_s = 3600
+    assert cloud.provider.billed([held.id], time.time()) == {}
+
+
+def test_requests_and_replies_fit_runpods_openapi_file(cloud, monkeypatch):
+    spec = json.loads(reference("samples/runpod/openapi-v2.json").read_text())
+    exchanges, send = [], requests.Session.send
+
+    def record(session, request, **options):
+        exchanges.append(response := send(session, request, **options))
+        return response
+
+    monkeypatch.setattr(requests.Session, "send", record)
+    cloud.market.account.extra["volumes"] = [VOLUME]
+    cloud.market.add("0.40", extra={"centre": "EU-RO-1"})
+    offer = cloud.provider.quote(cloud.offers(volume="v1")[-1])
+    held, _ = cloud.buy(offer, volume="v1", ports=["8080"], placement={"min_cuda": 12})
+    until(lambda: held.now().access)
+    with pytest.raises(OfferGone):
+        cloud.buy(offer, volume="v1")
+    cloud.provider.machines()
+    held.end()
+    cloud.provider.billed([held.id], time.time())
+
+    def resolved(node):
+        if "$ref" not in node:
+            return node
+        _, _, section, name = node["$ref"].split("/")
+        return spec["components"][section][name]
+
+    def validate(value, schema):
+        Draft202012Validator({**schema, "components": spec["components"]}).validate(value)
+
+    for response in exchanges:
+        request, url = response.request, urlsplit(response.request.url)
+        (path,) = (p for p in spec["paths"] if re.fullmatch(p.replace("{id}", "[^/]+"), url.path))
+        operation = spec["paths"][path][request.method.lower()]
+        parameters = {
+            p["name"]: p["schema"] for p in map(resolved, operation.get("parameters", []))
+        }
+        for name, text in parse_qsl(url.query):
+            if name != "limit":  # paging is newer than the file
+                read = {"array": lambda text: text.split(","), "integer": int}
+                validate(read.get(parameters[name].get("type"), str)(text), parameters[name])
+        if request.body:
+            content = operation["requestBody"]["content"]["application/json"]
+            validate(json.loads(request.body), content["schema"])
+        reply = resolved(operation["responses"][str(response.status_code)])
+        if response.content:
+            validate(response.json(), reply["content"][response.headers["Content-Type"]]["schema"])
+    assert {response.status_code for response in exchanges} == {200, 201, 204, 400, 404}
