@@ -48,6 +48,8 @@ class LocalFolder:
                 return False
             (run / "work").mkdir()
             (run / "unsaved").mkdir()
+            with suppress(OSError):  # saves the runner a fork, where the file system has pipes
+                os.mkfifo(run / "pipe", 0o600)
             for name, content in files.items():
                 ensure_content(run / name, content)
         return True
@@ -107,9 +109,9 @@ class LocalFolder:
                     ensure_content(self.path / "limit", limit_line.encode())
             log = b""
             with suppress(FileNotFoundError), (self.path / "log").open("rb") as file:
-                at = file.seek(int(read_or_empty(self.path / "log-start") or 0) + log_offset)
-                unread = max(0, os.fstat(file.fileno()).st_size - at)
-                log = file.read(min(unread, MAX_LOG_BYTES + 1))
+                start = int(read_or_empty(self.path / "log-start") or 0) + log_offset
+                if (unread := os.fstat(file.fileno()).st_size - start) > 0:
+                    log = os.pread(file.fileno(), min(unread, MAX_LOG_BYTES + 1), start)
             elapsed = b"" if record else read_or_empty(self.path / "run/elapsed")
         return read_look(b"running", elapsed, record, log)
 

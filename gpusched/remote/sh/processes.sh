@@ -1,6 +1,8 @@
 # Finding and ending an order's processes. Runs in the order's folder, with $label set.
 # On Linux the common paths use builtins only, since a fork costs more than a trivial job.
 
+suspects='/proc/[0-9]*/environ'
+
 nap() { sleep 0.05 2>/dev/null || sleep 1; }
 
 # Sets $now, in hundredths of a second.
@@ -37,7 +39,7 @@ runner_alive() {
     { read -r runner runner_born runner_boot <claim; } 2>/dev/null || return
     this_boot
     [ "$boot" = "$runner_boot" ] || return
-    mark=$label.$runner.$runner_born.
+    mark=$label:$runner:$runner_born:
     birth "$runner"
     [ "$born" = "$runner_born" ]
 }
@@ -55,7 +57,9 @@ process_table() {
 find_members() {
     members=
     [ -n "$mark" ] || return
-    marked=$(exec grep -lsF "GPUSCHED_RUN=$mark" /proc/[0-9]*/environ </dev/null)
+    # Not -F, with which BusyBox stops at the first NUL.
+    marked=
+    [ -z "$suspects" ] || marked=$(exec grep -ls "GPUSCHED_RUN=$mark" $suspects </dev/null)
     [ -n "$marked" ] || { [ -n "$group" ] && kill -0 "-$group" 2>/dev/null; } || return
     members=$(process_table | awk -v group="$group" -v marked="$(echo $marked)" '
         $4 !~ /^Z/ {

@@ -69,19 +69,51 @@ watch() {
             [ -z "$self_destruct" ] || dead_man_switch
             return
         fi
-        check_orders && kill -USR1 $$
+        birth "$job"
+        if check_orders || [ -z "$born" ]; then kill -USR1 $$; fi
         echo $((now - began)) 1<>run/elapsed
     done
 }
 
+# Process ids cannot wrap around within a second, so after so short a command only the few ids
+# given out since need a look. That spares reading the environment of the whole machine.
+left_nothing() {
+    clock
+    { read -r _ _ _ _ newest </proc/loadavg; } || return
+    [ $((now - began)) -lt 100 ] && [ "$job" -lt "$watcher" ] && [ "$watcher" -le "$newest" ] &&
+        [ $((newest - job)) -lt 200 ] || return
+    everyone=$suspects suspects= id=$job
+    while [ $((id += 1)) -le "$newest" ]; do
+        [ "$id" = "$watcher" ] || [ ! -e "/proc/$id" ] || suspects="$suspects /proc/$id/environ"
+    done
+    find_members
+    suspects=$everyone
+    [ -z "$members" ]
+}
+
+# Bounded, since a process that escaped us may hold the pipe open.
+drain_log() {
+    for _ in 1 2 3; do
+        woken=
+        wait "$copier" || [ -z "$woken" ] && return
+    done
+    kill -KILL "$copier"
+}
+
 supervise() {
+    # Through a pipe, because `echo >/dev/stderr` would empty a log file that it could reach.
+    output=log copier=
+    if [ -p run/pipe ] || mkfifo run/pipe; then
+        (trap '' TERM USR1 USR2; exec cat <run/pipe >>log) &
+        output=run/pipe copier=$!
+    fi
     shell=sh detach=
     command -v bash >/dev/null && shell=bash
     # The command gets a process group of its own, except where a scheduler tracks ours.
     if [ -z "$scheduled" ]; then
         if command -v setsid >/dev/null; then detach=setsid; else set -m 2>/dev/null; fi
     fi
-    GPUSCHED_RUN=$mark GPUSCHED_ORDER_DIR=$PWD $detach $shell run/job.sh >>log 2>&1 &
+    GPUSCHED_RUN=$mark GPUSCHED_ORDER_DIR=$PWD $detach $shell run/job.sh >>$output 2>&1 &
     job=$!
     set +m
     [ -n "$scheduled" ] || group=$job
@@ -103,9 +135,10 @@ supervise() {
         end_members "$grace_s" || killed=1
         code=137
         [ "$clear" = 0 ] || { wait "$job"; code=$?; }
-    else
+    elif ! left_nothing; then
         end_members "$((grace_s < 3 ? grace_s : 3))" || [ "$code" = 0 ] || killed=1
     fi
+    [ -z "$copier" ] || drain_log
     kill "$watcher"
 
     if [ -e ended ]; then
@@ -124,7 +157,7 @@ supervise() {
 birth $$
 runner_born=$born
 this_boot
-mark=$label.$$.$runner_born.
+mark=$label:$$:$runner_born:
 # With -C the file is created exclusively, so exactly one runner ever passes.
 set -C
 echo "$$ $runner_born $boot" >claim || exit 0
