@@ -12,16 +12,14 @@ _PYTHON_DELETE = (
 
 
 def self_destruct(base_url: str) -> str:
-    """Tries until it succeeds, which ends the script along with its machine."""
+    """One attempt. It always fails: while the machine lives, it is worth another."""
     return f"""(
 read -r id key <{KEY_FILE} || exit 1
 url={shlex.quote(base_url)}/api/v0/instances/$id/
-while :; do
-  curl -fsS -m 30 -X DELETE -H "Authorization: Bearer $key" "$url" ||
-    wget -qO- -T 30 -t 1 --method=DELETE --header="Authorization: Bearer $key" "$url" ||
-    python3 -c "{_PYTHON_DELETE}" "$url" "$key"
-  sleep 15
-done
+curl -fsS -m 30 -X DELETE -H "Authorization: Bearer $key" "$url" ||
+  wget -qO- -T 30 -t 1 --method=DELETE --header="Authorization: Bearer $key" "$url" ||
+  python3 -c "{_PYTHON_DELETE}" "$url" "$key"
+exit 1
 )"""
 
 
@@ -34,6 +32,7 @@ echo "$CONTAINER_ID $CONTAINER_API_KEY" >{KEY_FILE}
 (
 trap '' HUP
 sleep {math.ceil(start_within_s)}
-[ -e "$HOME/.gpusched/"{shlex.quote(label)}/armed ] || {self_destruct(base_url)}
+[ -e "$HOME/.gpusched/"{shlex.quote(label)}/armed ] || until {self_destruct(base_url)}
+do sleep 15; done
 ) </dev/null >/dev/null 2>&1 &
 """

@@ -53,14 +53,20 @@ class Container:
             MARKER: self.marker,
         }
 
-    def kill(self) -> None:
-        if self.active_since is None:
-            return
-        kill_marked(self.marker, self.active_since)
+    def _reap(self) -> None:
         if self._onstart:
             self._onstart.kill()
             self._onstart.wait()
         self.active_since = self._onstart = None
+
+    @staticmethod
+    def kill(containers: list["Container"]) -> None:
+        """One search of the process table serves them all."""
+        starts = {each.marker: each.active_since for each in containers if each.active_since}
+        if starts:
+            kill_marked(starts, min(starts.values()))
+        for container in containers:
+            container._reap()
 
     def delete(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)

@@ -111,8 +111,8 @@ class Machines:
 
     def __exit__(self, *exception: object) -> None:
         with self._lock:
-            for rental in list(self._machines):
-                self.destroy(rental)
+            self._destroy(list(self._machines.values()))
+            self._machines.clear()
             self._closed = True
         asyncio.run_coroutine_threadsafe(self._wind_down(), self._loop).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
@@ -146,30 +146,38 @@ class Machines:
     def halt(self, rental: Rental) -> None:
         with self._lock:
             if machine := self._machines.get(rental):
-                machine.up = False
-                self._in_loop(machine.hang_up)
-                machine.container.kill()
+                self._halt([machine])
 
     def destroy(self, rental: Rental) -> None:
         with self._lock:
-            self.halt(rental)
             if machine := self._machines.pop(rental, None):
-                self._in_loop(lambda: self._loop.remove_reader(machine.listener))
-                machine.container.delete()
-                if self._reuse_addresses:
-                    self._spare_listeners.append(machine.listener)
-                else:
-                    machine.listener.close()
+                self._destroy([machine])
 
     def hang_up(self, rental: Rental) -> None:
         with self._lock:
             if machine := self._machines.get(rental):
-                self._in_loop(machine.hang_up)
+                self._in_loop(_Machine.hang_up, [machine])
 
     def change_host_key(self, rental: Rental) -> None:
         if machine := self._machines.get(rental):
             machine.host_key = None
             self.hang_up(rental)
+
+    def _halt(self, machines: list[_Machine]) -> None:
+        for machine in machines:
+            machine.up = False
+        self._in_loop(_Machine.hang_up, machines)
+        Container.kill([machine.container for machine in machines])
+
+    def _destroy(self, machines: list[_Machine]) -> None:
+        self._halt(machines)
+        self._in_loop(lambda machine: self._loop.remove_reader(machine.listener), machines)
+        for machine in machines:
+            machine.container.delete()
+            if self._reuse_addresses:
+                self._spare_listeners.append(machine.listener)
+            else:
+                machine.listener.close()
 
     def _install(self, rental: Rental) -> _Machine:
         spare = self._spare_listeners
@@ -193,9 +201,10 @@ class Machines:
         self._handshakes.add(task)
         task.add_done_callback(self._handshakes.discard)
 
-    def _in_loop(self, action: Callable[[], object]) -> None:
+    def _in_loop(self, action: Callable[[_Machine], object], machines: list[_Machine]) -> None:
         async def act() -> None:
-            action()
+            for machine in machines:
+                action(machine)
 
         asyncio.run_coroutine_threadsafe(act(), self._loop).result()
 

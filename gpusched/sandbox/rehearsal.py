@@ -28,6 +28,7 @@ DISK = Decimal("0.01")
 STEP_BETWEEN_HOSTS = Decimal("0.02")
 ON_DEMAND_OVER_SPOT = Decimal("1.5")
 WITHOUT_SPOT = ("runpod",)
+STEADY = ("gcp",)  # its adapter keeps prices for hours, and would miss the drop
 COUNTRIES = ("US", "CA", "DE", "NL", "FI", "JP", "GB", "FR", "AU", "SG")
 
 
@@ -73,8 +74,9 @@ class _Script:
             if market.name == "vast":  # its hosts name their own prices
                 fields["disk_price"] = round(limit * DISK / usd(spec.disk_gb), 9)
             for _ in range(HOSTS_PER_MARKET):
-                host = market.add(limit, None if market.name in WITHOUT_SPOT else limit, **fields)
+                market.add(limit, None if market.name in WITHOUT_SPOT else limit, **fields)
             if spec.volume:
+                host = next(iter(market.hosts.values()))
                 market.account.extra["volumes"] = [
                     {"id": spec.volume, "name": spec.volume, "dataCenter": host.extra["centre"]}
                 ]
@@ -109,9 +111,10 @@ class _Script:
         """The kind that the job would take costs that much; on demand is always the dearer."""
         for market in self.sandbox.markets:
             takes_spot = self.spec.kind != "on-demand" and market.name not in WITHOUT_SPOT
+            part = CHEAP if market.name in STEADY else part_of_limit
             with market.lock:
                 for index, host in enumerate(market.hosts.values()):
-                    all_in = self.limit * (part_of_limit + index * STEP_BETWEEN_HOSTS)
+                    all_in = self.limit * (part + index * STEP_BETWEEN_HOSTS)
                     spot = all_in if takes_spot else all_in / ON_DEMAND_OVER_SPOT
                     market.set_price(
                         host,

@@ -15,17 +15,10 @@ from gpusched.providers.base import (
     Refused,
 )
 from gpusched.providers.clore import Clore
-from gpusched.sandbox import Sandbox
-from tests.support.contract import PUBLIC_KEY, Held, purchase_of
+from tests.support.contract import PUBLIC_KEY, purchase_of
 from tests.support.needs import reference
-from tests.support.sandbox import NotingPacer, replaying, ssh
+from tests.support.sandbox import replaying, ssh
 from tests.support.waiting import until
-
-
-@pytest.fixture
-def sandbox(tmp_path):
-    with Sandbox(tmp_path / "sandbox", ["clore"]) as sandbox:
-        yield sandbox
 
 
 @pytest.fixture
@@ -34,31 +27,18 @@ def market(sandbox):
 
 
 @pytest.fixture
-def pacer():
-    return NotingPacer()
-
-
-@pytest.fixture
 def clore(sandbox, market, pacer):
     return Clore(market.account.key, sandbox.url, pacer, 60)
 
 
 @pytest.fixture
-def offer(market, clore):
-    def offer(kind="on-demand", **host):  # $12 and $9.60 a day
-        key = f"clore/{market.add('0.50', spot='0.40', **host).id}/{kind}"
-        return next(offer for offer in clore.offers([]).offers if offer.key == key)
-
-    return offer
+def adapter(clore):
+    return clore
 
 
 @pytest.fixture
-def rent(market, clore, offer):
-    def rent(kind="on-demand", host=None, **purchase):
-        held = Held.buy(clore, purchase_of(offer(kind, **host or {}), **purchase))
-        return held, market.rentals[held.id]
-
-    return rent
+def prices():
+    return "0.50", "0.40"  # $12 and $9.60 a day
 
 
 @pytest.fixture

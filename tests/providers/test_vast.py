@@ -18,17 +18,10 @@ from gpusched.providers.base import (
     Want,
 )
 from gpusched.providers.vast import Vast
-from gpusched.sandbox import Sandbox
-from tests.support.contract import PUBLIC_KEY, Held, purchase_of
+from tests.support.contract import PUBLIC_KEY, purchase_of
 from tests.support.needs import need, reference
-from tests.support.sandbox import NotingPacer, replaying, ssh
+from tests.support.sandbox import replaying, ssh
 from tests.support.waiting import until
-
-
-@pytest.fixture
-def sandbox(tmp_path):
-    with Sandbox(tmp_path / "sandbox", ["vast"]) as sandbox:
-        yield sandbox
 
 
 @pytest.fixture
@@ -37,31 +30,18 @@ def market(sandbox):
 
 
 @pytest.fixture
-def pacer():
-    return NotingPacer()
-
-
-@pytest.fixture
 def vast(sandbox, market, pacer):
     return Vast(market.account.key, sandbox.url, pacer, 60)
 
 
 @pytest.fixture
-def offer(market, vast):
-    def offer(kind="on-demand", **host):
-        key = f"vast/{market.add('0.44', spot='0.28', **host).id}/{kind}"
-        return next(offer for offer in vast.offers([]).offers if offer.key == key)
-
-    return offer
+def adapter(vast):
+    return vast
 
 
 @pytest.fixture
-def rent(market, vast, offer):
-    def rent(kind="on-demand", host=None, **purchase):
-        held = Held.buy(vast, purchase_of(offer(kind, **host or {}), **purchase))
-        return held, market.rentals[held.id]
-
-    return rent
+def prices():
+    return "0.44", "0.28"
 
 
 @pytest.fixture
@@ -360,7 +340,6 @@ def test_a_machine_ends_itself_with_whichever_tool_it_has(
     tools = tmp_path / "tools"
     tools.mkdir()
     (tools / tool).symlink_to(sys.executable if tool == "python3" else need(tool))
-    (tools / "sleep").symlink_to(need("sleep"))
     ssh(tmp_path, rental.ssh_port, f"PATH={tools}\n{vast.self_destruct}")
     until(lambda: rental.reason == "self", what="the rental to end")
     assert sandbox.ledger.live() == [other]

@@ -1,4 +1,4 @@
-"""Reaching sandbox machines, and watching how adapters pace themselves."""
+"""Reaching sandbox machines, replaying recorded replies, and watching adapters' pace."""
 
 import json
 import subprocess
