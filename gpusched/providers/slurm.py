@@ -3,6 +3,7 @@
 import math
 import re
 import shlex
+from collections.abc import Sequence
 from dataclasses import replace
 
 from gpusched.providers.base import ProviderError, Purchase, State
@@ -35,6 +36,7 @@ class Slurm(Cluster[SlurmPool]):
         spec, job, pool = purchase.spec, purchase.spec.cluster, self._pool
         gres = (job.gpu_resource or pool.gpu_resource, self._gpu_type(spec), str(spec.gpu_count))
         limit_s = time_limit_s(purchase)
+        others = self._nodes_other_than(job.include_nodes or pool.include_nodes)
         wanted = {
             "partition": job.partition or ",".join(pool.partition),
             "account": job.account or pool.account,
@@ -42,8 +44,7 @@ class Slurm(Cluster[SlurmPool]):
             "mem": spec.memory_gb and f"{math.ceil(spec.memory_gb * 1024)}M",
             "gres": spec.gpu_count and ":".join(filter(None, gres)),
             "time": limit_s and math.ceil(limit_s / 60),  # a bare number is minutes
-            "exclude": ",".join(job.exclude_nodes or pool.exclude_nodes),
-            "nodelist": ",".join(job.include_nodes or pool.include_nodes),
+            "exclude": ",".join([*(job.exclude_nodes or pool.exclude_nodes), *others]),
         }
         log = f"{root}/{purchase.label}/{BATCH_LOG}".replace("%", "%%")
         return [
@@ -54,6 +55,16 @@ class Slurm(Cluster[SlurmPool]):
             *(f"--output={log}", "--open-mode=append"),
             "--no-requeue",  # a command starts once per order; the next try is a new order
         ]
+
+    def _nodes_other_than(self, included: Sequence[str]) -> list[str]:
+        """To be excluded, since --nodelist would ask for all of `included`, not for any."""
+        if not included:
+            return []
+        _, wanted = self._ask(
+            f"client scontrol -- show hostnames {shlex.quote(','.join(included))}"
+        )
+        _, known = self._ask("client sinfo --noheader --all --Node --format=%N")
+        return sorted(set(known.split()) - set(wanted.split()))
 
     def _list(self) -> tuple[str, list[BatchJob]]:
         root, table = self._ask(

@@ -88,6 +88,7 @@ put global min_uid 0
 put global min_gid 0
 put global mailer /bin/true
 put global login_shells none
+echo "-v PATH=$PATH" >default/common/sge_request
 put global load_report_time 00:00:02
 put global reporting_params "accounting=true accounting_flush_time=00:00:00"
 /usr/lib/gridengine/spoolinit berkeleydb libspoolb "$PWD/spooldb" init

@@ -1,0 +1,117 @@
+import pytest
+
+from gpusched.providers.base import Refused
+from tests.pools.support import program, reaches
+from tests.support.contract import finish
+
+
+def number(held):
+    return held.id.partition(":")[0]
+
+
+def test_every_request_reaches_slurm(bench, slurm):
+    provider = bench.on(slurm, partition="gpu", account="pool", options="--comment=two words")
+    held = bench.buy(
+        provider,
+        gpu="a100",
+        gpu_count=2,
+        cpus=3,
+        memory_gb=1.5,
+        end_within_s=12 * 86400,
+        cluster={"partition": "closed", "account": "job", "include_nodes": ["n[1-3]", "m1"]},
+    )
+    shown = slurm.run("scontrol", "show", "job", number(held))
+    assert "Comment=two words" in shown
+    assert set(shown.split()) >= {
+        *("Partition=closed", "Account=job", "NumNodes=1-1", "CPUs/Task=3", "Requeue=0"),
+        *("MinMemoryNode=1.50G", "TresPerNode=gres:gpu:a100:2", "TimeLimit=12-00:02:00"),
+    }
+
+
+def test_nothing_is_asked_for_unless_given(bench, slurm):
+    held = bench.buy(bench.on(slurm, partition="closed"), gpu_count=0, end_within_s=None)
+    shown = slurm.run("scontrol", "show", "job", number(held))
+    assert "TimeLimit=UNLIMITED" in shown
+    assert "gres" not in shown
+
+
+@pytest.mark.parametrize(
+    ("job", "words"),
+    [
+        ({"gpu_count": 3}, "node configuration is not available"),
+        ({"gpu": "v100"}, "node configuration is not available"),
+        ({"cluster": {"exclude_nodes": ["n1"]}}, "node configuration is not available"),
+        ({"cluster": {"include_nodes": ["n2"]}}, "node configuration is not available"),
+        ({"cluster": {"gpu_resource": "cuda"}}, "Invalid generic resource"),
+        ({"cluster": {"partition": "$(nowhere)"}}, r"invalid partition specified: \$\(nowhere\)"),
+    ],
+)
+def test_a_refusal_carries_slurms_words(bench, slurm, job, words):
+    with pytest.raises(Refused, match=words):
+        bench.buy(bench.on(slurm), **job)
+
+
+def test_a_preempted_job_is_not_requeued_and_its_successor_succeeds(bench, slurm):
+    provider = bench.on(slurm)
+    first = bench.buy(provider, cpus=8)
+    host, sleeper = bench.sleep(first)
+    slurm.run("sbatch", "--partition=urgent", "--cpus-per-task=8", "--wrap=true")
+    machine = reaches(first, "gone")
+    assert (machine.detail, machine.job_fault) == ("PREEMPTED", False)
+    assert host.look(0).phase == "lost"
+    assert not sleeper.processes()
+
+    second = bench.buy(provider)
+    assert second.described.state == "queued"
+    host = bench.start(second, "echo $CUDA_VISIBLE_DEVICES")
+    assert reaches(second, "gone").detail == "COMPLETED"
+    look = finish(host)
+    assert (look.exit_code, look.log) == (0, b"0\n")
+
+
+def test_a_job_that_the_site_requeues_is_stopped(bench, slurm):
+    held = bench.buy(bench.on(slurm))
+    bench.sleep(held)
+    slurm.run("scontrol", "update", f"JobId={number(held)}", "Requeue=1")
+    slurm.run("scontrol", "requeue", number(held))
+    assert not reaches(held, "stopped").job_fault
+
+
+def test_a_job_that_cannot_be_launched_is_at_fault(bench, slurm):
+    held = bench.buy(bench.on(slurm, options="--hold"))
+    (bench.root / held.purchase.label / "batch.log").mkdir()
+    slurm.run("scontrol", "release", number(held))
+    machine = reaches(held, "gone")
+    assert (machine.detail, machine.job_fault) == ("FAILED (JobLaunchFailure)", True)
+
+
+def test_the_users_other_jobs_do_not_spoil_the_listing(bench, slurm):
+    provider = bench.on(slurm, options="--hold")
+    held = bench.buy(provider)
+    name = "my | jöb\n7 RUNNING"
+    other = slurm.run("sbatch", "--parsable", "--hold", "--array=1-3", "-J", name, "--wrap=true")
+    listed = provider.machines()
+    slurm.run("scancel", other)
+    assert len(listed) == 2
+    assert [machine.id for machine in listed if machine.access] == [held.id]
+
+
+# A time limit takes over a minute to pass, and one node without cgroups cannot stage the others.
+@pytest.mark.parametrize(
+    ("word", "fault"), [("TIMEOUT", True), ("OUT_OF_MEMORY", True), ("NODE_FAIL", False)]
+)
+@pytest.mark.parametrize("source", ["squeue", "sacct"])
+def test_the_state_says_whose_fault_it_was(bench, slurm, word, fault, source):
+    provider = bench.on(slurm)
+    row = f"{900:<24}{word:24}{0:<8}{'gs-a':64}None" if source == "squeue" else word
+    bench.stand_in(source, f"echo '{row}'")
+    machine = provider.machine("900:gs-a")
+    assert (machine.state, machine.detail, machine.job_fault) == ("gone", word, fault)
+
+
+def test_without_accounts_the_log_tells_why_a_forgotten_job_ended(bench, slurm):
+    words = "slurmstepd: error: *** JOB 900 ON n1 CANCELLED AT 10:00 DUE TO TIME LIMIT ***"
+    program(bench.root / "gs-a/batch.log", words)
+    machine = bench.on(slurm).machine("900:gs-a")
+    assert (machine.state, machine.job_fault) == ("gone", True)
+    assert machine.detail.endswith(words)
