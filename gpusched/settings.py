@@ -1,0 +1,260 @@
+"""Settings, from the environment, then `.env`, then `config.toml` in the home folder."""
+
+import os
+import re
+import tomllib
+from collections.abc import Mapping
+from decimal import Decimal
+from pathlib import Path
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+from dotenv import dotenv_values
+from platformdirs import user_data_path
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BeforeValidator,
+    Field,
+    SecretStr,
+    ValidationError,
+    field_validator,
+)
+from pydantic_core import to_json
+from pydantic_settings import (
+    BaseSettings,
+    InitSettingsSource,
+    NoDecode,
+    PydanticBaseSettingsSource,
+    SettingsConfigDict,
+)
+
+from gpusched.errors import InputError
+from gpusched.spec.pools import Pool
+from gpusched.spec.units import parse_duration, parse_money
+
+MARKETS = ("vast", "runpod", "clore", "shadeform", "gcp")
+KEY_VARIABLES = ("VAST_API_KEY", "RUNPOD_API_KEY", "CLORE_API_KEY", "SHADEFORM_API_KEY")
+SECRET_PREFIX = "GPUSCHED_SECRET_"
+
+
+def _split(separator: str) -> BeforeValidator:
+    return BeforeValidator(
+        lambda value: re.findall(f"[^{separator}]+", value) if isinstance(value, str) else value
+    )
+
+
+def _origin_only(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.netloc or parts.path.strip("/"):
+        raise ValueError("give the scheme and host without a path, such as https://example.com")
+    return url.rstrip("/")
+
+
+def _header_safe(key: SecretStr) -> SecretStr:
+    text = key.get_secret_value().strip()
+    if not re.fullmatch(r"[!-~]+", text):
+        raise ValueError("a key has no spaces or special characters; copy it again")
+    return SecretStr(text)
+
+
+def _key_field(market: str) -> Any:
+    return Field(None, validation_alias=AliasChoices(f"{market}_api_key"))
+
+
+Seconds = Annotated[float, BeforeValidator(parse_duration), Field(gt=0)]
+Dollars = Annotated[Decimal, BeforeValidator(parse_money)]
+Words = Annotated[tuple[str, ...], NoDecode, _split(r"\s")]
+Names = Annotated[tuple[str, ...], NoDecode, _split(r"\s,")]
+Origin = Annotated[str, AfterValidator(_origin_only)]
+Key = Annotated[SecretStr, AfterValidator(_header_safe)]
+
+
+class Settings(BaseSettings):
+    """docs/settings.md describes each one."""
+
+    model_config = SettingsConfigDict(
+        env_prefix="GPUSCHED_",
+        env_file_encoding="utf-8-sig",
+        env_ignore_empty=True,
+        extra="ignore",
+        frozen=True,
+    )
+
+    home: Path = Field(default_factory=lambda: user_data_path("gpusched"), validate_default=True)
+    database_url: SecretStr | None = None
+    broker_url: SecretStr | None = None
+    storage_url: str | None = None
+
+    vast_api_key: Key | None = _key_field("vast")
+    runpod_api_key: Key | None = _key_field("runpod")
+    clore_api_key: Key | None = _key_field("clore")
+    shadeform_api_key: Key | None = _key_field("shadeform")
+    vast_url: Origin = "https://console.vast.ai"
+    runpod_url: Origin = "https://api.runpod.io"
+    clore_url: Origin = "https://api.clore.ai"
+    shadeform_url: Origin = "https://api.shadeform.ai"
+    gcp_url: Origin = "https://compute.googleapis.com"
+    gcp_billing_url: Origin = "https://cloudbilling.googleapis.com"
+    gcp_project: str | None = None
+    gcp_zones: Names = ("us-central1-a", "us-central1-b", "us-central1-c")
+    gcp_image: str = (
+        "projects/deeplearning-platform-release/global/images/family/"
+        "common-cu129-ubuntu-2404-nvidia-580"
+    )
+    gcp_access_token: Key | None = None
+    gcp_max_price: Dollars | None = None
+
+    providers: Names = ()
+    local_gpus: Words = ()
+    pools: dict[str, Pool] = Field(default_factory=dict)
+
+    max_concurrent_jobs: int = Field(3, ge=0)
+    daily_budget_usd: Dollars | None = None
+    bid_margin: float = Field(0.1, ge=0, le=10)
+    max_losses: int = Field(5, ge=1)
+    notify_urls: Words = Field((), repr=False)
+
+    retention: Seconds = 30 * 86400
+    max_transfer_gb: float = Field(500, gt=0)
+    max_log_gb: float = Field(2, gt=0)
+
+    threads: int = Field(16, ge=2)
+    log_json: bool = False
+    web_basic_auth: SecretStr | None = None
+
+    scan_interval: Seconds = 60
+    poll_interval: Seconds = 10
+    max_look_interval: Seconds = 300
+    lease: Seconds = 30
+    provider_timeout: Seconds = 20
+    rate_limit_scale: float = Field(1, ge=0)
+    listing_grace: Seconds = 60
+    boot_timeout: Seconds = 1200
+    unreachable_timeout: Seconds = 300
+    cooldown: Seconds = 300
+    stop_grace: Seconds = 30
+    last_fetch: Seconds = 120
+    output_grace: Seconds = 600
+    dead_man_grace: Seconds = 1800
+    checkpoint_quiet: Seconds = 5
+    reserve_ahead: Seconds = 3600
+    teardown_alarm: Seconds = 300
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        earlier = (init_settings, env_settings, dotenv_settings)
+        home = next(filter(None, (source().get("home") for source in earlier)), None)
+        config = _read_config(Path(home or user_data_path("gpusched")).expanduser())
+        return (*earlier, InitSettingsSource(settings_cls, config))
+
+    @field_validator("home")
+    @classmethod
+    def _absolute(cls, home: Path) -> Path:
+        return home.expanduser().absolute()
+
+    @field_validator("pools")
+    @classmethod
+    def _pool_names(cls, pools: dict[str, Pool]) -> dict[str, Pool]:
+        for name in pools:
+            if name in (*MARKETS, "local") or not re.fullmatch(r"[a-z][a-z0-9_-]{0,39}", name):
+                raise ValueError(f"rename {name!r}: use lower case, and no provider's name")
+        return pools
+
+    @property
+    def database(self) -> str:
+        if self.database_url is None:
+            return f"sqlite:///{self.home / 'gpusched.db'}"
+        url = self.database_url.get_secret_value()
+        return re.sub(r"^postgres(ql)?://", "postgresql+psycopg://", url)
+
+    @property
+    def broker(self) -> str:
+        return self.broker_url.get_secret_value() if self.broker_url else "filesystem://"
+
+    @property
+    def storage(self) -> str:
+        return self.storage_url or str(self.home / "artifacts")
+
+    def uses(self, provider: str) -> bool:
+        return not self.providers or provider in self.providers
+
+
+def _read_config(home: Path) -> dict[str, Any]:
+    path = home / "config.toml"
+    if not path.exists():
+        return {}
+    try:
+        config = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path}: {error}") from None
+    if unknown := sorted(config.keys() - Settings.model_fields.keys()):
+        raise InputError(f"{path}: unknown setting {unknown[0]!r}; see docs/settings.md")
+    return config
+
+
+def env_file() -> Path:
+    return Path(os.environ.get("GPUSCHED_ENV_FILE", ".env")).absolute()
+
+
+def load_settings(**overrides: Any) -> Settings:
+    try:
+        settings = Settings(_env_file=env_file(), **overrides)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = ".".join(map(str, problem["loc"]))
+        name = name if "." in name else _variable(name)
+        raise InputError(f"{name}: {problem['msg'].removeprefix('Value error, ')}") from None
+    except UnicodeError:
+        raise InputError(f"{env_file()} is not UTF-8 text; save it as UTF-8") from None
+    known = (*MARKETS, "local", *settings.pools)
+    if unknown := [name for name in settings.providers if name not in known]:
+        raise InputError(f"GPUSCHED_PROVIDERS: no {unknown[0]!r}; choose from {', '.join(known)}")
+    return settings
+
+
+def _variable(setting: str) -> str:
+    return setting.upper() if setting.endswith("_api_key") else f"GPUSCHED_{setting.upper()}"
+
+
+def worker_environment(settings: Settings, overrides: Mapping[str, Any]) -> dict[str, str]:
+    """Gives a process in another folder the settings that this one has."""
+
+    def text(value: Any) -> str:
+        if isinstance(value, Mapping):
+            return to_json(value).decode()
+        return " ".join(value) if isinstance(value, list | tuple) else str(value)
+
+    return {
+        **os.environ,
+        **{_variable(name): text(value) for name, value in overrides.items() if value is not None},
+        "GPUSCHED_HOME": str(settings.home),
+        "GPUSCHED_ENV_FILE": str(env_file()),
+    }
+
+
+def job_secrets() -> dict[str, str]:
+    """The values that jobs may ask for by name."""
+    from_file = dotenv_values(env_file(), encoding="utf-8-sig", interpolate=False)
+    return {
+        name.removeprefix(SECRET_PREFIX): value
+        for name, value in {**from_file, **os.environ}.items()
+        if name.startswith(SECRET_PREFIX) and value is not None
+    }
+
+
+def is_ours(variable: str) -> bool:
+    """Whether an environment variable holds one of gpusched's keys, URLs or settings."""
+    name = variable.upper()
+    return name.startswith(("GPUSCHED_", "CELERY_", "FLOWER_")) or name in (
+        *KEY_VARIABLES,
+        "DATABASE_URL",
+        "REDIS_URL",
+    )

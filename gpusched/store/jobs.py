@@ -1,0 +1,191 @@
+"""Jobs, groups and the queue."""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+from sqlalchemy import ColumnElement, delete, func, insert, or_, select, update
+from sqlalchemy.orm import Session
+
+from gpusched.store.database import insert_missing
+from gpusched.store.models import Dependency, Group, Installation, Job, Json, Order, Shape
+
+ENDED = ("completed", "failed", "cancelled")
+_READY = (Job.status == "pending", Job.unfinished_parents == 0)
+_LOCK = select(Installation).with_for_update()
+
+
+def lock_queue(session: Session) -> Installation:
+    """Taken first by every transaction that changes a job's status or reserves money."""
+    return session.scalars(_LOCK).one()
+
+
+def installation(session: Session) -> Installation:
+    return session.scalars(select(Installation)).one()
+
+
+def add(session: Session, rows: Sequence[dict[str, Any]], parents: Collection[str]) -> None:
+    session.connection().execute(insert(Job), rows)
+    if parents:
+        links = [{"job_id": row["id"], "parent_id": parent} for row in rows for parent in parents]
+        session.connection().execute(insert(Dependency), links)
+
+
+def get(session: Session, job_id: str) -> Job:
+    return session.scalars(select(Job).where(Job.id == job_id)).one()
+
+
+def exists(session: Session, job_or_group_id: str) -> bool:
+    return session.get(Group, job_or_group_id) is not None or bool(
+        session.scalar(select(func.count()).where(Job.id == job_or_group_id))
+    )
+
+
+def ids_starting(session: Session, prefix: str, limit: int) -> list[str]:
+    """Ids of jobs and groups; only the exact one where there is one."""
+    jobs, groups = select(Job.id).where(~Job.removed), select(Group.id)
+    exact = jobs.where(Job.id == prefix).union_all(groups.where(Group.id == prefix))
+    near = jobs.where(Job.id.startswith(prefix, autoescape=True)).union_all(
+        groups.where(Group.id.startswith(prefix, autoescape=True))
+    )
+    return list(session.scalars(exact)) or list(session.scalars(near.limit(limit)))
+
+
+def among(ids: Collection[str]) -> ColumnElement[bool]:
+    """The jobs with these ids, and those in groups with these ids."""
+    return or_(Job.id.in_(ids), Job.group_id.in_(ids)) & ~Job.removed
+
+
+def members(session: Session, ids: Collection[str], *statuses: str) -> Sequence[Job]:
+    query = select(Job).where(among(ids)).order_by(Job.seq)
+    return session.scalars(query.where(Job.status.in_(statuses)) if statuses else query).all()
+
+
+def counts(session: Session, ids: Collection[str] | None = None) -> dict[str, int]:
+    query = select(Job.status, func.count()).group_by(Job.status)
+    found = dict(session.execute(query.where(~Job.removed if ids is None else among(ids))).all())
+    return {status: found.get(status, 0) for status in ("pending", "running", *ENDED)}
+
+
+def newest(
+    session: Session,
+    ids: Collection[str] | None,
+    statuses: Collection[str],
+    limit: int | None,
+    offset: int = 0,
+) -> Sequence[Job]:
+    query = select(Job).where(~Job.removed if ids is None else among(ids))
+    if statuses:
+        query = query.where(Job.status.in_(statuses))
+    return session.scalars(query.order_by(Job.seq.desc()).limit(limit).offset(offset)).all()
+
+
+def heads_of_lines(session: Session) -> list[tuple[Job, int]]:
+    """The oldest job of each shape that is ready to run, and how many share the shape."""
+    lines = (
+        select(func.min(Job.seq).label("seq"), func.count().label("length"))
+        .where(*_READY)
+        .group_by(Job.shape)
+        .subquery()
+    )
+    query = select(Job, lines.c.length).join(lines, Job.seq == lines.c.seq)
+    return [(job, length) for job, length in session.execute(query)]
+
+
+def line(session: Session, head: Job, length: int) -> Iterator[Job]:
+    """A shape's jobs, oldest first, read only as far as they are taken."""
+    yield head
+    shape, last, taken = head.shape, head, 1
+    while taken < length:
+        query = select(Job).where(*_READY, Job.shape == shape, Job.seq > last.seq)
+        page = session.scalars(query.order_by(Job.seq).limit(min(4 * taken, 500))).all()
+        if not page:
+            return
+        yield from page
+        last, taken = page[-1], taken + len(page)
+
+
+def shape_reasons(session: Session, keys: Collection[str] | None = None) -> dict[str, str | None]:
+    query = select(Shape.key, Shape.reason)
+    rows = session.execute(query if keys is None else query.where(Shape.key.in_(keys)))
+    return dict(rows.all())
+
+
+def replace_shape_reasons(session: Session, reasons: dict[str, str]) -> None:
+    stored = shape_reasons(session)
+    if outdated := [key for key, reason in stored.items() if reasons.get(key) != reason]:
+        session.execute(delete(Shape).where(Shape.key.in_(outdated)))
+    for key, reason in reasons.items():
+        if stored.get(key) != reason:
+            insert_missing(session, Shape, key=key, reason=reason)
+
+
+def waiting_children(session: Session, parent_id: str) -> Sequence[Job]:
+    query = select(Job).join(Dependency, Dependency.job_id == Job.id)
+    return session.scalars(
+        query.where(Dependency.parent_id == parent_id, Job.status == "pending")
+    ).all()
+
+
+def cancel_childless(session: Session, ids: Collection[str], now: float) -> Sequence[str]:
+    """Waiting jobs that nothing waits for, in one statement, since a sweep has many."""
+    has_children = select(Dependency).where(Dependency.parent_id == Job.id).exists()
+    statement = (
+        update(Job)
+        .where(among(ids), Job.status == "pending", ~has_children)
+        .values(status="cancelled", reason="cancelled", finished_at=now)
+    )
+    return session.connection().scalars(statement.returning(Job.id)).all()
+
+
+def parents(session: Session, job_id: str) -> Sequence[Job]:
+    query = select(Job).join(Dependency, Dependency.parent_id == Job.id)
+    return session.scalars(query.where(Dependency.job_id == job_id)).all()
+
+
+def groups(session: Session, ids: Collection[str]) -> Sequence[Group]:
+    return session.scalars(select(Group).where(Group.id.in_(ids))).all() if ids else []
+
+
+def latest_batch(session: Session, batch_key: str) -> Group | None:
+    query = select(Group).where(Group.batch_key == batch_key).order_by(Group.created_at.desc())
+    return session.scalars(query).first()
+
+
+def save_checkpoint(session: Session, job_id: str, pointer: str, work_s: float) -> None:
+    session.execute(
+        update(Job)
+        .where(Job.id == job_id)
+        .values(previous_checkpoint=Job.checkpoint, checkpoint=pointer, saved_work_s=work_s)
+    )
+
+
+def change(session: Session, job_id: str, **values: Any) -> None:
+    session.execute(update(Job).where(Job.id == job_id).values(values))
+
+
+def expired(session: Session, finished_before: float, limit: int) -> Sequence[Job]:
+    """Ended jobs whose artifacts are due for deletion."""
+    due = or_(Job.finished_at < finished_before, Job.removed)
+    return session.scalars(select(Job).where(due, ~Job.pruned).limit(limit)).all()
+
+
+def inputs_in_use(session: Session, pointer: str) -> bool:
+    return bool(session.scalar(select(func.count()).where(Job.inputs == pointer, ~Job.pruned)))
+
+
+def anything_to_do(session: Session) -> bool:
+    """A pool host that stays dead is no reason to keep workers up; a rental is."""
+    pending = select(Job.seq).where(Job.status == "pending").exists()
+    open_orders = select(Order.id).where(Order.closed_at.is_(None), Order.live | Order.rental)
+    return bool(session.scalar(select(pending | open_orders.exists())))
+
+
+def unfinished_specs(session: Session) -> Sequence[Json]:
+    """One spec for each shape of the jobs that wait or run."""
+    unfinished = Job.status.in_(("pending", "running"))
+    one_of_each = select(func.min(Job.seq)).where(unfinished).group_by(Job.shape)
+    return session.scalars(select(Job.spec).where(Job.seq.in_(one_of_each))).all()
+
+
+def any_pending(session: Session) -> bool:
+    return bool(session.scalar(select(select(Job.seq).where(*_READY).exists())))

@@ -1,0 +1,272 @@
+"""Orders: claiming steps, waking them, and finding them."""
+
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+from sqlalchemy import ColumnElement, bindparam, func, select, tuple_, update
+from sqlalchemy.orm import Session
+from sqlalchemy.orm.attributes import set_committed_value
+
+from gpusched.store.jobs import among
+from gpusched.store.models import Job, Json, Order
+
+_OPEN = Order.closed_at.is_(None)
+_QUIET = {"synchronize_session": False}
+
+
+class Hint(NamedTuple):
+    """All that a step's message and its routing need."""
+
+    order_id: str
+    job_id: str
+    step: str
+    token: int
+    transfer: bool
+    worker_host: str | None
+    next_run_at: float
+    lease_until: float
+
+
+_HINT = (
+    Order.id,
+    Order.job_id,
+    Order.step,
+    Order.token,
+    Order.transfer,
+    Order.worker_host,
+    Order.next_run_at,
+    Order.lease_until,
+)
+_CLAIM = (
+    update(Order)
+    .where(
+        Order.id == bindparam("order_id"),
+        Order.step == bindparam("claimed_step"),
+        Order.token == bindparam("claimed_token"),
+        Order.lease_until <= bindparam("now"),
+        _OPEN,
+    )
+    .values(token=Order.token + 1, lease_until=bindparam("until"), woken=False)
+    .returning(Order)
+    .execution_options(**_QUIET)
+)
+_FENCE = (
+    select(Order.woken, Order.live, Order.stop_reason, Order.stop_detail, Order.stop_asked_at)
+    .where(Order.id == bindparam("order_id"), Order.token == bindparam("held_token"))
+    .with_for_update()
+)
+
+
+def hint(order: Order) -> Hint:
+    return Hint._make(getattr(order, column.key) for column in _HINT)
+
+
+def claim(
+    session: Session, order_id: str, step: str, token: int, now: float, lease_s: float
+) -> Order | None:
+    """Compare and swap: of all messages that carry this token, one wins."""
+    values = {"order_id": order_id, "claimed_step": step, "claimed_token": token, "now": now}
+    return session.scalars(_CLAIM, {**values, "until": now + lease_s}).one_or_none()
+
+
+def fence(session: Session, order: Order) -> bool:
+    """If the token still holds: lock the row, read what others asked of it, and join the session.
+
+    Only the columns that the step changed are written when the session commits.
+    """
+    values = {"order_id": order.id, "held_token": order.token}
+    asked = session.connection().execute(_FENCE, values).mappings().one_or_none()
+    if asked is None:
+        return False
+    for column, value in asked.items():
+        set_committed_value(order, column, value)
+    session.add(order)
+    return True
+
+
+def renew_leases(
+    session: Session, held: Collection[tuple[str, int]], until: float
+) -> dict[tuple[str, int], float | None]:
+    """When each order that is still held was asked to stop."""
+    rows = session.execute(
+        update(Order)
+        .where(tuple_(Order.id, Order.token).in_(held), Order.lease_until > 0)
+        .values(lease_until=until)
+        .returning(Order.id, Order.token, Order.stop_asked_at),
+        execution_options=_QUIET,
+    )
+    return {(order_id, token): asked_at for order_id, token, asked_at in rows}
+
+
+def _hinted(session: Session, *where: ColumnElement[bool], **values: Any) -> list[Hint]:
+    statement = update(Order).where(_OPEN, *where).values(values).returning(*_HINT)
+    return [Hint._make(row) for row in session.connection().execute(statement)]
+
+
+def wake(session: Session, order_ids: Collection[str], now: float, **values: Any) -> list[Hint]:
+    """Make steps due now. One that is running sees `woken`, and goes again at once."""
+    due = {"woken": True, "next_run_at": now, "hinted_at": now}
+    hints = _hinted(session, Order.id.in_(order_ids), **due, **values) if order_ids else []
+    return [each for each in hints if each.lease_until <= now]
+
+
+def ask_to_stop(
+    session: Session, order_ids: Collection[str], reason: str, detail: str, now: float, **more: Any
+) -> list[Hint]:
+    asked_at = func.coalesce(Order.stop_asked_at, now)
+    return wake(
+        session,
+        order_ids,
+        now,
+        stop_reason=reason,
+        stop_detail=detail,
+        stop_asked_at=asked_at,
+        **more,
+    )
+
+
+def take_unhinted(session: Session, now: float, horizon_s: float, patience_s: float) -> list[Hint]:
+    """Steps due soon that have no message, or whose message or worker seems lost."""
+    due = select(Order.id).where(
+        _OPEN,
+        Order.next_run_at <= now + horizon_s,
+        Order.lease_until <= now,
+        Order.hinted_at <= now - patience_s,
+    )
+    # Skipping locked rows keeps one frozen worker from stalling everyone's recovery.
+    return _hinted(session, Order.id.in_(due.with_for_update(skip_locked=True)), hinted_at=now)
+
+
+def record_machine(session: Session, order_id: str, machine_id: str | None, now: float) -> Order:
+    """Keep what a create returned, even for a worker that has lost its token."""
+    order = locked(session, order_id)
+    order.machine_id = order.machine_id or machine_id
+    order.create_done_at = now
+    return order
+
+
+def locked(session: Session, order_id: str) -> Order:
+    return session.get_one(Order, order_id, with_for_update=True)
+
+
+def changed_at(session: Session, order_id: str) -> float | None:
+    return session.scalar(select(Order.changed_at).where(Order.id == order_id))
+
+
+def change(session: Session, order_id: str, **values: Any) -> None:
+    session.connection().execute(update(Order).where(Order.id == order_id).values(values))
+
+
+def budgeted(session: Session, *, all_that_cost: bool) -> Sequence[tuple[Order, Json]]:
+    """Open orders that a budget applies to, oldest first, each with its job's spec."""
+    costs = Order.rent_usd_per_hour + Order.disk_usd_per_hour > 0
+    query = select(Order, Job.spec).join(Job, Job.id == Order.job_id).order_by(Order.created_at)
+    capped = costs if all_that_cost else Order.funded_until.is_not(None)
+    return session.execute(query.where(_OPEN, capped)).all()
+
+
+def stranded(session: Session, due_before: float, served_hosts: Collection[str]) -> Sequence[Order]:
+    """Live orders that only one host can serve, where no worker is left."""
+    query = select(Order).where(
+        _OPEN,
+        Order.live,
+        Order.next_run_at < due_before,
+        Order.worker_host.is_not(None),
+        Order.worker_host.not_in(served_hosts),
+    )
+    return session.scalars(query).all()
+
+
+def holdings(session: Session) -> Sequence[Any]:
+    """What open orders use up. Reads few columns, since every match needs it."""
+    columns = (Order.provider, Order.claim, Order.host_id, Order.rental, Order.group_id, Order.live)
+    return session.connection().execute(select(*columns).where(_OPEN)).all()
+
+
+def recent_endings(session: Session, since: float) -> Sequence[Any]:
+    columns = (Order.provider, Order.offer_id, Order.kind, Order.host_id, Order.rental)
+    query = select(*columns, Order.end_reason, Order.ended_at).where(
+        _OPEN | (Order.closed_at >= since), Order.end_reason.not_in(("completed", "failed"))
+    )
+    return session.connection().execute(query).all()
+
+
+def watched(session: Session, provider: str) -> Sequence[Any]:
+    columns = (
+        Order.id,
+        Order.label,
+        Order.step,
+        Order.account,
+        Order.offer_id,
+        Order.machine_id,
+        Order.machine_state,
+        Order.seen_at,
+        Order.changed_at,
+        Order.billed_usd,
+        Order.rent_usd_per_hour,
+        Order.disk_usd_per_hour,
+    )
+    return (
+        session.connection()
+        .execute(select(*columns).where(_OPEN, Order.provider == provider))
+        .all()
+    )
+
+
+def providers_in_use(session: Session) -> set[str]:
+    return set(session.scalars(select(Order.provider).where(_OPEN).distinct()))
+
+
+def by_label(session: Session, label: str) -> Order | None:
+    return session.scalars(select(Order).where(Order.label == label)).one_or_none()
+
+
+def by_machine(session: Session, provider: str, machine_id: str) -> Order | None:
+    query = select(Order).where(Order.provider == provider, Order.machine_id == machine_id)
+    return session.scalars(query.order_by(Order.created_at.desc())).first()
+
+
+def tombstones(session: Session, provider: str, offer_id: str) -> Sequence[Order]:
+    """Closed orders whose create was sent, and whose machine was never found."""
+    query = select(Order).where(
+        Order.provider == provider,
+        Order.machine_id.is_(None),
+        Order.offer_id == offer_id,
+        Order.create_sent_at.is_not(None),
+        ~_OPEN,
+    )
+    return session.scalars(query).all()
+
+
+def rename_account(session: Session, provider: str, old: str, new: str) -> None:
+    same = (Order.provider == provider, Order.account == old, _OPEN)
+    session.connection().execute(update(Order).where(*same).values(account=new))
+
+
+def of_jobs(session: Session, job_ids: Collection[str], *, only_live: bool = False) -> list[Order]:
+    query = select(Order).where(Order.job_id.in_(job_ids)).order_by(Order.created_at)
+    return list(session.scalars(query.where(Order.live) if only_live else query))
+
+
+def unclosed(session: Session, ids: Collection[str]) -> Sequence[Order]:
+    """The open orders of these jobs and groups."""
+    query = select(Order).join(Job, Job.id == Order.job_id)
+    return session.scalars(query.where(among(ids), _OPEN)).all()
+
+
+def troubled(session: Session) -> Sequence[Order]:
+    return session.scalars(select(Order).where(_OPEN, Order.alarmed_at.is_not(None))).all()
+
+
+def awaiting_bills(session: Session, closed_after: float) -> Sequence[Order]:
+    query = select(Order).where(
+        Order.closed_at > closed_after,
+        Order.rental,
+        Order.machine_id.is_not(None),
+        ~Order.bill_final,
+    )
+    return session.scalars(query).all()
+
+
+def on_host(session: Session, host: str) -> Sequence[str]:
+    return session.scalars(select(Order.id).where(_OPEN, Order.worker_host == host)).all()

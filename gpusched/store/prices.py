@@ -1,0 +1,85 @@
+"""Price history and alerts."""
+
+from collections.abc import Callable, Mapping, Sequence
+from decimal import Decimal
+
+from sqlalchemy import delete, func, select, update
+from sqlalchemy.orm import Session, aliased
+
+from gpusched.store.models import Alert, PricePoint, PriceSeries
+
+HOUR, DAY = 3600, 86400
+# (older than, keep one point per)
+ROLL_UP = ((6 * HOUR, 900), (7 * DAY, 2 * HOUR), (30 * DAY, DAY))
+KEPT_S = 366 * DAY
+
+SeriesKey = tuple[str, int, str]  # GPU, count, kind
+
+
+def series(session: Session, provider: str | None = None) -> Sequence[PriceSeries]:
+    query = select(PriceSeries).order_by(PriceSeries.gpu, PriceSeries.gpu_count)
+    return session.scalars(
+        query.where(PriceSeries.provider == provider) if provider else query
+    ).all()
+
+
+def record(
+    session: Session,
+    provider: str,
+    lowest: Mapping[SeriesKey, tuple[Decimal, int]],
+    looked_for: Callable[[str, int], bool],
+    now: float,
+) -> None:
+    """Store one scan's lowest price and stock per series. Only changes add a point."""
+    known = {(each.gpu, each.gpu_count, each.kind): each for each in series(session, provider)}
+    for gpu, count, kind in lowest.keys() - known.keys():
+        new = PriceSeries(provider=provider, gpu=gpu, gpu_count=count, kind=kind, stock=0)
+        new.seen_at = now
+        session.add(known.setdefault((gpu, count, kind), new))
+    session.flush()
+    for key, each in known.items():
+        # A narrow scan says nothing about the GPUs that it did not ask for.
+        if key in lowest or looked_for(each.gpu, each.gpu_count):
+            price, each.stock = lowest.get(key, (None, 0))
+            each.seen_at = now
+            if price != each.usd_per_hour:
+                each.usd_per_hour = price
+                session.merge(PricePoint(series_id=each.id, at=int(now), usd_per_hour=price))
+
+
+def history(session: Session, series_id: int, since: float) -> list[tuple[float, Decimal | None]]:
+    """The steps since then, beginning with the price that stood at that time."""
+    mine = PricePoint.series_id == series_id
+    standing = session.scalar(select(func.max(PricePoint.at)).where(mine, PricePoint.at <= since))
+    query = select(PricePoint.at, PricePoint.usd_per_hour).order_by(PricePoint.at)
+    rows = session.execute(query.where(mine, PricePoint.at >= (standing or 0)))
+    return [(max(float(at), since), price) for at, price in rows]
+
+
+def roll_up(session: Session, series_id: int, now: float) -> None:
+    """Thin old points to the last one in each bucket."""
+    mine = PricePoint.series_id == series_id
+    later = aliased(PricePoint)
+    for age_s, bucket_s in ROLL_UP:
+        superseded = select(later.at).where(
+            later.series_id == series_id,
+            later.at > PricePoint.at,
+            later.at < (PricePoint.at // bucket_s + 1) * bucket_s,
+        )
+        old = PricePoint.at < int(now - age_s)
+        session.connection().execute(delete(PricePoint).where(mine, old, superseded.exists()))
+    standing = select(func.max(later.at)).where(
+        later.series_id == series_id, later.at < int(now - KEPT_S)
+    )
+    too_old = PricePoint.at < standing.scalar_subquery()
+    session.connection().execute(delete(PricePoint).where(mine, too_old))
+
+
+def alerts(session: Session) -> Sequence[Alert]:
+    return session.scalars(select(Alert).order_by(Alert.created_at)).all()
+
+
+def cross(session: Session, alert_id: str, below: bool) -> bool:
+    """Move an alert to that side of its price. True for the one caller that moved it."""
+    statement = update(Alert).where(Alert.id == alert_id, Alert.below != below).values(below=below)
+    return session.scalar(statement.returning(Alert.id)) is not None
