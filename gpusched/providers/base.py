@@ -162,3 +162,7 @@ class Provider(ABC):
     def raise_bid(self, machine_id: str, rent_usd_per_hour: Decimal) -> Decimal:
         """Bid up to this rent within the market's rules, and return the rent now bid."""
         raise Refused(f"{self.name} takes no bids")
+
+    def check(self) -> list[str]:
+        """For `doctor`: read-only findings beyond offers and listings, or ProviderError."""
+        return []

@@ -1,0 +1,103 @@
+"""What users do to jobs that exist: cancel, retry and remove."""
+
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Any
+
+from gpusched.errors import InputError
+from gpusched.lifecycle import endings, housekeeping
+from gpusched.lifecycle.endings import End
+from gpusched.lifecycle.runtime import Runtime
+from gpusched.spec import JobSpec
+from gpusched.store import Session, events, jobs, orders
+from gpusched.store.models import Job
+
+
+def cancel(runtime: Runtime, target: str, *, force: bool) -> list[str]:
+    """A running job stays `running` until its machine is gone, unless forced."""
+    with runtime.db.write() as session:
+        jobs.lock_queue(session)
+        now = runtime.now()
+        cancelled = list(jobs.cancel_childless(session, [target], now))
+        events.record_for_each(session, now, "cancelled", "cancelled", cancelled)
+        for job in jobs.members(session, [target], "pending"):
+            endings.finish(session, job, "cancelled", "cancelled", now)
+            cancelled.append(job.id)
+        live = [order for order in orders.unclosed(session, [target]) if order.live]
+        stopping = [order.job_id for order in live]
+        events.record_for_each(session, now, "cancelling", "asked to cancel", stopping)
+        if force:
+            detail = "cancelled by force; the teardown goes on"
+            most = runtime.settings.max_losses
+            hints = [
+                hint
+                for order in live
+                for hint in endings.abandon(session, order.id, End.CANCELLED, detail, now, most)
+            ]
+        else:
+            ids = [order.id for order in live]
+            hints = orders.ask_to_stop(session, ids, End.CANCELLED, "cancelled", now)
+    runtime.send_steps(hints)
+    return cancelled + stopping
+
+
+def retry(
+    runtime: Runtime, target: str, changes: Mapping[str, Any], group_max_cost: Decimal | None
+) -> list[str]:
+    """Queue the failed and cancelled jobs again, from their checkpoints."""
+    with runtime.db.write() as session:
+        jobs.lock_queue(session)
+        ended = jobs.members(session, [target], "failed", "cancelled")
+        if not ended:
+            raise InputError(f"{target} has no failed or cancelled job to retry")
+        unconfirmed = {order.job_id for order in orders.unclosed(session, [target]) if order.rental}
+        for job in ended:
+            if job.id in unconfirmed:
+                raise InputError(f"{job.id}'s last machine is not confirmed gone; try again later")
+            _revive(session, job, changes, runtime.now())
+        for job in ended:
+            _count_parents(session, job)
+        if group_max_cost is not None:
+            for group in jobs.groups(session, {job.group_id for job in ended if job.group_id}):
+                group.max_cost = group_max_cost
+    runtime.ask_for_match()
+    return [job.id for job in ended]
+
+
+def _revive(session: Session, job: Job, changes: Mapping[str, Any], now: float) -> None:
+    if not job.spec:
+        raise InputError(f"{job.id} was never valid ({job.reason}); add it anew")
+    if job.pruned and job.inputs:
+        raise InputError(f"{job.id}'s inputs are past GPUSCHED_RETENTION; add it anew")
+    if changes:
+        spec = JobSpec.model_validate(job.spec | dict(changes))
+        job.spec = spec.model_dump(mode="json", exclude_defaults=True)
+        job.shape = f"changed-{job.id}-{now}"
+    job.failures = job.losses = 0
+    job.runtime_s, job.exit_code, job.pruned, job.warned_late = 0, None, False, False
+    endings.requeue(session, job, "retried by the user", now)
+
+
+def _count_parents(session: Session, job: Job) -> None:
+    if "after" in job.spec:
+        parents = jobs.parents(session, job.id)
+        if ended := [parent for parent in parents if parent.status in ("failed", "cancelled")]:
+            raise InputError(f"{job.id} comes after {ended[0].id}; retry that one first")
+        job.unfinished_parents = sum(parent.status != "completed" for parent in parents)
+
+
+def remove(runtime: Runtime, target: str) -> list[str]:
+    """Hide jobs and delete their artifacts. Their orders stay, and with them their costs."""
+    with runtime.db.write() as session:
+        jobs.lock_queue(session)
+        if live := orders.unclosed(session, [target]):
+            raise InputError(f"{live[0].job_id} still has a machine; cancel it first")
+        removed, now = jobs.members(session, [target]), runtime.now()
+        for job in removed:
+            endings.finish(session, job, "cancelled", "removed", now)
+        for job in removed:
+            job.removed = True
+            events.forget_job(session, job.id)
+    for job in removed:
+        housekeeping.prune_job(runtime, job.id)
+    return [job.id for job in removed]

@@ -1,0 +1,168 @@
+"""Puts the stored price history and the offers of the moment to the timing policy."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from decimal import Decimal
+
+from gpusched.lifecycle import capacity, meter
+from gpusched.lifecycle.runtime import Runtime
+from gpusched.lifecycle.shelf import Stock
+from gpusched.lifecycle.turn import Turn
+from gpusched.market import gpus
+from gpusched.market.offer import Offer
+from gpusched.market.ranking import Candidate
+from gpusched.market.timing import Advice, Holding, Quote, Task, advise
+from gpusched.spec import JobSpec
+from gpusched.store import Session, events, jobs, markets, prices, spending
+from gpusched.store.models import Job
+
+HISTORY_S = 5 * 86400
+WORK_MARGIN = 1.05  # the policy may wait until the last moment, and run times are estimates
+LEAST_SHARE_LEFT = 0.01  # a run that outlasts its estimate is still not done
+
+
+def clock(moment: float) -> str:
+    return f"{datetime.fromtimestamp(moment, UTC):%Y-%m-%d %H:%M} UTC"
+
+
+def _model(offer: Offer) -> tuple[str, int | None]:
+    return gpus.canonical(offer.gpu, offer.vram_gb) if offer.gpu else "", offer.gpu_count
+
+
+def _market(provider: str, kind: str) -> str:
+    return f"{kind} on {provider}"
+
+
+def _quotes(
+    session: Session,
+    spec: JobSpec,
+    like: Offer,
+    candidates: Sequence[Candidate],
+    now: float,
+    held: Holding | None = None,
+) -> tuple[list[Quote], dict[str, Candidate]]:
+    """One quote per provider and kind for one GPU model, on which the work takes equally long."""
+    model = _model(like)
+    best: dict[str, Candidate] = {}
+    for candidate in candidates:
+        if candidate.offer.rental and _model(candidate.offer) == model:
+            best.setdefault(_market(candidate.offer.provider, candidate.offer.kind), candidate)
+    quotes = {
+        key: Quote(key, each.offer.kind == "spot", float(each.usd_per_hour))
+        for key, each in best.items()
+    }
+    if held:  # its own machine is off the market, and would be there again
+        quotes.setdefault(held.key, Quote(held.key, held.spot, held.usd_per_hour))
+    for series in prices.series(session):
+        key = _market(series.provider, series.kind)
+        allowed = spec.kind in ("any", series.kind) and series.provider in (
+            spec.providers or [series.provider]
+        )
+        limit = (spec.max_price or 0) + meter.RATE_TOLERANCE
+        # Cheap and in stock, yet nothing there suits this job: its past is no promise.
+        unsuitable = (
+            key not in best and key not in quotes and (series.usd_per_hour or limit + 1) <= limit
+        )
+        if not allowed or unsuitable or (series.gpu, series.gpu_count) != model:
+            continue
+        # History holds the lowest rent. This job pays more: disk, a bid margin, a better host.
+        mine = quotes[key].usd_per_hour if key in quotes else None
+        markup = Decimal(mine) / series.usd_per_hour if mine and series.usd_per_hour else 1
+        history = [
+            (at, float(price * markup) if price is not None and price * markup <= limit else None)
+            for at, price in prices.history(session, series.id, now - HISTORY_S)
+        ]
+        quotes[key] = Quote(key, series.kind == "spot", mine, history)
+    return list(quotes.values()), best
+
+
+def _task(
+    runtime: Runtime,
+    spec: JobSpec,
+    work_s: float,
+    done_s: float,
+    launch_s: float,
+    spent_usd: Decimal,
+) -> Task:
+    assert spec.deadline is not None
+    # A preemption also loses, on average, half the time between two checkpoints.
+    lost_s = min(spec.checkpoint_every, work_s) / 2 if spec.checkpoint else 0
+    return Task(
+        remaining_s=max(work_s - done_s, work_s * LEAST_SHARE_LEFT) * WORK_MARGIN,
+        deadline=spec.deadline,
+        launch_s=launch_s + lost_s + runtime.settings.poll_interval,
+        checkpointed=spec.checkpoint is not None,
+        work_s=work_s * WORK_MARGIN,
+        budget_usd=None if spec.max_cost is None else float(spec.max_cost - spent_usd),
+    )
+
+
+def warn_late(session: Session, job: Job, why: str, now: float) -> None:
+    if not job.warned_late:
+        jobs.change(session, job.id, warned_late=True)
+        events.record(session, now, "late", f"the deadline is at risk: {why}", job.id)
+
+
+def choose(
+    runtime: Runtime,
+    session: Session,
+    job: Job,
+    spec: JobSpec,
+    spent_usd: Decimal,
+    candidates: Sequence[Candidate],
+) -> Candidate | str:
+    """For a waiting job: the rental to take now, or what it waits for and until when."""
+    first, now = candidates[0], runtime.now()
+    if first.compute_s is None:
+        return first
+    quotes, best = _quotes(session, spec, first.offer, candidates, now)
+    task = _task(runtime, spec, first.compute_s, job.saved_work_s, first.launch_s, spent_usd)
+    advice = advise(task, quotes, None, now, runtime.settings.scan_interval)
+    if advice.at_risk:
+        warn_late(session, job, advice.reason, now)
+    return best[advice.key] if advice.key else _in_words(advice)
+
+
+def _in_words(advice: Advice) -> str:
+    until = f", until {clock(advice.until)} at the latest" if advice.until else ""
+    return advice.reason + until
+
+
+def why_none(session: Session, job: Job, spec: JobSpec, reason: str, now: float) -> str:
+    """For a job that fits nothing now: adds how long it can afford to wait."""
+    placement = spec.placement
+    work_s = placement.compute_s or min(placement.compute_s_by_gpu.values(), default=0)
+    start_by = (spec.deadline or 0) - max(work_s - job.saved_work_s, 0)
+    # Said while a tenth of the slack is left, so that the user can still raise the limit.
+    if now >= start_by - (start_by - job.created_at) / 10:
+        warn_late(session, job, reason, now)
+    if now >= start_by:
+        return f"{reason}; the deadline can no longer be met"
+    return f"{reason}; to meet its deadline it must start by {clock(start_by)}"
+
+
+def reason_to_move(turn: Turn, stock: Stock) -> str | None:
+    """For a running job. Once it has stopped, `choose` picks where it goes."""
+    runtime, order, spec, job = turn.runtime, turn.order, turn.spec, turn.job
+    work_s, launch_s = order.placement.get("compute_s"), order.placement.get("launch_s", 0)
+    if work_s is None:
+        return None
+    key = _market(order.provider, order.kind)
+    holding = Holding(key, order.kind == "spot", float(order.usd_per_hour))
+    with runtime.db.read() as session:
+        now = runtime.now()
+        room = capacity.read(runtime, session, markets.states(session), [], now)
+        ranked = stock.rank(stock.board, job.shape.partition(":")[0], spec, None)
+        free = [each for each in ranked if not room.obstacle(each.offer, spec)]
+        quotes, _ = _quotes(session, spec, turn.offer, free, now, holding)
+        committed = spending.committed_by_job(session, [job.id])[job.id]
+    spent = committed - order.reserved_usd + meter.cost(order, now).total
+    task = _task(runtime, spec, work_s, order.base_work_s + order.elapsed_s, launch_s, spent)
+    advice = advise(task, quotes, holding, now, turn.settings.scan_interval)
+    if advice.at_risk and not job.warned_late:
+        with turn.commit(lock_queue=True) as session:
+            warn_late(session, job, advice.reason, now)
+    # Only a job that has shown that it writes checkpoints is ever moved.
+    if advice.key == key or not job.checkpoint:
+        return None
+    return f"moving: {_in_words(advice)}"

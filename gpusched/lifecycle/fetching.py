@@ -1,0 +1,104 @@
+"""Bringing checkpoints and outputs from a machine into the artifact store."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from gpusched.errors import ServiceError
+from gpusched.lifecycle import runs
+from gpusched.lifecycle.endings import End, is_last
+from gpusched.lifecycle.turn import Turn, open_host
+from gpusched.remote.errors import Hostile, RemoteError
+from gpusched.remote.text import one_line
+from gpusched.store import jobs
+
+
+def save_running_checkpoint(turn: Turn) -> bool:
+    """Whether a new one was saved. Failing to is no reason to stop the job."""
+    try:
+        return _save_checkpoint(turn, settled=False)
+    except (RemoteError, ServiceError) as error:
+        turn.note("warning", f"the checkpoint was not saved: {error}")
+        return False
+
+
+def _save_checkpoint(turn: Turn, *, settled: bool) -> bool:
+    order, job, artifacts = turn.order, turn.job, turn.runtime.artifacts
+    pulled = turn.host.pull_checkpoint(
+        artifacts, job.id, runs.describe(turn), job.checkpoint, settled
+    )
+    order.bytes_out += pulled.bytes
+    if pulled.pointer is None:
+        return False
+    order.progressed = True
+    turn.note("checkpoint", f"checkpoint saved ({pulled.bytes / 1e6:.1f} MB moved)")
+    with turn.commit(lock_queue=True) as session:
+        if not order.live:
+            return False  # the job has moved on, and its new machine owns the checkpoint
+        jobs.save_checkpoint(session, job.id, pulled.pointer, order.base_work_s + order.elapsed_s)
+    job.previous_checkpoint, job.checkpoint = job.checkpoint, pulled.pointer
+    with suppress(ServiceError):
+        artifacts.prune_checkpoints(
+            job.id, [p for p in (job.checkpoint, job.previous_checkpoint) if p]
+        )
+    return True
+
+
+def fetch_results(turn: Turn) -> None:
+    """After the command: its last checkpoint and its outputs. Raises if worth another try."""
+    order, spec = turn.order, turn.spec
+    can_be_trusted = order.exited_cleanly or spec.checkpoint_marker
+    with _holding_off_dead_man(turn):
+        if spec.checkpoint and order.end_reason != End.COMPLETED and can_be_trusted:
+            with suppress(Hostile):
+                _save_checkpoint(turn, settled=order.exited_cleanly)
+        if spec.outputs and is_last(turn.job, order, spec):
+            _fetch_outputs(turn)
+
+
+def _fetch_outputs(turn: Turn) -> None:
+    order = turn.order
+    try:
+        fetched = turn.host.pull_outputs(turn.runtime.artifacts, order.job_id, runs.describe(turn))
+    except Hostile as error:
+        give_up(turn, error)
+        return
+    order.bytes_out += fetched.bytes
+    order.fetch_pending = False
+    if fetched.missing and order.end_reason == End.COMPLETED:
+        order.end_reason = End.OUTPUTS_LOST
+        order.end_detail = one_line(f"exit code 0, but no output {', '.join(fetched.missing)}")
+    if fetched.pointer:
+        turn.note("fetched", f"outputs stored ({fetched.bytes / 1e6:.1f} MB)")
+        with turn.commit(lock_queue=True) as session:
+            if order.live:
+                jobs.change(session, order.job_id, outputs=fetched.pointer)
+
+
+def give_up(turn: Turn, cause: Exception | str) -> None:
+    order = turn.order
+    order.fetch_pending = False
+    if order.end_reason == End.COMPLETED:
+        order.end_reason = End.OUTPUTS_LOST
+        order.end_detail = one_line(f"outputs lost: the command succeeded, but {cause}")
+    else:
+        turn.note("warning", f"the last fetch was given up: {cause}")
+
+
+@contextmanager
+def _holding_off_dead_man(turn: Turn) -> Iterator[None]:
+    """A long fetch shows that the workers are alive, so the machine must not end itself."""
+    grace_s, done = turn.settings.dead_man_grace, threading.Event()
+    host = open_host(turn.runtime, turn.order)
+
+    def postpone() -> None:
+        while not done.wait(grace_s / 4):
+            with suppress(RemoteError):
+                host.postpone_self_destruct(grace_s)
+
+    if turn.order.rental:
+        threading.Thread(target=postpone, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()

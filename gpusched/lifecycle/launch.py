@@ -1,0 +1,185 @@
+"""launch_job: buy the machine, once."""
+
+import logging
+from collections.abc import Sequence
+
+from gpusched.lifecycle import limits, meter, sighting
+from gpusched.lifecycle.endings import End
+from gpusched.lifecycle.turn import LAUNCH, MONITOR, READY, Next, Superseded, Turn
+from gpusched.lifecycle.watch import could_be_its_machine, reopen
+from gpusched.providers.base import (
+    BadKey,
+    Created,
+    Declined,
+    Machine,
+    NoFunds,
+    OfferGone,
+    ProviderError,
+    Purchase,
+    RateLimited,
+    Refused,
+)
+from gpusched.settings import SECRET_PREFIX, job_secrets
+from gpusched.store import orders
+
+log = logging.getLogger(__name__)
+
+QUOTE_LIFE_S = 15
+MOST_SETBACKS_BEFORE_BUYING = 3
+
+
+def launch_job(turn: Turn) -> Next:
+    order = turn.order
+    if order.create_sent_at is not None:
+        return _find(turn)
+    if order.stop_reason:
+        return turn.end_as_asked()
+    if turn.spec.secrets and (unset := sorted(set(turn.spec.secrets) - job_secrets().keys())):
+        return turn.end(End.INVALID, f"{SECRET_PREFIX}{unset[0]} is not set on the worker")
+    try:
+        return _confirm_price(turn) or _buy(turn)
+    except RateLimited as error:
+        return turn.retry(error)
+    except NoFunds:
+        return turn.end(End.NO_FUNDS, sighting.pause_for_funds(turn))
+    except BadKey as error:
+        return turn.end(End.OFFER_GONE, sighting.pause(turn, str(error)))
+    except OfferGone as error:
+        return turn.end(End.OFFER_GONE, str(error))
+    except Refused as error:
+        return turn.end(End.REFUSED if order.rental else End.INVALID, str(error))
+    except ProviderError as error:
+        if order.setbacks >= MOST_SETBACKS_BEFORE_BUYING:
+            return turn.end(End.OFFER_GONE, str(error))
+        return turn.retry(error)
+
+
+def _confirm_price(turn: Turn) -> Next | None:
+    """The scan may be a minute old, and most markets take no price cap."""
+    order = turn.order
+    if turn.now() - (order.quoted_at or 0) < min(QUOTE_LIFE_S, turn.settings.scan_interval):
+        return None
+    quote = turn.provider.quote(turn.offer)
+    rent = quote.rent_usd_per_hour.quantize(meter.MICRO)
+    disk = quote.disk_usd_per_hour(turn.spec.disk_gb).quantize(meter.MICRO)
+    if rent + disk > order.usd_per_hour:
+        rise = f"${order.usd_per_hour:.4f} to ${rent + disk:.4f}/h"
+        return turn.end(End.REPRICED, f"the price rose from {rise} before buying")
+    if not quote.biddable:
+        order.rent_usd_per_hour, order.disk_usd_per_hour = rent, disk
+    turn.offer, order.quoted_at = quote, turn.now()
+    return None
+
+
+def _buy(turn: Turn) -> Next:
+    order, provider = turn.order, turn.provider
+    purchase = Purchase(
+        label=order.label,
+        offer=turn.offer,
+        spec=turn.spec,
+        rent_usd_per_hour=order.rent_usd_per_hour,
+        public_key=turn.runtime.ssh_keys[1] if order.rental else "",
+        start_within_s=limits.start_within_s(turn),
+        end_within_s=limits.end_within_s(turn, extendable=provider.timer_extends),
+    )
+    if not provider.labels:
+        listed = provider.machines()
+        order.earlier_machines = [each.id for each in listed if each.offer_id == order.offer_id]
+    if not provider.lists:  # taking a slot twice is harmless, so there is nothing to write ahead
+        return _keep(turn, provider.create(purchase))
+
+    with turn.commit():
+        if not order.stop_reason:
+            order.account, order.create_sent_at = provider.account, turn.now()
+            if purchase.end_within_s is not None:
+                order.timer_at = order.create_sent_at + purchase.end_within_s
+    if order.stop_reason:
+        return turn.end_as_asked()
+    try:
+        created = provider.create(purchase)
+    except Declined:
+        order.account = order.create_sent_at = None
+        raise
+    except ProviderError as error:
+        turn.note("unknown", f"{error}; looking for the machine instead of asking again")
+        created = Created(None)
+    machine_id, following = created.machine_id, _keep(turn, created)
+    try:
+        turn.save()
+    except Superseded:
+        _hand_over(turn, machine_id)
+        raise
+    return following
+
+
+def _keep(turn: Turn, created: Created) -> Next:
+    order = turn.order
+    order.create_done_at = turn.now()
+    if created.machine_id is None:
+        return Next(LAUNCH)
+    _adopt(turn, created.machine_id, order.create_done_at)
+    if created.spoiled:
+        order.rent_from = None
+        return turn.end(End.OFFER_GONE, created.spoiled)
+    if created.machine and not order.rental:
+        sighting.record(turn, created.machine)
+        if created.machine.access and created.machine.access.ssh is None:
+            return Next(MONITOR)  # no boot to wait for, and no network to probe
+    return Next(READY)
+
+
+def _adopt(turn: Turn, machine_id: str, held_from: float) -> None:
+    order, offer = turn.order, turn.offer
+    order.machine_id, order.absent_since = machine_id, None
+    meter.start(order, turn.provider, held_from)
+    if order.rental:
+        what = f"{offer.gpu_count}x {offer.gpu}" if offer.gpu else "a machine"
+        terms = f"{order.kind}, ${order.usd_per_hour:.3f}/h"
+        turn.note("rented", f"rented {what} on {order.provider} ({terms}) as {machine_id}")
+
+
+def _hand_over(turn: Turn, machine_id: str | None) -> None:
+    """This worker was thought dead while it bought. Record the machine, and end it if unwanted."""
+    runtime = turn.runtime
+    log.warning("bought %s after losing the order", machine_id, extra={"order_id": turn.order.id})
+    with runtime.db.write() as session:
+        now = turn.now()
+        order = orders.record_machine(session, turn.order.id, machine_id, now)
+        if order.closed_at is None or machine_id is None:
+            return  # whoever holds the order, or the next listing, takes it from here
+        hint = reopen(session, order, turn.provider, machine_id, now, now)
+    runtime.send_steps([hint])
+
+
+def _find(turn: Turn) -> Next:
+    """The create went out and we have no id. It is never sent again; the listing decides."""
+    order, began = turn.order, turn.now()
+    order.create_done_at = order.create_done_at or began
+    try:
+        found = _candidates(turn, turn.provider.machines())
+    except ProviderError as error:
+        if not order.live and not order.rental:
+            return turn.end_as_asked()
+        return turn.retry(error)
+    if len(found) > 1:
+        ids = ", ".join(machine.id for machine in found)
+        trouble = f"cannot tell which of {ids} on {order.provider} is ours; end them there"
+        if order.alarmed_at is None:
+            order.alarmed_at = began
+            turn.note("stuck", trouble)
+        return turn.retry(trouble)
+    if found:
+        machine = found[0]
+        _adopt(turn, machine.id, machine.created_at or order.create_done_at)
+        sighting.record(turn, machine)
+        return Next(READY)
+    if not sighting.stays_missing(turn, began):
+        return turn.retry(f"looking for the machine in {order.provider}'s listing")
+    return turn.end(End.NOT_CREATED, f"{order.provider} never listed the machine")
+
+
+def _candidates(turn: Turn, listed: Sequence[Machine]) -> list[Machine]:
+    order = turn.order
+    if turn.provider.labels or order.machine_id:
+        return [m for m in listed if m.label == order.label or m.id == order.machine_id][:1]
+    return [m for m in listed if could_be_its_machine(turn.settings, order, turn.spec.image, m)]

@@ -1,0 +1,59 @@
+"""Keeps the leases of this process's running steps, in one statement for all of them."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from gpusched.errors import ServiceError
+from gpusched.store import orders
+from gpusched.store.database import Database
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Lease:
+    """`abort` is set once the token is lost, or `patience_s` after the order is asked to stop."""
+
+    abort: threading.Event = field(default_factory=threading.Event)
+    patience_s: float = float("inf")
+
+
+class Leases:
+    def __init__(self, database: Database, lease_s: float) -> None:
+        self._database, self._lease_s = database, lease_s
+        self._held: dict[tuple[str, int], Lease] = {}
+        self._keeper = threading.Thread(target=self._keep, name="leases", daemon=True)
+        self._starting = threading.Lock()
+
+    @contextmanager
+    def hold(self, order_id: str, token: int) -> Iterator[Lease]:
+        with self._starting:
+            if self._keeper.ident is None:
+                self._keeper.start()
+        lease = self._held[order_id, token] = Lease()
+        try:
+            yield lease
+        finally:
+            del self._held[order_id, token]
+
+    def _keep(self) -> None:
+        while True:
+            time.sleep(self._lease_s / 4)
+            if held := self._held.copy():
+                try:
+                    self._renew(held)
+                except ServiceError as error:
+                    log.warning("leases were not renewed: %s", error)
+
+    def _renew(self, held: dict[tuple[str, int], Lease]) -> None:
+        with self._database.write() as session:
+            now = self._database.now()
+            stop_asked_at = orders.renew_leases(session, list(held), now + self._lease_s)
+        for key, lease in held.items():
+            asked_at = stop_asked_at.get(key)
+            if key not in stop_asked_at or (asked_at and now >= asked_at + lease.patience_s):
+                lease.abort.set()

@@ -1,0 +1,53 @@
+"""How long a job may run."""
+
+from gpusched.lifecycle.funding import budget_stop_at
+from gpusched.lifecycle.turn import Turn
+from gpusched.market.budgets import OWN
+from gpusched.spec import JobSpec
+
+DEFAULT_RENTAL_RUNTIME_S = 24 * 3600
+
+
+def max_runtime_s(spec: JobSpec, created_at: float, *, rental: bool) -> float | None:
+    if spec.max_runtime is not None or not rental:
+        return spec.max_runtime
+    return max(DEFAULT_RENTAL_RUNTIME_S, (spec.deadline or 0) - created_at)
+
+
+def runtime_left_s(turn: Turn) -> float | None:
+    """What is left of max_runtime for this order, counted from its start."""
+    most = max_runtime_s(turn.spec, turn.job.created_at, rental=turn.order.rental)
+    return None if most is None else max(most - turn.job.runtime_s, 0)
+
+
+def runner_limit_s(turn: Turn) -> float | None:
+    """The limit that the machine enforces by itself, counted from the command's start."""
+    limits = [runtime_left_s(turn)]
+    if (stop_at := budget_stop_at(turn.runtime, turn.order)) is not None:
+        limits.append(max(stop_at - (turn.order.started_at or turn.now()), 0))
+    return min((each for each in limits if each is not None), default=None)
+
+
+def boot_timeout_s(turn: Turn) -> float:
+    if not turn.order.rental:
+        return turn.settings.unreachable_timeout
+    return max(turn.settings.boot_timeout, 3 * (turn.offer.boot_s or 0))
+
+
+def start_within_s(turn: Turn) -> float:
+    return boot_timeout_s(turn) + turn.spec.placement.probe_timeout_s + turn.settings.dead_man_grace
+
+
+def end_within_s(turn: Turn, *, extendable: bool) -> float | None:
+    """For the provider's own timer, which is the last resort and so comes after all of ours."""
+    order, now = turn.order, turn.now()
+    left_s = runtime_left_s(turn)
+    if left_s is None or not order.rental:
+        return left_s
+    if order.started_at is None:
+        left_s += boot_timeout_s(turn)
+    else:
+        left_s -= now - order.started_at
+    if order.funded_until is not None and (extendable or order.funded_by == OWN):
+        left_s = min(left_s, order.funded_until - now)
+    return max(left_s, 0) + turn.spec.keep_on_failure + turn.settings.dead_man_grace

@@ -1,0 +1,204 @@
+"""Turns waiting jobs into orders, with their money reserved in the same transaction."""
+
+import secrets
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from decimal import Decimal
+from functools import partial
+
+from gpusched.lifecycle import capacity, deadlines, endings
+from gpusched.lifecycle.meter import MICRO
+from gpusched.lifecycle.origin import Origin
+from gpusched.lifecycle.runtime import Runtime
+from gpusched.lifecycle.shelf import OFFER, Stock, is_fresh, make_board
+from gpusched.lifecycle.turn import LAUNCH
+from gpusched.lifecycle.wants import want_key, want_of
+from gpusched.market.matching import Assignment, Line, match
+from gpusched.market.ranking import Board
+from gpusched.providers import registry
+from gpusched.providers.local import slot_offers
+from gpusched.settings import MARKETS
+from gpusched.spec import JobSpec
+from gpusched.store import Session, events, jobs, markets, orders, spending
+from gpusched.store.models import Job, Order, ProviderState
+
+MOST_PER_ROUND = 250  # keeps the queue's lock short
+_one_at_a_time = threading.Lock()  # waiting here holds no database connection
+
+
+def match_jobs(runtime: Runtime, asked_at: float | None = None) -> None:
+    asked_at = asked_at or runtime.now()
+    with _one_at_a_time, runtime.db.write() as session:
+        installation = jobs.lock_queue(session)
+        if installation.matched_at > asked_at:
+            return  # a match that began later has seen all that this one would
+        now = installation.matched_at = runtime.now()
+        heads = jobs.heads_of_lines(session)
+        if not heads:
+            jobs.replace_shape_reasons(session, {})
+            return
+        states = markets.states(session)
+        lines = _lines(runtime, session, states, heads)
+        groups = jobs.groups(session, {line.group_id for line in lines if line.group_id})
+        plan = match(lines, capacity.read(runtime, session, states, groups, now), MOST_PER_ROUND)
+
+        specs = {line.key: line.spec for line in lines}
+        made = [
+            _order(session, each, specs[each.job.shape], installation.id, now)
+            for each in plan.assignments
+        ]
+        for job, reason in plan.broke:
+            events.record(session, now, "budget", reason, job.id)
+            endings.finish(session, job, "failed", reason, now)
+        jobs.replace_shape_reasons(session, plan.reasons)
+    runtime.send_steps(map(orders.hint, made))
+    if len(made) == MOST_PER_ROUND:
+        runtime.ask_for_match()
+    for market in _not_yet_searched(runtime, states, [specs[key] for key in plan.reasons]):
+        runtime.send("scan_market", provider=market, early=True)
+
+
+def _lines(
+    runtime: Runtime,
+    session: Session,
+    states: Sequence[ProviderState],
+    heads: Sequence[tuple[Job, int]],
+) -> list[Line[Job]]:
+    stock = runtime.shelf.stock(session, states)
+    requeued = [head.id for head, _ in heads if ":" in head.shape]
+    spent = spending.committed_by_job(session, requeued)
+    lines = []
+    for head, length in heads:
+        spec, key = JobSpec.model_validate(head.spec), head.shape.partition(":")[0]
+        board = _board(runtime, stock, key, head)
+        spent_usd = spent.get(head.id, Decimal(0))
+        line = Line(
+            key=head.shape,
+            spec=spec,
+            jobs=jobs.line(session, head, length),
+            candidates=stock.rank(board, key, spec, _remaining_s(spec, head)),
+            why_none=partial(
+                _why_none, runtime, session, states, head, spec, partial(stock.why_none, board, key)
+            ),
+            group_id=head.group_id,
+            spent_usd=spent_usd,
+        )
+        if spec.deadline is not None:
+            line.time_it = partial(deadlines.choose, runtime, session, head, spec, spent_usd)
+        lines.append(line)
+    return lines
+
+
+def _remaining_s(spec: JobSpec, job: Job) -> float | None:
+    """The timing policy is told the whole work, and subtracts for itself."""
+    work_s = spec.placement.compute_s
+    if work_s is None or not job.saved_work_s or spec.deadline is not None:
+        return None
+    return max(work_s - job.saved_work_s, work_s * deadlines.LEAST_SHARE_LEFT)
+
+
+def _board(runtime: Runtime, stock: Stock, key: str, job: Job) -> Board:
+    """A job that came with its own slots or pool runs there and nowhere else."""
+    origin = Origin.model_validate(job.origin)
+    if not origin.slots and not origin.pool:
+        return stock.board
+    if key not in stock.private_boards:
+        offers = (
+            [
+                replace(offer, worker_host=origin.host)
+                for offer in runtime.provider(origin.pool).offers([]).offers
+            ]
+            if origin.pool
+            else slot_offers(origin.host or "", origin.slots)
+        )
+        stock.private_boards[key] = make_board(runtime.settings, offers, stock.memory)
+    return stock.private_boards[key]
+
+
+def _why_none(
+    runtime: Runtime,
+    session: Session,
+    states: Sequence[ProviderState],
+    job: Job,
+    spec: JobSpec,
+    from_board: Callable[[JobSpec], str],
+) -> str:
+    reasons, now = [from_board(spec)], runtime.now()
+    if spec.max_price is None:
+        if not any(state.offer_count for state in states if state.name not in MARKETS):
+            reasons.append("to run on this machine, set GPUSCHED_LOCAL_GPUS")
+    elif allowed := [name for name in MARKETS if name in (spec.providers or MARKETS)]:
+        scanned = {state.name for state in states if state.scanned_at or state.scan_note}
+        if not set(allowed) & set(runtime.markets_in_use()):
+            reasons.append(f"set {' or '.join(map(registry.credential_name, allowed))}")
+        elif not set(allowed) & scanned:
+            reasons = ["no market has been scanned yet"]
+        reasons += [
+            state.scan_note
+            for state in states
+            if state.name in allowed
+            and state.scan_note
+            and not is_fresh(state, runtime.settings, now)
+        ]
+    reason = "; ".join(reasons)
+    return deadlines.why_none(session, job, spec, reason, now) if spec.deadline else reason
+
+
+def _order(
+    session: Session, assignment: Assignment[Job], spec: JobSpec, installation_id: str, now: float
+) -> Order:
+    job, candidate, funding = assignment.job, assignment.candidate, assignment.funding
+    offer, order_id = candidate.offer, secrets.token_hex(6)
+    rent = candidate.rent_usd_per_hour.quantize(MICRO)
+    estimate = {"launch_s": candidate.launch_s, "compute_s": candidate.compute_s}
+    order = Order(
+        id=order_id,
+        job_id=job.id,
+        group_id=job.group_id,
+        label=f"gs-{installation_id}-{order_id}",
+        attempt=job.attempts + 1,
+        provider=offer.provider,
+        rental=offer.rental,
+        offer=OFFER.dump_python(offer, mode="json", exclude_defaults=True),
+        offer_id=offer.id,
+        kind=offer.kind,
+        claim="\n".join(offer.claims) or None,
+        host_id=offer.host_id,
+        worker_host=offer.worker_host,
+        placement=candidate.record() | estimate if offer.rental else {"why": "a free pool slot"},
+        created_at=now,
+        step=LAUNCH,
+        transfer=False,
+        token=0,
+        lease_until=0,
+        next_run_at=now,
+        hinted_at=now,
+        rent_usd_per_hour=rent,
+        disk_usd_per_hour=offer.disk_usd_per_hour(spec.disk_gb).quantize(MICRO),
+        reserved_usd=assignment.reserved_usd,
+        funded_until=None if funding.seconds is None else now + funding.seconds,
+        funded_by=funding.tightest,
+    )
+    session.add(order)
+    job.status = "running"
+    price = f" at ${candidate.usd_per_hour:.3f}/h" if candidate.usd_per_hour else ""
+    events.record(
+        session, now, "matched", f"matched {offer.provider} {offer.id}{price}", job.id, order_id
+    )
+    return order
+
+
+def _not_yet_searched(
+    runtime: Runtime, states: Sequence[ProviderState], waiting: Sequence[JobSpec]
+) -> list[str]:
+    """Markets whose last, narrow scan did not look for what a job now waits for."""
+    searched = {state.name: set(state.wants) for state in states}
+    return [
+        market
+        for market in runtime.markets_in_use()
+        if any(
+            (want := want_of(spec, market)) and want_key(want) not in searched.get(market, ())
+            for spec in waiting
+        )
+    ]

@@ -1,0 +1,101 @@
+"""What an order has cost, from the times at which its machine changed state."""
+
+from dataclasses import dataclass
+from decimal import Decimal
+
+from gpusched.providers.base import Machine, Provider
+from gpusched.store.models import Order
+
+MICRO = Decimal("0.000001")
+RATE_TOLERANCE = Decimal("0.00001")  # providers compute rates in floats
+
+
+@dataclass(frozen=True)
+class Cost:
+    rent: Decimal
+    disk: Decimal
+    traffic: Decimal
+    fees: Decimal
+
+    @property
+    def total(self) -> Decimal:
+        return self.rent + self.disk + self.traffic + self.fees
+
+
+def _hours(start: float | None, end: float | None, now: float) -> Decimal:
+    return Decimal(0 if start is None else max((end or now) - start, 0)) / 3600
+
+
+def cost(order: Order, now: float) -> Cost:
+    """Booked, for a closed order; so far, for an open one."""
+    if order.closed_at is not None:
+        return Cost(order.rent_usd, order.disk_usd, order.traffic_usd, order.fees_usd)
+
+    def price(name: str) -> Decimal:
+        return Decimal(order.offer.get(name, 0))
+
+    held_h = _hours(order.held_from, order.held_until, now)
+    rented_h = _hours(order.rent_from, order.rent_until or order.held_until, now)
+    traffic = order.bytes_in * price("download_usd_per_gb")
+    traffic += order.bytes_out * price("upload_usd_per_gb")
+    fee_is_due = order.held_from is not None and held_h * 3600 >= price("creation_fee_after_s")
+    return Cost(
+        rent=(order.earlier_rent_usd + order.rent_usd_per_hour * rented_h).quantize(MICRO),
+        disk=(order.disk_usd_per_hour * held_h).quantize(MICRO),
+        traffic=(traffic / 10**9).quantize(MICRO),
+        fees=price("creation_fee_usd") if fee_is_due else Decimal(0),
+    )
+
+
+def share_between(order: Order, start: float, end: float, now: float) -> Decimal:
+    """The part of the order's cost that falls in a period, by the time that it was held."""
+    if order.held_from is None:
+        return Decimal(0)
+    held_until = order.held_until or now
+    if held_until <= order.held_from:
+        return Decimal(start <= order.held_from < end)
+    overlap = min(held_until, end) - max(order.held_from, start)
+    return Decimal(max(overlap, 0) / (held_until - order.held_from))
+
+
+def moment_of_change(last_seen: float, now: float, poll_s: float) -> float:
+    """Midway between two looks. After a long gap, the time that makes the cost highest."""
+    return (last_seen + now) / 2 if now - last_seen <= 6 * poll_s + 10 else now
+
+
+def start(order: Order, provider: Provider, at: float) -> None:
+    order.held_from, order.held_until = at, None
+    order.rent_from, order.rent_until = at if provider.bills_while_booting else None, None
+
+
+def follow(order: Order, machine: Machine, changed_at: float) -> None:
+    """Bring the order's billing up to date with what the provider says of its machine."""
+    billing = "none" if machine.state in ("gone", "queued") else machine.billing
+    if order.rent_from is None and order.rent_until is None:
+        if machine.billed_from is not None:
+            order.rent_from = machine.billed_from
+        elif billing == "full":
+            order.rent_from = changed_at
+    if billing != "full" and machine.state not in ("booting", "queued"):
+        ended_at = machine.billed_until or order.terminate_sent_at or changed_at
+        order.rent_until = order.rent_until or ended_at
+        if machine.state == "gone":
+            order.held_until = order.held_until or ended_at
+    if machine.usd_per_hour and machine.usd_per_hour > order.usd_per_hour + RATE_TOLERANCE:
+        order.rent_usd_per_hour = machine.usd_per_hour.quantize(MICRO) - order.disk_usd_per_hour
+    if machine.billed_usd is not None:
+        order.billed_usd = machine.billed_usd
+
+
+def change_rent(order: Order, rent_usd_per_hour: Decimal, now: float) -> None:
+    order.earlier_rent_usd = cost(order, now).rent
+    order.rent_from, order.rent_usd_per_hour = now, rent_usd_per_hour.quantize(MICRO)
+
+
+def book(order: Order, now: float) -> None:
+    if order.held_from is not None:
+        order.held_until = order.held_until or now
+    final = cost(order, now)
+    order.rent_usd, order.disk_usd = final.rent, final.disk
+    order.traffic_usd, order.fees_usd = final.traffic, final.fees
+    order.closed_at = now

@@ -1,0 +1,120 @@
+"""scan_market: store a provider's offers and prices, fire alerts, and match."""
+
+import hashlib
+import logging
+from collections.abc import Sequence
+from decimal import Decimal
+
+from gpusched.lifecycle import alerts
+from gpusched.lifecycle.match import match_jobs
+from gpusched.lifecycle.meter import MICRO
+from gpusched.lifecycle.runtime import Runtime
+from gpusched.lifecycle.shelf import OFFERS
+from gpusched.lifecycle.wants import current_wants, unfinished_specs, want_key
+from gpusched.market import gpus
+from gpusched.market.memory import Observation
+from gpusched.market.offer import Offer
+from gpusched.providers.base import ProviderError, Scan, Want
+from gpusched.remote.probes import measure_rtt_ms
+from gpusched.remote.text import one_line
+from gpusched.spec import JobSpec
+from gpusched.store import markets, prices
+
+log = logging.getLogger(__name__)
+
+EARLY_SCAN_GAP_S = 3
+
+
+def scan_all(runtime: Runtime) -> None:
+    """One task per market, so that a slow one delays no other. Pools first: they are free."""
+    for pool in runtime.pools_in_use():
+        scan_market(runtime, pool)
+    for market in runtime.markets_in_use():
+        runtime.send("scan_market", provider=market)
+
+
+def scan_market(runtime: Runtime, name: str, *, early: bool = False) -> None:
+    """`early` is for a new job that the last scan did not cover."""
+    gap_s = runtime.settings.scan_interval * 0.75
+    with runtime.duty(f"scan {name}", min(gap_s, EARLY_SCAN_GAP_S) if early else gap_s) as mine:
+        if not mine:
+            return
+        with runtime.db.read() as session:
+            specs = unfinished_specs(session)
+            wants = current_wants(session, specs, name)
+        if refresh(runtime, name, wants) is not None:
+            measure_round_trips(runtime, specs)
+    match_jobs(runtime)
+
+
+def refresh(runtime: Runtime, name: str, wants: Sequence[Want]) -> Scan | None:
+    """Ask one provider and store the answer. A failure is kept as a note for `status`."""
+    began = runtime.now()
+    key = f"local@{runtime.host}" if name == "local" else name
+    try:
+        provider = runtime.provider(name)
+        scan = provider.offers(wants)
+    except ProviderError as error:
+        log.warning("scanning %s failed: %s", name, error)
+        with runtime.db.write() as session:
+            state = markets.state(session, key)
+            state.scan_note, state.errors = one_line(str(error)), state.errors + 1
+            state.wants = [want_key(want) for want in wants]
+        return None
+    encoded = OFFERS.dump_json(scan.offers, exclude_defaults=True)
+    digest, lowest = hashlib.sha256(encoded).hexdigest(), _lowest(scan.offers)
+
+    def looked_for(gpu: str, count: int) -> bool:
+        return any(
+            count == want.gpu_count and any(gpus.matches(each, gpu) for each in want.gpus or [gpu])
+            for want in wants or [Want()]
+        )
+
+    with runtime.db.write() as session:
+        state = markets.state(session, key)
+        if (state.scanned_at or 0) > began:
+            return scan  # a newer one has overtaken it
+        if state.offers_digest != digest:
+            state.offers, state.offers_digest = encoded.decode(), digest
+        state.offer_count, state.scanned_at = len(scan.offers), began
+        state.wants = [want_key(want) for want in wants]
+        state.scan_note = one_line(f"{name}: {'; '.join(scan.notes)}") if scan.notes else None
+        if provider.rents:
+            prices.record(session, name, lowest, looked_for, runtime.now())
+    if provider.rents:
+        alerts.check(runtime)
+    return scan
+
+
+def _lowest(offers: Sequence[Offer]) -> dict[prices.SeriesKey, tuple[Decimal, int]]:
+    lowest: dict[prices.SeriesKey, tuple[Decimal, int]] = {}
+    for offer in offers:
+        if offer.rental and offer.gpu and offer.gpu_count and offer.verification != "deverified":
+            key = (gpus.canonical(offer.gpu, offer.vram_gb), offer.gpu_count, offer.kind)
+            rent = offer.rent_usd_per_hour.quantize(MICRO)
+            price, stock = lowest.get(key, (rent, 0))
+            lowest[key] = min(price, rent), stock + 1
+    return lowest
+
+
+def measure_round_trips(runtime: Runtime, specs: Sequence[JobSpec]) -> None:
+    placements = [(spec, spec.placement) for spec in specs]
+    near = [spec for spec, p in placements if p.by_latency or p.probe_rtt or p.max_rtt_ms]
+    if not near:
+        return
+    with runtime.db.read() as session:
+        board = runtime.shelf.stock(session, markets.states(session)).board
+    offers = {offer.key: offer for spec in near for offer in board.rtt_targets(spec)}.values()
+    if measured := round_trips(list(offers), runtime.now()):
+        with runtime.db.write() as session:
+            markets.remember(session, measured)
+        runtime.shelf.forget()
+
+
+def round_trips(offers: Sequence[Offer], now: float) -> list[Observation]:
+    measured = measure_rtt_ms([offer.address for offer in offers if offer.address])
+    return [
+        Observation(o.provider, o.host_id, o.country, "rtt_ms", measured[o.address], now, "here")
+        for o in offers
+        if o.address and o.address in measured
+    ]

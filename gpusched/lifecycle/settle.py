@@ -1,0 +1,165 @@
+"""settle_cost: fetch, tear down, confirm, book the cost, and free the job."""
+
+from contextlib import suppress
+
+from gpusched.errors import ServiceError
+from gpusched.lifecycle import endings, fetching, meter, runs, sighting
+from gpusched.lifecycle.endings import End
+from gpusched.lifecycle.match import match_jobs
+from gpusched.lifecycle.turn import SETTLE, Next, Turn, WrongAccount
+from gpusched.market.memory import run_subject
+from gpusched.providers.base import Declined, ProviderError, RateLimited
+from gpusched.remote.errors import RemoteError
+
+STUCK_REMINDER_S = 3600
+
+
+def settle_cost(turn: Turn) -> Next | None:
+    order = turn.order
+    if order.live and (following := _fetch(turn) or _keep_for_inspection(turn)):
+        return following
+    if order.machine_id is not None:
+        order.teardown_began_at = order.teardown_began_at or turn.now()
+        try:
+            if not _tear_down(turn):
+                return _not_gone_yet(turn, f"{order.provider} still lists the machine")
+        except ProviderError as error:
+            if not _needs_no_proof(turn, error):
+                return _not_gone_yet(turn, error)
+    _close(turn)
+    match_jobs(turn.runtime)
+    return None
+
+
+def _fetch(turn: Turn) -> Next | None:
+    order, settings = turn.order, turn.settings
+    if not order.fetch_pending:
+        return None
+    succeeded = order.end_reason == End.COMPLETED
+    give_up_at = (order.ended_at or 0) + (
+        settings.output_grace if succeeded else settings.last_fetch
+    )
+    only_checks = runs.workdir(turn) is not None and not turn.spec.checkpoint
+    if not only_checks and not turn.may_transfer():
+        if order.stop_asked_at is None or turn.now() < order.stop_asked_at + settings.last_fetch:
+            return turn.queue_transfer()
+        fetching.give_up(turn, "no transfer slot came free in time")
+        return None
+    # A fetch that moves may take long, unless a cancel or a budget asks for the machine's end.
+    already_waited_s = max((order.ended_at or 0) - (order.stop_asked_at or turn.now()), 0)
+    turn.lease.patience_s = already_waited_s + settings.last_fetch
+    try:
+        fetching.fetch_results(turn)
+        order.fetch_pending = False
+    except (RemoteError, ServiceError) as error:
+        if turn.now() < give_up_at and not turn.lease.abort.is_set() and _still_there(turn):
+            return Next(SETTLE, turn.retry(error).delay_s, transfer=True, trouble=str(error))
+        fetching.give_up(turn, error)
+    return None
+
+
+def _still_there(turn: Turn) -> bool:
+    with suppress(ProviderError):
+        machine = sighting.sight(turn) if turn.order.rental else None
+        return machine is None or machine.state == "running"
+    return True
+
+
+def _keep_for_inspection(turn: Turn) -> Next | None:
+    order = turn.order
+    failed = order.end_reason in (End.FAILED, End.OUTPUTS_LOST) and order.started_at is not None
+    left_s = (order.ended_at or 0) + turn.spec.keep_on_failure - turn.now()
+    if not failed or left_s <= 0 or order.stop_reason or order.teardown_began_at:
+        return None
+    if not endings.is_last(turn.job, order, turn.spec) or not _still_there(turn):
+        return None
+    if order.trouble is None:
+        turn.note("kept", f"the machine is kept for {left_s:.0f} s: gpusched ssh {order.job_id}")
+    return Next(SETTLE, left_s, trouble="kept for inspection; cancel ends it")
+
+
+def _tear_down(turn: Turn) -> bool:
+    """Whether the provider has confirmed that the machine is gone."""
+    order, provider = turn.order, turn.provider
+    assert order.machine_id is not None
+    if not provider.lists:
+        return provider.terminate(order.machine_id)
+    # An earlier try may have worked; and a running total is lost with the machine.
+    if order.rental and (order.terminate_sent_at or order.billed_usd is not None):
+        with suppress(ProviderError):
+            if _is_gone(turn):
+                return True
+    earlier = order.terminate_sent_at
+    with turn.commit():
+        order.terminate_sent_at = turn.now()
+    try:
+        proven = provider.terminate(order.machine_id)
+    except Declined:
+        order.terminate_sent_at = earlier
+        raise
+    order.terminate_sent_at = turn.now()  # the call may have waited for its turn
+    return proven or _is_gone(turn)
+
+
+def _is_gone(turn: Turn) -> bool:
+    machine = sighting.sight(turn)
+    return machine is not None and machine.state == "gone"
+
+
+def _needs_no_proof(turn: Turn, error: ProviderError) -> bool:
+    order = turn.order
+    if isinstance(error, WrongAccount):
+        return not order.live  # the user has forced the cancel, and so vouches for it
+    # Nothing can be running in a slot where nothing was started or submitted.
+    return not order.rental and order.create_sent_at is None and order.started_at is None
+
+
+def _not_gone_yet(turn: Turn, cause: ProviderError | str) -> Next:
+    """Retried for ever, loudly. Only a pool's job is let go, since nothing bills there."""
+    order, settings, now = turn.order, turn.settings, turn.now()
+    trying_s = now - (order.teardown_began_at or now)
+    is_overdue = trying_s > settings.teardown_alarm or isinstance(cause, WrongAccount)
+    if is_overdue and now - (order.alarmed_at or 0) > STUCK_REMINDER_S:
+        order.alarmed_at = now
+        billing = f", billing up to ${order.usd_per_hour:.3f}/h" if order.rental else ""
+        turn.note("stuck", f"teardown of {order.machine_id} is stuck{billing}: {cause}")
+    if not order.rental and order.live and trying_s > settings.unreachable_timeout:
+        turn.note("abandoned", f"{order.provider} cannot confirm the end; the job goes on")
+        with turn.commit(lock_queue=True) as session:
+            if order.live:
+                endings.release(session, order, now, settings.max_losses)
+        turn.runtime.ask_for_match()
+    trouble = cause if isinstance(cause, RateLimited) else f"ending the machine: {cause}"
+    return turn.retry(trouble, longest_s=settings.poll_interval * (1 if order.live else 6))
+
+
+def _close(turn: Turn) -> None:
+    order = turn.order
+    if order.rental and order.access:
+        with suppress(RemoteError):
+            turn.host.close()
+    order.held_until = order.held_until or order.terminate_sent_at
+    if order.live:
+        _learn(turn)
+    with turn.commit(lock_queue=True) as session, session.no_autoflush:
+        now = turn.now()
+        if order.live:
+            endings.release(session, order, now, turn.settings.max_losses)
+        meter.book(order, now)
+        order.lease_until, order.trouble = 0, None
+
+
+def _learn(turn: Turn) -> None:
+    order = turn.order
+    if order.started_at is not None and order.exit_code is None and order.rental:
+        # The last look may be long past, and max_runtime must count what came after it.
+        order.elapsed_s = max(
+            order.elapsed_s, (order.rent_until or order.ended_at or 0) - order.started_at
+        )
+    if order.rental and order.end_reason in (End.COMPLETED, End.FAILED):
+        turn.remember("worked", 1)
+    if order.end_reason == End.COMPLETED and turn.offer.gpu:
+        work_s = order.base_work_s + order.elapsed_s
+        turn.remember("run_s", work_s, run_subject(turn.spec, turn.offer.gpu))
+    if order.held_from is not None and order.rental:
+        turn.note("settled", f"the machine is gone; ${meter.cost(order, turn.now()).total:.4f}")

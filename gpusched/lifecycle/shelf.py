@@ -1,0 +1,83 @@
+"""The stored offers, decoded and ranked once for each scan that changed them."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from pydantic import TypeAdapter
+
+from gpusched.market.memory import Memory
+from gpusched.market.offer import Offer
+from gpusched.market.ranking import Board, Candidate
+from gpusched.settings import MARKETS, Settings
+from gpusched.spec import JobSpec
+from gpusched.store import Session, markets
+from gpusched.store.database import Database
+from gpusched.store.models import ProviderState
+
+OFFER = TypeAdapter(Offer)
+OFFERS = TypeAdapter(list[Offer])
+
+
+def make_board(settings: Settings, offers: Sequence[Offer], memory: Memory) -> Board:
+    order = settings.providers or ("local", *settings.pools, *MARKETS)
+    return Board(offers, memory, order, settings.bid_margin)
+
+
+def is_fresh(state: ProviderState, settings: Settings, now: float) -> bool:
+    shelf_life_s = 2 * max(settings.scan_interval, settings.poll_interval) + 5
+    return state.scanned_at is not None and now - state.scanned_at <= shelf_life_s
+
+
+@dataclass
+class Stock:
+    """One view of what can be had, with the rankings made on it so far."""
+
+    board: Board
+    memory: Memory
+    private_boards: dict[str, Board] = field(default_factory=dict)
+    rankings: dict[tuple[str, float | None], Sequence[Candidate]] = field(default_factory=dict)
+    refusals: dict[str, str] = field(default_factory=dict)
+
+    def rank(
+        self, board: Board, key: str, spec: JobSpec, remaining_s: float | None
+    ) -> Sequence[Candidate]:
+        if (key, remaining_s) not in self.rankings:
+            self.rankings[key, remaining_s] = board.rank(spec, remaining_s)
+        return self.rankings[key, remaining_s]
+
+    def why_none(self, board: Board, key: str, spec: JobSpec) -> str:
+        if key not in self.refusals:
+            self.refusals[key] = board.why_none(spec)
+        return self.refusals[key]
+
+
+class Shelf:
+    def __init__(self, database: Database, settings: Settings) -> None:
+        self._database, self._settings = database, settings
+        self._lock = threading.Lock()
+        self._decoded: dict[str, tuple[str, list[Offer]]] = {}
+        self._stock: tuple[object, Stock] | None = None
+
+    def stock(self, session: Session, states: Sequence[ProviderState]) -> Stock:
+        now = self._database.now()
+        fresh = [state for state in states if is_fresh(state, self._settings, now)]
+        # Memory of hosts is read again at least once a scan.
+        version = (
+            [(state.name, state.offers_digest) for state in fresh],
+            now // self._settings.scan_interval,
+        )
+        with self._lock:
+            if self._stock is None or self._stock[0] != version:
+                offers = [offer for state in fresh for offer in self._offers(state)]
+                memory = Memory(markets.observations(session), now)
+                self._stock = version, Stock(make_board(self._settings, offers, memory), memory)
+            return self._stock[1]
+
+    def _offers(self, state: ProviderState) -> list[Offer]:
+        if self._decoded.get(state.name, (None,))[0] != state.offers_digest:
+            self._decoded[state.name] = state.offers_digest, OFFERS.validate_json(state.offers)
+        return self._decoded[state.name][1]
+
+    def forget(self) -> None:
+        self._stock = None

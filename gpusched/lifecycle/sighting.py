@@ -1,0 +1,115 @@
+"""Asking the provider about an order's machine, and what its answer means."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from gpusched.lifecycle import meter
+from gpusched.lifecycle.endings import End
+from gpusched.lifecycle.turn import ACCESS, MONITOR, READY, Next, Turn
+from gpusched.providers.base import Machine, ProviderError
+from gpusched.store import markets, orders
+
+
+def sight(turn: Turn) -> Machine | None:
+    """The machine as it is now. None while it is missing, but not yet proven gone."""
+    order = turn.order
+    assert order.machine_id is not None
+    began = turn.now()
+    machine = turn.provider.machine(order.machine_id)
+    # Just after a create, even "no such machine" may be the provider lagging behind itself.
+    if machine is None or (machine.state == "gone" and order.seen_at is None):
+        if not stays_missing(turn, began):
+            return None
+        machine = machine or Machine(id=order.machine_id, state="gone")
+    record(turn, machine)
+    return machine
+
+
+def stays_missing(turn: Turn, look_began: float) -> bool:
+    """True on a second miss, begun a grace period after the first."""
+    order = turn.order
+    if order.absent_since is None:
+        order.absent_since = turn.now()
+        return False
+    return look_began - order.absent_since >= turn.settings.listing_grace
+
+
+def record(turn: Turn, machine: Machine) -> None:
+    order, now = turn.order, turn.now()
+    if machine.state == "gone" and order.absent_since and not order.changed_at:
+        until = order.terminate_sent_at or order.absent_since
+        machine = replace(machine, billed_until=machine.billed_until or until)
+    meter.follow(order, machine, _changed_at(turn, machine, now))
+    order.machine_state, order.seen_at = machine.state, now
+    order.changed_at = order.absent_since = None
+    # Once pinned, an address changes only with the same host key.
+    if machine.access is not None:
+        order.access = ACCESS.dump_python(machine.access, mode="json")
+    if machine.ports:
+        order.ports = dict(machine.ports)
+
+
+def _changed_at(turn: Turn, machine: Machine, now: float) -> float:
+    """About when the machine came into this state, on the side that makes the cost higher."""
+    order = turn.order
+    last_seen = order.seen_at or order.held_from or now
+    if not order.rental or machine.state == order.machine_state:
+        return now
+    with turn.runtime.db.read() as session:
+        state = markets.find_state(session, order.provider)
+        if from_listing := orders.changed_at(session, order.id):
+            return from_listing
+    if order.step in (READY, MONITOR) and order.seen_at and state:
+        last_seen = max(last_seen, state.listed_at or 0)  # or that listing would have said so
+    if order.started_at:
+        last_seen = max(last_seen, order.started_at + order.elapsed_s, order.ended_at or 0)
+    moment = meter.moment_of_change(min(last_seen, now), now, turn.settings.poll_interval)
+    return last_seen if machine.state == "running" and moment == now else moment
+
+
+def verdict(turn: Turn, machine: Machine) -> Next | None:
+    """The ending that the machine's state calls for, if any."""
+    order, limit = turn.order, turn.spec.max_price
+    words = f" ({machine.detail})" if machine.detail else ""
+    if machine.state in ("booting", "queued", "running"):
+        if order.rental and limit is not None and order.usd_per_hour > limit + meter.RATE_TOLERANCE:
+            detail = f"{order.provider} bills ${order.usd_per_hour:.4f}/h, over the limit ${limit}"
+            return turn.end(End.OVERPRICED, detail)
+        return None
+    reachable = not order.rental  # a pool keeps the order's folder
+    if machine.job_fault:
+        return turn.end(End.FAILED, f"{order.provider} ended the job{words}", reachable=reachable)
+    if order.rental and _is_out_of_funds(turn):
+        return turn.end(End.NO_FUNDS, pause_for_funds(turn), reachable=False)
+    if machine.state == "stopped":
+        if order.rental and order.rent_from is not None:
+            turn.remember("preempted", (order.rent_until or turn.now()) - order.rent_from)
+        return turn.end(End.PREEMPTED, f"preempted on {order.provider}{words}", reachable=reachable)
+    if machine.state == "failed":
+        return bad_host(turn, f"{order.provider} says that the machine failed{words}")
+    return turn.end(End.LOST, f"the machine is gone{words}", reachable=reachable)
+
+
+def bad_host(turn: Turn, detail: str, end: End = End.BAD_HOST) -> Next:
+    if turn.order.rental:
+        turn.remember("broken", 1)
+    return turn.end(end, detail, reachable=False)
+
+
+def _is_out_of_funds(turn: Turn) -> bool:
+    with suppress(ProviderError):
+        balance = turn.provider.balance()
+        return balance is not None and balance <= 0
+    return False
+
+
+def pause_for_funds(turn: Turn) -> str:
+    return pause(turn, f"the balance at {turn.order.provider} is empty; add funds")
+
+
+def pause(turn: Turn, reason: str) -> str:
+    """Buy nothing from this provider for a while."""
+    with turn.runtime.db.write() as session:
+        state = markets.state(session, turn.order.provider)
+        state.paused_until, state.pause_reason = turn.now() + turn.settings.cooldown, reason
+    return reason

@@ -1,0 +1,219 @@
+"""Checking jobs and putting them in the queue."""
+
+import hashlib
+import json
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gpusched.errors import InputError
+from gpusched.lifecycle import endings
+from gpusched.lifecycle.origin import Origin
+from gpusched.lifecycle.runtime import Runtime
+from gpusched.lifecycle.shelf import OFFERS
+from gpusched.market import gpus
+from gpusched.market.memory import work_digest
+from gpusched.remote.text import one_line
+from gpusched.settings import MARKETS
+from gpusched.spec import JobSpec, expand_sweep, parse_job
+from gpusched.spec.pools import SshPool
+from gpusched.store import Session, events, jobs, markets, prices
+from gpusched.store.models import Group, Job
+
+MOST_DEPENDENCIES = 1_000_000
+_FOR_THE_GROUP = {"sweep", "max_running", "group_max_cost"}
+_NOT_FOR_PLACEMENT = {"name", "command", "env", "secrets", "inputs", "outputs", "after", "retries"}
+
+
+class Entry(NamedTuple):
+    """One job of a submission: what sets it apart from the others."""
+
+    name: str | None
+    command: str
+    origin: Mapping[str, str] = {}
+
+
+@dataclass(frozen=True)
+class Submission:
+    spec: JobSpec
+    origin: Origin
+    id: str = field(default_factory=lambda: secrets.token_hex(6))
+    batch: Sequence[Entry] | None = None  # many commands in place of the spec's one
+    batch_key: str | None = None
+
+    @property
+    def is_group(self) -> bool:
+        return self.batch is not None or bool(self.spec.sweep)
+
+    def entries(self) -> Sequence[Entry]:
+        if self.batch is not None:
+            return self.batch
+        if not self.spec.sweep:
+            return [Entry(self.spec.name, self.spec.command)]
+        return [Entry(v.name, v.command, {"subfolder": v.folder}) for v in expand_sweep(self.spec)]
+
+
+def resolve(session: Session, prefix: str) -> str:
+    """The id of the one job or group that begins so."""
+    found = jobs.ids_starting(session, prefix, 4) if prefix else []
+    if not found:
+        raise InputError(f"no job or group has the id {prefix!r}; `gpusched status` lists them")
+    if len(found) > 1:
+        raise InputError(f"{prefix!r} begins several ids ({', '.join(found)}); give more of it")
+    return found[0]
+
+
+def check(runtime: Runtime, spec: JobSpec, *, private: bool = False) -> None:
+    """What only the settings and the database can tell about a job."""
+    with runtime.db.read() as session:
+        if not private:
+            _check_providers(runtime, session, spec)
+            _check_gpus(runtime, session, spec)
+        _check_deadline(session, spec)
+
+
+def _check_providers(runtime: Runtime, session: Session, spec: JobSpec) -> None:
+    known = [*MARKETS, "local", *runtime.settings.pools]
+    for name in spec.providers:
+        if name not in known and markets.find_state(session, name) is None:
+            close = get_close_matches(name.lower(), known, 1)
+            mend = f"did you mean {close[0]}?" if close else f"choose from {', '.join(known)}"
+            raise InputError(f"providers: no provider {name!r}; {mend}")
+    if spec.providers and set(spec.providers) <= set(MARKETS) and spec.max_price is None:
+        raise InputError("max_price: is needed to rent, such as 0.35 (USD per hour)")
+
+
+def _check_gpus(runtime: Runtime, session: Session, spec: JobSpec) -> None:
+    unknown = [name for name in spec.gpu if not gpus.is_known(name)]
+    clusters = {n for n, pool in runtime.settings.pools.items() if not isinstance(pool, SshPool)}
+    # A cluster's GPU types are the site's own words, which only the cluster can judge.
+    if not unknown or clusters & set(spec.providers or (() if spec.max_price else clusters)):
+        return
+    seen = {series.gpu for series in prices.series(session)}
+    for state in markets.states(session):
+        if state.name not in MARKETS:
+            seen |= {offer.gpu for offer in OFFERS.validate_json(state.offers) if offer.gpu}
+    for name in unknown:
+        if not any(gpus.matches(name, each) for each in seen):
+            close = gpus.suggest(name, seen)
+            mend = f"did you mean {close}?" if close else "`gpusched prices` lists what is sold"
+            raise InputError(f"gpu: {name!r} is not a GPU that we know or have seen; {mend}")
+
+
+def _check_deadline(session: Session, spec: JobSpec) -> None:
+    if spec.deadline is None or spec.placement.compute_s or spec.placement.compute_s_by_gpu:
+        return
+    if not markets.has_run(session, work_digest(spec)):
+        raise InputError("deadline: needs placement.compute_s, since this command has not run yet")
+
+
+def submit(runtime: Runtime, submission: Submission) -> list[dict[str, str]]:
+    """Store the jobs, and return their ids and names. A repeated id adds nothing."""
+    spec, origin = submission.spec, submission.origin
+    check(runtime, spec, private=bool(origin.slots or origin.pool))
+    if not submission.is_group and (spec.max_running or spec.group_max_cost is not None):
+        raise InputError("max_running and group_max_cost: are for a sweep; use max_cost")
+    stored = spec.model_dump(mode="json", exclude_defaults=True, exclude=_FOR_THE_GROUP)
+    inputs = _snapshot(runtime, submission, stored)
+    group_id = submission.id if submission.is_group else None
+    shape, now = _shape(stored, origin, group_id), runtime.now()
+    stored_origin = origin.model_dump(mode="json", exclude_defaults=True)
+    rows: list[dict[str, Any]] = [
+        {
+            "id": secrets.token_hex(6) if group_id else submission.id,
+            "group_id": group_id,
+            "name": entry.name or one_line(entry.command[:60]),
+            "spec": stored | {"command": entry.command},
+            "origin": stored_origin | dict(entry.origin),
+            "shape": shape,
+            "inputs": inputs,
+            "created_at": now,
+        }
+        for entry in submission.entries()
+    ]
+    with runtime.db.write() as session:
+        if spec.after:
+            jobs.lock_queue(session)  # or a parent could end between our read and our insert
+        if jobs.exists(session, submission.id):
+            return [{"id": j.id, "name": j.name} for j in jobs.members(session, [submission.id])]
+        if group_id:
+            _add_group(session, submission, now)
+        _add_jobs(session, rows, spec.after, now)
+        is_stuck_behind_others = bool(jobs.shape_reasons(session, [shape]))
+    if not is_stuck_behind_others:
+        runtime.ask_for_match()
+    return [{"id": row["id"], "name": row["name"]} for row in rows]
+
+
+def _snapshot(runtime: Runtime, submission: Submission, stored: dict[str, Any]) -> str | None:
+    spec, folder = submission.spec, submission.origin.folder
+    if not spec.inputs:
+        return None
+    base = Path(folder) if folder else None
+    snapshot = runtime.artifacts.snapshot(base, spec.inputs, runtime.settings.home)
+    if spec.placement.upload_gb is None:
+        stored.setdefault("placement", {})["upload_gb"] = round(snapshot.bytes / 1e9, 3)
+    return snapshot.pointer
+
+
+def _shape(stored: Mapping[str, Any], origin: Origin, group_id: str | None) -> str:
+    placed = {key: value for key, value in stored.items() if key not in _NOT_FOR_PLACEMENT}
+    private = [origin.host, origin.slots, origin.pool] if origin.slots or origin.pool else None
+    text = json.dumps([placed, private, group_id], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _add_group(session: Session, submission: Submission, now: float) -> None:
+    spec = submission.spec
+    session.add(
+        Group(
+            id=submission.id,
+            name=spec.name or one_line(spec.command[:60]),
+            max_running=spec.max_running,
+            max_cost=spec.group_max_cost,
+            batch_key=submission.batch_key,
+            created_at=now,
+        )
+    )
+    session.flush()
+
+
+def _add_jobs(
+    session: Session, rows: Sequence[dict[str, Any]], after: Sequence[str], now: float
+) -> None:
+    try:
+        parents = jobs.members(session, [resolve(session, each) for each in after]) if after else []
+    except InputError as error:
+        raise InputError(f"after: {error}") from None
+    if ended := [parent for parent in parents if parent.status in ("failed", "cancelled")]:
+        raise InputError(f"after: {ended[0].id} is {ended[0].status}; retry it first")
+    if len(parents) * len(rows) > MOST_DEPENDENCIES:
+        raise InputError(f"after: makes over {MOST_DEPENDENCIES:,} links; wait through one job")
+    for row in rows:
+        row["unfinished_parents"] = sum(parent.status != "completed" for parent in parents)
+    jobs.add(session, rows, [parent.id for parent in parents])
+    events.record_for_each(session, now, "queued", "queued", (row["id"] for row in rows))
+
+
+def job_id_for(task_id: str) -> str:
+    is_plain = re.fullmatch(r"\w[\w.-]{0,99}", task_id, re.ASCII)
+    return task_id if is_plain else hashlib.sha256(task_id.encode()).hexdigest()[:32]
+
+
+def submit_message(runtime: Runtime, task_id: str, fields: Mapping[str, Any]) -> None:
+    """From a producer that has only the broker: a mistake becomes a failed job that says why."""
+    job_id = job_id_for(task_id)
+    try:
+        submit(runtime, Submission(parse_job(fields), Origin(), job_id))
+    except InputError as error:
+        with runtime.db.write() as session:
+            jobs.lock_queue(session)
+            if not jobs.exists(session, job_id):
+                name, now = one_line(str(fields.get("name") or "invalid job")), runtime.now()
+                job = Job(id=job_id, name=name, spec={}, origin={}, shape="", created_at=now)
+                session.add(job)
+                endings.finish(session, job, "failed", str(error), now)

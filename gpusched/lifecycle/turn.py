@@ -1,0 +1,235 @@
+"""One step of one order: claim it, work outside any transaction, write back under the token."""
+
+import logging
+import random
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+
+from pydantic import TypeAdapter
+
+from gpusched.errors import ServiceError
+from gpusched.lifecycle.endings import End, is_last
+from gpusched.lifecycle.leases import Lease
+from gpusched.lifecycle.origin import Origin
+from gpusched.lifecycle.runtime import Runtime
+from gpusched.lifecycle.shelf import OFFER
+from gpusched.market.memory import Observation, What
+from gpusched.market.offer import Offer
+from gpusched.providers.base import Declined, Provider, RateLimited
+from gpusched.remote.access import Access
+from gpusched.remote.host import Host
+from gpusched.remote.text import one_line
+from gpusched.spec import JobSpec
+from gpusched.store import Session, events, jobs, markets, orders
+from gpusched.store.models import Job, Order
+
+log = logging.getLogger(__name__)
+
+LAUNCH, READY, PROBE = "launch_job", "await_ready", "probe_network"
+MONITOR, SETTLE = "monitor_order", "settle_cost"
+ACCESS = TypeAdapter(Access)
+MOST_CRASHES = 5
+LONGEST_REASON = 1000
+LONGEST_COUNTDOWN_S = 60
+
+
+class Superseded(Exception):
+    """Another worker has taken this order over."""
+
+
+class WrongAccount(Declined):
+    pass
+
+
+@dataclass(frozen=True)
+class Next:
+    step: str
+    delay_s: float = 0
+    transfer: bool = False
+    trouble: str | None = None
+
+
+def open_host(runtime: Runtime, order: Order, lease: Lease | None = None) -> Host:
+    access = ACCESS.validate_python(order.access)
+    identity = runtime.ssh_keys[0] if order.rental else None
+    return Host(access, order.label, identity, order.host_key, lease.abort if lease else None)
+
+
+class Turn:
+    """`order` may be changed freely; `job` is a snapshot."""
+
+    def __init__(
+        self, runtime: Runtime, order: Order, job: Job, lease: Lease, stack: ExitStack
+    ) -> None:
+        self.runtime, self.order, self.job, self.lease = runtime, order, job, lease
+        self.settings, self.now = runtime.settings, runtime.now
+        self._stack = stack
+        self._events: list[tuple[float, str, str]] = []
+        self._observations: list[Observation] = []
+
+    @cached_property
+    def spec(self) -> JobSpec:
+        return JobSpec.model_validate(self.job.spec)
+
+    @cached_property
+    def origin(self) -> Origin:
+        return Origin.model_validate(self.job.origin)
+
+    @cached_property
+    def offer(self) -> Offer:
+        return OFFER.validate_python(self.order.offer)
+
+    @cached_property
+    def host(self) -> Host:
+        return open_host(self.runtime, self.order, self.lease)
+
+    @property
+    def access(self) -> Access:
+        return ACCESS.validate_python(self.order.access)
+
+    @property
+    def provider(self) -> Provider:
+        provider = self.runtime.provider(self.order.provider)
+        if self.order.account not in (None, provider.account):
+            raise WrongAccount(
+                f"{provider.name} is set up with another key than the one that made this order, "
+                "and does not list its machine; put that key back"
+            )
+        return provider
+
+    def note(self, kind: str, message: str) -> None:
+        """Add an event to the job's history, with the next commit."""
+        self._events.append((self.now(), kind, one_line(message, LONGEST_REASON)))
+
+    def remember(self, what: What, value: float, subject: str = "") -> None:
+        offer = self.offer
+        self._observations.append(
+            Observation(
+                offer.provider, offer.host_id, offer.country, what, value, self.now(), subject
+            )
+        )
+
+    @contextmanager
+    def commit(self, *, lock_queue: bool = False) -> Iterator[Session]:
+        order = self.order
+        with self.runtime.db.write() as session:
+            if lock_queue:
+                jobs.lock_queue(session)
+            if not orders.fence(session, order):
+                raise Superseded
+            for at, kind, message in self._events:
+                events.record(session, at, kind, message, order.job_id, order.id)
+            markets.remember(session, self._observations)
+            yield session
+        for _, kind, message in self._events:
+            level = logging.ERROR if kind == "stuck" else logging.INFO
+            log.log(level, "%s: %s", kind, message, extra=_ids(order))
+        self._events, self._observations = [], []
+
+    def save(self) -> None:
+        with self.commit():
+            pass
+
+    def may_transfer(self) -> bool:
+        """Take one of this worker's transfer slots for the rest of the turn."""
+        on_its_queue = self.order.transfer or self.order.worker_host is not None
+        if not on_its_queue or not self.runtime.transfer_slots.acquire(blocking=False):
+            return False
+        self._stack.callback(self.runtime.transfer_slots.release)
+        return True
+
+    def queue_transfer(self) -> Next:
+        return Next(self.order.step, 1 if self.order.transfer else 0, transfer=True)
+
+    def retry(self, trouble: Exception | str, *, longest_s: float | None = None) -> Next:
+        """The same step again, later with each setback in a row."""
+        longest_s = longest_s or self.settings.poll_interval
+        delay_s = min(0.25 * 2 ** min(self.order.setbacks, 12), longest_s)
+        if isinstance(trouble, RateLimited):
+            # Spread out, or all that were refused together come back together.
+            delay_s = trouble.retry_after_s + random.uniform(0, delay_s)
+        return Next(self.order.step, delay_s, trouble=one_line(str(trouble), LONGEST_REASON))
+
+    def end(self, reason: End | str, detail: str, *, reachable: bool = True) -> Next:
+        """Every way out leads to settle_cost."""
+        order, spec = self.order, self.spec
+        if order.end_reason is None:
+            order.end_reason, order.end_detail = reason, one_line(detail, LONGEST_REASON)
+            order.ended_at = self.now()
+            wanted = (spec.checkpoint and reason != End.COMPLETED) or (
+                spec.outputs and is_last(self.job, order, spec)
+            )
+            order.fetch_pending = bool(reachable and order.started_at is not None and wanted)
+            self.note(reason if reason in (End.PREEMPTED, End.BUDGET) else "ending", detail)
+        return Next(SETTLE, transfer=order.fetch_pending)
+
+    def end_as_asked(self, *, reachable: bool = True) -> Next:
+        order = self.order
+        return self.end(order.stop_reason or "", order.stop_detail or "", reachable=reachable)
+
+
+Step = Callable[[Turn], Next | None]  # None: the step has closed the order
+
+
+def take_turn(runtime: Runtime, name: str, step: Step, order_id: str, token: int) -> None:
+    with runtime.db.write() as session:
+        order = orders.claim(session, order_id, name, token, runtime.now(), runtime.settings.lease)
+        if order is None:
+            return
+        job = jobs.get(session, order.job_id)
+    token, ids = order.token, _ids(order)
+    with ExitStack() as stack:
+        lease = stack.enter_context(runtime.leases.hold(order_id, token))
+        turn = Turn(runtime, order, job, lease, stack)
+        try:
+            _hand_on(turn, step(turn))
+        except Superseded:
+            log.warning("%s was taken over by another worker", name, extra=ids)
+        except ServiceError:
+            raise
+        except Exception as error:
+            log.exception("%s crashed", name, extra=ids)
+            _recover(Turn(runtime, _reread(runtime, order_id, token), job, lease, stack), error)
+
+
+def _reread(runtime: Runtime, order_id: str, token: int) -> Order:
+    with runtime.db.write() as session:
+        order = orders.locked(session, order_id)
+    if order.token != token:
+        raise Superseded
+    return order
+
+
+def _recover(turn: Turn, error: Exception) -> None:
+    """A bug must not keep a machine billing: after a few tries, go on to the teardown."""
+    trouble = f"{turn.order.step} crashed with {type(error).__name__}; see the worker's log"
+    if turn.order.closed_at is not None:
+        return
+    if turn.order.setbacks >= MOST_CRASHES and turn.order.step != SETTLE:
+        _hand_on(turn, turn.end(End.ERROR, trouble, reachable=False))
+    else:
+        _hand_on(turn, turn.retry(trouble))
+
+
+def _hand_on(turn: Turn, following: Next | None) -> None:
+    if following is None:
+        return
+    order = turn.order
+    with turn.commit():
+        now = turn.now()
+        delay_s = 0 if order.woken else max(following.delay_s, 0)
+        # Longer waits are left to reconcile, so that workers hold no pile of timers.
+        by_countdown = delay_s <= min(turn.settings.poll_interval, LONGEST_COUNTDOWN_S)
+        order.step, order.transfer, order.lease_until = following.step, following.transfer, 0
+        order.next_run_at = now + delay_s
+        order.hinted_at = order.next_run_at if by_countdown else 0
+        order.trouble = following.trouble
+        order.setbacks = order.setbacks + 1 if following.trouble else 0
+    if by_countdown:
+        turn.runtime.send_steps([orders.hint(order)])
+
+
+def _ids(order: Order) -> dict[str, str]:
+    return {"job_id": order.job_id, "order_id": order.id}

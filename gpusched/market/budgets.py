@@ -1,0 +1,34 @@
+"""How long money lasts, and when to stop so that a cap holds."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+
+OWN, GROUP, DAILY = "max_cost", "group budget", "daily budget"
+
+
+@dataclass(frozen=True)
+class Funding:
+    seconds: float | None  # None: no budget applies
+    usd: Decimal  # what those seconds cost
+    tightest: str | None
+
+
+def fund(usd_per_hour: Decimal, left: Mapping[str, Decimal], ahead_s: float) -> Funding:
+    """Set money aside for a machine, given what is left of each budget that applies.
+
+    A shared budget is reserved only `ahead_s` ahead, so that other jobs get their turn. Nobody
+    competes for a job's own, so it is granted whole and outlasts an outage of the workers.
+    """
+    if not left or usd_per_hour <= 0:
+        return Funding(None, Decimal(0), None)
+    ahead_usd = usd_per_hour * Decimal(ahead_s) / 3600
+    grants = {name: usd if name == OWN else min(usd, ahead_usd) for name, usd in left.items()}
+    tightest = min(grants, key=lambda name: (grants[name], left[name]))
+    usd = max(grants[tightest], Decimal(0))
+    return Funding(float(usd / usd_per_hour * 3600), usd, tightest)
+
+
+def stop_at(created_at: float, funded_until: float, wind_down_s: float) -> float:
+    """Early enough to save a checkpoint and end the rental within its funding."""
+    return funded_until - min(wind_down_s, (funded_until - created_at) / 4)

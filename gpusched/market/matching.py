@@ -1,0 +1,211 @@
+"""Which waiting job gets which offer: a snapshot in, a plan out."""
+
+import heapq
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import Any, Generic, Protocol, TypeVar
+
+from gpusched.market.budgets import DAILY, GROUP, OWN, Funding, fund
+from gpusched.market.offer import Offer
+from gpusched.market.ranking import Candidate
+from gpusched.spec import JobSpec
+
+PRIORITIES = ("urgent", "high", "normal", "low")
+Place = tuple[str, str]  # a provider, and a claim or host there
+
+
+class Queued(Protocol):
+    @property
+    def seq(self) -> Any: ...
+
+
+Job = TypeVar("Job", bound=Queued)
+
+
+@dataclass(kw_only=True)
+class Line(Generic[Job]):
+    """Waiting jobs that placement cannot tell apart, oldest first."""
+
+    key: str
+    spec: JobSpec
+    jobs: Iterator[Job]
+    candidates: Sequence[Candidate]
+    why_none: Callable[[], str]
+    group_id: str | None = None
+    spent_usd: Decimal = Decimal(0)  # by each of its jobs, on earlier orders
+    # For a job with a deadline: picks among the rentals that can be had, or says why to wait.
+    time_it: Callable[[Sequence[Candidate]], Candidate | str] | None = None
+
+
+@dataclass(kw_only=True)
+class Capacity:
+    """What is in use and what is left. Matching uses it up."""
+
+    max_rentals: int
+    rentals: int = 0
+    claims: set[Place] = field(default_factory=set)
+    busy_hosts: set[Place] = field(default_factory=set)
+    resting_offers: set[str] = field(default_factory=set)
+    resting_hosts: set[Place] = field(default_factory=set)
+    paused: Mapping[str, str] = field(default_factory=dict)  # provider, and why
+    daily_left: Decimal | None = None
+    group_left: dict[str, Decimal] = field(default_factory=dict)
+    group_slots: dict[str, int] = field(default_factory=dict)
+    active_groups: set[str] = field(default_factory=set)
+    reserve_ahead_s: float = 3600
+    wind_down_s: float = 60
+
+    def obstacle(self, offer: Offer, spec: JobSpec) -> str | None:
+        if offer.provider in self.paused:
+            return f"{offer.provider} is paused: {self.paused[offer.provider]}"
+        host = (offer.provider, offer.host_id)
+        if any((offer.provider, claim) in self.claims for claim in offer.claims):
+            return "every offer that fits is in use" if offer.rental else "every slot is busy"
+        if host in self.resting_hosts or offer.key in self.resting_offers:
+            return "the offers that fit failed a moment ago"
+        if offer.rental and spec.placement.distinct_hosts and host in self.busy_hosts:
+            return "every host that fits already runs one of our jobs"
+        return None
+
+
+@dataclass(frozen=True)
+class Assignment(Generic[Job]):
+    job: Job
+    candidate: Candidate
+    funding: Funding
+
+    @property
+    def reserved_usd(self) -> Decimal:
+        return self.funding.usd + self.candidate.offer.creation_fee_usd
+
+
+@dataclass
+class Plan(Generic[Job]):
+    assignments: list[Assignment[Job]] = field(default_factory=list)
+    reasons: dict[str, str] = field(default_factory=dict)  # why each line still waits
+    broke: list[tuple[Job, str]] = field(default_factory=list)  # can never be paid for, and why
+
+
+@dataclass(frozen=True)
+class _Wait:
+    reason: str
+    for_ever: bool = False
+
+
+def match(lines: Iterable[Line[Job]], capacity: Capacity, most: int | None = None) -> Plan[Job]:
+    """Serve by priority, then age. A line that fits nothing steps aside."""
+    plan: Plan[Job] = Plan()
+    heads: list[tuple[int, int, Job, _Shopper[Job]]] = []
+
+    def advance(shopper: _Shopper[Job]) -> None:
+        if (job := next(shopper.line.jobs, None)) is not None:
+            priority = PRIORITIES.index(shopper.line.spec.priority)
+            heapq.heappush(heads, (priority, job.seq, job, shopper))
+
+    for line in lines:
+        advance(_Shopper(line, capacity))
+    while heads and len(plan.assignments) != most:
+        *_, job, shopper = heapq.heappop(heads)
+        outcome = shopper.place(job)
+        if isinstance(outcome, Assignment):
+            plan.assignments.append(outcome)
+            advance(shopper)
+        elif outcome.for_ever:
+            plan.broke += [(each, outcome.reason) for each in (job, *shopper.line.jobs)]
+        else:
+            plan.reasons[shopper.line.key] = outcome.reason
+    return plan
+
+
+class _Shopper(Generic[Job]):
+    """Walks one line's ranking once: within a match, what is passed over never comes back."""
+
+    def __init__(self, line: Line[Job], capacity: Capacity) -> None:
+        self.line, self.capacity = line, capacity
+        self.position = 0
+        self.passed: list[_Wait] = []
+
+    def place(self, job: Job) -> Assignment[Job] | _Wait:
+        line, capacity = self.line, self.capacity
+        if line.group_id and capacity.group_slots.get(line.group_id, 1) <= 0:
+            return _Wait("its group already runs as many jobs as max_running allows")
+        candidate = self._first_usable()
+        if candidate is None:
+            return self._why_waiting()
+        if candidate.offer.rental:
+            if capacity.rentals >= capacity.max_rentals:
+                return _Wait(
+                    f"{capacity.rentals} of {capacity.max_rentals} rentals are live "
+                    "(GPUSCHED_MAX_CONCURRENT_JOBS)"
+                )
+            if line.time_it:
+                rest = (line.candidates[i] for i in range(self.position, len(line.candidates)))
+                timed = line.time_it([each for each in rest if not self._hindrance(each)])
+                if isinstance(timed, str):
+                    return _Wait(timed)
+                candidate = timed
+        return self._take(Assignment(job, candidate, self._funding(candidate)))
+
+    def _first_usable(self) -> Candidate | None:
+        while self.position < len(self.line.candidates):
+            candidate = self.line.candidates[self.position]
+            if not (hindrance := self._hindrance(candidate)):
+                return candidate
+            if hindrance not in self.passed:
+                self.passed.append(hindrance)
+            self.position += 1
+        return None
+
+    def _why_waiting(self) -> _Wait:
+        if not self.passed:
+            return _Wait(self.line.why_none())
+        reasons = "; ".join(each.reason for each in self.passed)
+        return _Wait(reasons, all(each.for_ever for each in self.passed))
+
+    def _hindrance(self, candidate: Candidate) -> _Wait | None:
+        line, capacity = self.line, self.capacity
+        if obstacle := capacity.obstacle(candidate.offer, line.spec):
+            return _Wait(obstacle)
+        funding = self._funding(candidate)
+        if funding.seconds is None:
+            return None
+        # A machine that only boots before the money ends is a waste, but a job's own small cap
+        # still buys it one try.
+        first_try = funding.tightest == OWN and not line.spent_usd
+        least_s = min(candidate.launch_s + capacity.wind_down_s, capacity.reserve_ahead_s / 2)
+        if funding.seconds > (0 if first_try else least_s):
+            return None
+        if funding.tightest == OWN:
+            return _Wait(f"max_cost ${line.spec.max_cost} leaves too little to rent", True)
+        if funding.tightest == GROUP:
+            others_may_release = line.group_id in capacity.active_groups
+            return _Wait("the group's budget is spent or reserved", not others_may_release)
+        return _Wait("today's budget is spent or reserved (GPUSCHED_DAILY_BUDGET_USD)")
+
+    def _funding(self, candidate: Candidate) -> Funding:
+        line, capacity = self.line, self.capacity
+        budgets = {
+            OWN: None if line.spec.max_cost is None else line.spec.max_cost - line.spent_usd,
+            GROUP: capacity.group_left.get(line.group_id or ""),
+            DAILY: capacity.daily_left,
+        }
+        fee = candidate.offer.creation_fee_usd
+        left = {name: usd - fee for name, usd in budgets.items() if usd is not None}
+        return fund(candidate.usd_per_hour, left, capacity.reserve_ahead_s)
+
+    def _take(self, assignment: Assignment[Job]) -> Assignment[Job]:
+        capacity, group_id, offer = self.capacity, self.line.group_id, assignment.candidate.offer
+        capacity.rentals += offer.rental
+        capacity.claims.update((offer.provider, claim) for claim in offer.claims)
+        if offer.host_id:
+            capacity.busy_hosts.add((offer.provider, offer.host_id))
+        if capacity.daily_left is not None:
+            capacity.daily_left -= assignment.reserved_usd
+        if group_id:
+            capacity.active_groups.add(group_id)
+            if group_id in capacity.group_left:
+                capacity.group_left[group_id] -= assignment.reserved_usd
+            if group_id in capacity.group_slots:
+                capacity.group_slots[group_id] -= 1
+        return assignment

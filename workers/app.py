@@ -1,0 +1,47 @@
+"""The Celery application, for `celery -A workers.app` as well as for our own commands."""
+
+from typing import Any
+
+from celery import signals
+
+from gpusched import logs
+from gpusched.lifecycle.broker import QUEUE, TRANSFER_QUEUE, host_queue
+from gpusched.lifecycle.presence import Presence
+from gpusched.lifecycle.runtime import Runtime
+from gpusched.settings import load_settings
+
+settings = load_settings()
+runtime = Runtime(settings)
+presence = Presence(runtime)
+
+app = runtime.celery
+app.conf.update(
+    imports=["workers.tasks"],
+    task_queues={name: {} for name in (QUEUE, TRANSFER_QUEUE, host_queue(runtime.host))},
+    worker_pool="threads",
+    worker_concurrency=settings.threads,
+    beat_schedule={
+        task: {"task": f"gpusched.{task}", "schedule": every_s}
+        for task, every_s in (
+            ("scan_market", settings.scan_interval),
+            ("reconcile", settings.poll_interval),
+        )
+    },
+)
+
+
+def _set_up_logging(**_: Any) -> None:
+    logs.configure(as_json=settings.log_json)
+
+
+def _arrive(**_: Any) -> None:
+    presence.arrive()
+
+
+def _leave(**_: Any) -> None:
+    presence.leave()
+
+
+signals.setup_logging.connect(_set_up_logging)
+signals.worker_ready.connect(_arrive)
+signals.worker_shutdown.connect(_leave)

@@ -1,0 +1,99 @@
+"""Every task. Messages carry ids only; `job_id` is there for Flower to show."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from celery import Task
+from celery.worker.request import Request
+
+from gpusched.errors import ServiceError
+from gpusched.lifecycle import (
+    housekeeping,
+    launch,
+    match,
+    monitor,
+    notify,
+    probe,
+    ready,
+    reconcile,
+    scan,
+    settle,
+    submit,
+    turn,
+    watch,
+)
+from workers.app import app, runtime
+
+log = logging.getLogger(__name__)
+
+STORE_AGAIN_S = 3
+HIDDEN = "(a job's fields are not shown)"
+
+
+def task(name: str, work: Callable[..., None]) -> None:
+    def run(**ids: Any) -> None:
+        try:
+            work(**ids)
+        except ServiceError as error:  # reconcile brings the work back
+            log.warning("%s: %s", name, error, extra=ids)
+
+    app.task(run, name=f"gpusched.{name}", shared=False)
+
+
+def step(work: turn.Step) -> None:
+    def run(job_id: str, order_id: str, token: int) -> None:
+        turn.take_turn(runtime, work.__name__, work, order_id, token)
+
+    task(work.__name__, run)
+
+
+def scan_market(provider: str | None = None, early: bool = False) -> None:
+    if provider is None:
+        scan.scan_all(runtime)
+    else:
+        scan.scan_market(runtime, provider, early=early)
+
+
+task("scan_market", scan_market)
+task("match_jobs", lambda asked_at: match.match_jobs(runtime, asked_at))
+step(launch.launch_job)
+step(ready.await_ready)
+step(probe.probe_network)
+step(monitor.monitor_order)
+step(settle.settle_cost)
+task("reconcile", lambda: reconcile.reconcile(runtime))
+task("watch_provider", lambda provider: watch.watch_provider(runtime, provider))
+task("notify", lambda: notify.notify(runtime))
+task("keep_house", lambda: housekeeping.keep_house(runtime))
+
+
+class DiscreetRequest(Request):  # type: ignore[misc]
+    """Keeps a job's `env` out of the events and replies that Flower shows."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._argsrepr = self._kwargsrepr = HIDDEN
+
+    def info(self, safe: bool = False) -> Any:
+        return super().info(safe=True)
+
+
+def store_job(this: Task, /, *arguments: Any, **fields: Any) -> None:
+    """The only message that exists nowhere else, so it is acknowledged last and never dropped."""
+    try:
+        submit.submit_message(runtime, this.request.id, fields)
+    except ServiceError as error:
+        log.warning("launch: %s", error, extra={"job_id": this.request.id})
+        raise this.retry(countdown=STORE_AGAIN_S, kwargsrepr=HIDDEN) from None
+
+
+app.task(
+    store_job,
+    name="gpusched.launch",
+    bind=True,
+    shared=False,
+    acks_late=True,
+    max_retries=None,
+    Request=DiscreetRequest,
+)
