@@ -1,0 +1,43 @@
+"""The command line. Commands import what they need when they run, so that `--help` is quick."""
+
+import os
+import sys
+
+import click
+
+from gpusched.cli import jobs, markets, processes, running
+from gpusched.errors import GpuschedError, InputError
+
+MISTAKE, INTERRUPTED = 2, 130
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="gpusched", message="%(version)s")
+def gpusched() -> None:
+    """Queue GPU jobs with a price limit; rent, run, resume and tear down unattended."""
+
+
+for _module in (running, jobs, markets, processes):
+    for _command in _module.COMMANDS:
+        gpusched.add_command(_command)
+
+
+def main() -> None:
+    try:
+        sys.exit(gpusched.main(prog_name="gpusched", standalone_mode=False))
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(MISTAKE)
+    except click.ClickException as error:
+        _fail(error.format_message(), MISTAKE)
+    except GpuschedError as error:
+        _fail(str(error), MISTAKE if isinstance(error, InputError) else 1)
+    except click.Abort:
+        sys.exit(INTERRUPTED)
+    except BrokenPipeError:
+        os._exit(1)  # the reader has left, and a flush at exit would complain of it
+
+
+def _fail(message: str, code: int) -> None:
+    click.echo(f"gpusched: {' '.join(message.split())}", err=True)
+    sys.exit(code)

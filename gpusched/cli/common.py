@@ -1,0 +1,112 @@
+"""What the commands share: the client, a job's flags, and ways to print."""
+
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from gpusched.remote.text import printable
+
+if TYPE_CHECKING:
+    from gpusched.client import Client
+
+View = dict[str, Any]
+TABLES = ("placement", "cluster")
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print only JSON.")
+file_argument = click.argument("file", required=False)
+
+
+def client() -> "Client":
+    from gpusched.client import Client
+
+    return Client()
+
+
+class JobCommand(click.Command):
+    """Has a flag for each field of a job. Their values reach the command as `fields`."""
+
+    @cached_property
+    def _flags(self) -> dict[str, tuple[str | None, click.Option]]:
+        from gpusched.spec import Cluster, JobSpec, Placement
+
+        flags = {}
+        for table, model in ((None, JobSpec), ("placement", Placement), ("cluster", Cluster)):
+            for name, field in model.model_fields.items():
+                flag, where = name.replace("_", "-"), f"[{table}]" if table else ""
+                if field.annotation in (bool, bool | None):
+                    option = click.Option([f"--{flag}/--no-{flag}"], default=None, help=where)
+                else:
+                    option = click.Option([f"--{flag}"], multiple=True, metavar="V", help=where)
+                if name not in TABLES:
+                    flags[name] = table, option
+        return flags
+
+    def get_params(self, ctx: click.Context) -> list[click.Parameter]:
+        return [*super().get_params(ctx), *(option for _, option in self._flags.values())]
+
+    def invoke(self, ctx: click.Context) -> Any:
+        fields: View = {}
+        for name, (table, _) in self._flags.items():
+            given = ctx.params.pop(name)
+            if isinstance(given, tuple):
+                given = given[0] if len(given) == 1 else list(given) or None
+            if given is not None:
+                (fields.setdefault(table, {}) if table else fields)[name] = given
+        ctx.params["fields"] = fields
+        return super().invoke(ctx)
+
+
+def report(view: Any, as_json: bool, show: Callable[[Any], None]) -> None:
+    if as_json:
+        click.echo(json.dumps(view, indent=2))
+    else:
+        show(view)
+
+
+def say(text: str = "") -> None:
+    click.echo(printable(text))
+
+
+def remark(text: str) -> None:
+    """On standard error, which leaves standard output to the log or the JSON."""
+    click.echo(printable(text), err=True)
+
+
+def say_notes(view: View) -> None:
+    for note in view["notes"]:
+        say(f"note: {note}")
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Never cut or wrapped, so that it can be searched and copied from."""
+    cells = [
+        ["-" if cell is None else " ".join(printable(str(cell)).split()) for cell in row]
+        for row in (headings, *rows)
+    ]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    click.echo("\n".join(lines))
+
+
+def dollars(amount: float | None) -> str | None:
+    if amount is None:
+        return None
+    return f"${amount:,.2f}" if amount >= 1 or round(amount, 2) == amount else f"${amount:.4f}"
+
+
+def rate(amount: float | None) -> str | None:
+    return None if amount is None else f"${amount:.3f}/h"
+
+
+def span(seconds: float) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{round(seconds / size, 1):g} {unit}"
+    return f"{seconds:.0f} s"
+
+
+def in_words(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} {status}" for status, count in counts.items() if count) or "no jobs"

@@ -1,0 +1,78 @@
+"""Jobs, receipts and estimates as text."""
+
+from gpusched.cli.common import View, dollars, rate, say, span, table
+
+
+def limits_line(added: View) -> str:
+    limits = added["limits"]
+    runtime = span(limits["max_runtime_s"]) if limits["max_runtime_s"] else "none"
+    parts = [
+        f"max_price ${limits['max_price']:g}/h" if limits["max_price"] else "pools only",
+        f"max_cost {dollars(limits['max_cost']) or 'none'}",
+        f"max_runtime {runtime}",
+    ]
+    if limits["group_max_cost"] is not None:
+        parts.append(f"group_max_cost {dollars(limits['group_max_cost'])}")
+    count = len(added["jobs"])
+    what = added["jobs"][0]["name"] if added["id"] == added["jobs"][0]["id"] else f"{count} jobs"
+    return f"queued {added['id']} ({what}): {', '.join(parts)}"
+
+
+def job_table(jobs: list[View]) -> None:
+    table(
+        ("ID", "NAME", "STATUS", "COST", "REASON"),
+        ((j["id"], j["name"], j["status"], dollars(j["cost_usd"]), j["reason"]) for j in jobs),
+    )
+
+
+def receipt(job: View) -> None:
+    say(f"{job['name']} ({job['id']}) {job['status']}: {job['reason']}")
+    if "jobs" in job:
+        job_table(job["jobs"])
+    elif job["orders"]:
+        headings = ("PROVIDER", "OFFER", "GPU", "KIND", "RATE", "HELD", "END", "COST", "BILLED")
+        table(headings, map(_order_row, job["orders"]))
+    say(f"total {dollars(job['cost_usd'])}")
+
+
+def _order_row(order: View) -> tuple[object, ...]:
+    return (
+        order["provider"],
+        order["offer_id"],
+        order["gpu"],
+        order["kind"],
+        rate(order["usd_per_hour"]),
+        span(order["held_s"]),
+        order["end_reason"] or order["step"],
+        dollars(order["cost_usd"]),
+        dollars(order["billed_usd"]),
+    )
+
+
+def estimate(record: View) -> None:
+    table(
+        ("PART", "TIME", "COST", "SOURCE"),
+        (
+            (part["name"], span(part["seconds"]), dollars(part["usd"]), part["source"])
+            for part in record["parts"]
+        ),
+    )
+    if record.get("rtt_ms") is not None:
+        say(f"round trip {record['rtt_ms']:.0f} ms ({record['rtt_source']})")
+
+
+def details(job: View) -> None:
+    receipt(job)
+    for port, address in job.get("ports", {}).items():
+        say(f"port {port} is open at {address}")
+    for order in job["orders"]:
+        if "parts" in order["placement"]:
+            score = dollars(order["placement"]["score_usd"])
+            say(f"\n{order['provider']} {order['offer_id']} won with a whole-run score of {score}")
+            estimate(order["placement"])
+    if job.get("events"):
+        say()
+        table(
+            ("TIME (UTC)", "EVENT", "MESSAGE"),
+            ((e["at"][:19].replace("T", " "), e["kind"], e["message"]) for e in job["events"]),
+        )

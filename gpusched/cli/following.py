@@ -1,0 +1,89 @@
+"""Showing a job's events and log, or a group's progress, as they happen."""
+
+import sys
+import time
+from contextlib import ExitStack
+
+import click
+
+from gpusched.cli.common import View, in_words, remark
+from gpusched.client import Client
+from gpusched.client.results import LogReader
+from gpusched.client.views import NO_WORKER, WAITING_ITS_TURN
+from gpusched.errors import ServiceError
+
+QUIET_EVENTS = ("queued", "completed", "failed", "cancelled")  # the receipt says those
+
+
+class Follower:
+    def __init__(self, client: Client, added: View, *, log_to_stderr: bool) -> None:
+        self._client, self._id, self._log_to_stderr = client, added["id"], log_to_stderr
+        self._is_group = added["jobs"][0]["id"] != added["id"]
+        self._log = LogReader(client._runtime, self._id)
+        self._events_shown: set[str] = set()
+        self._last_said = ""
+
+    def follow(self) -> View:
+        """Returns what `show` gives, once the job has ended."""
+        if self._is_group:
+            return wait_with_progress(self._client, self._id)
+        while True:
+            try:
+                job = self._client.show(self._id)
+                self._show(job)
+                if job["status"] not in ("pending", "running"):
+                    return job
+            except ServiceError as error:
+                self._say_once(str(error))
+            time.sleep(0.25)
+
+    def _show(self, job: View) -> None:
+        fresh = [event for event in job["events"] if event["id"] not in self._events_shown]
+        self._events_shown |= {event["id"] for event in fresh}
+        # The log comes after the event that starts it, and before those that follow from it.
+        starts = max((n for n, e in enumerate(fresh, 1) if e["kind"] == "started"), default=0)
+        self._show_events(fresh[:starts])
+        self._log.hurry()
+        for text in self._log.read():
+            click.echo(text, nl=False, err=self._log_to_stderr)
+        self._show_events(fresh[starts:])
+        if job["status"] == "pending" and job["reason"] not in (NO_WORKER, WAITING_ITS_TURN):
+            self._say_once(f"waiting: {job['reason']}")
+
+    def _show_events(self, events: list[View]) -> None:
+        for event in events:
+            if event["kind"] not in QUIET_EVENTS:
+                _tell(event["message"])
+
+    def _say_once(self, text: str) -> None:
+        if text != self._last_said:
+            _tell(text)
+            self._last_said = text
+
+
+def _tell(text: str) -> None:
+    remark(f"[{time.strftime('%H:%M:%S')}] {text}")
+
+
+def wait_with_progress(client: Client, group_id: str) -> View:
+    """A bar on a terminal; elsewhere a line for each tenth that ends."""
+    with ExitStack() as stack:
+        if sys.stderr.isatty():
+            from rich.console import Console
+            from rich.progress import Progress
+
+            bar = stack.enter_context(Progress(console=Console(stderr=True)))
+            task = bar.add_task("starting")
+        tenths_shown = -1
+
+        def show(counts: dict[str, int]) -> None:
+            nonlocal tenths_shown
+            total = sum(counts.values())
+            ended = total - counts["pending"] - counts["running"]
+            if sys.stderr.isatty():
+                bar.update(task, completed=ended, total=total, description=in_words(counts))
+            elif total and 10 * ended // total > tenths_shown:
+                tenths_shown = 10 * ended // total
+                remark(f"[{'#' * tenths_shown:<10}] {ended}/{total}: {in_words(counts)}")
+
+        return client.wait(group_id, on_progress=show)[0]

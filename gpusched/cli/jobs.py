@@ -1,0 +1,158 @@
+"""Adding jobs, looking at them and acting on them."""
+
+import os
+
+import click
+
+from gpusched.cli import display
+from gpusched.cli.common import (
+    JobCommand,
+    View,
+    client,
+    file_argument,
+    in_words,
+    json_option,
+    remark,
+    report,
+    say,
+    say_notes,
+)
+
+TABLE_ROWS, JSON_ROWS = 50, 1000
+
+
+@click.command(cls=JobCommand)
+@file_argument
+@json_option
+def add(file: str | None, as_json: bool, fields: View) -> None:
+    """Queue a job or a sweep, and return. docs/jobs.md describes the fields."""
+    added = client().add(file, **fields)
+    report(added, as_json, lambda view: say(display.limits_line(view)))
+
+
+@click.command()
+@click.argument("ids", nargs=-1)
+@click.option("--only", "statuses", multiple=True, metavar="STATUS", help="Only this status.")
+@click.option("--limit", type=click.IntRange(0), help="The newest N (50; 1000 with --json).")
+@click.option("--all", "everything", is_flag=True, help="Every job.")
+@json_option
+def status(
+    ids: tuple[str, ...],
+    statuses: tuple[str, ...],
+    limit: int | None,
+    everything: bool,
+    as_json: bool,
+) -> None:
+    """List jobs, why they wait, and what is wrong with any provider."""
+    if limit is None and not everything:
+        limit = JSON_ROWS if as_json else TABLE_ROWS
+
+    def show(view: View) -> None:
+        if view["jobs"]:
+            display.job_table(view["jobs"])
+        cut = f" (the newest {limit} are shown; see --all)" if len(view["jobs"]) == limit else ""
+        say(in_words(view["counts"]) + cut)
+        say_notes(view)
+
+    report(client().status(*ids, statuses=statuses, limit=limit), as_json, show)
+
+
+@click.command()
+@click.argument("id")
+@json_option
+def show(id: str, as_json: bool) -> None:
+    """A job's orders, costs, ports, history and why each offer won; or a group's jobs."""
+    report(client().show(id), as_json, display.details)
+
+
+@click.command()
+@click.argument("id")
+@click.option("-f", "--follow", is_flag=True, help="Keep printing until the job ends.")
+@json_option
+def logs(id: str, follow: bool, as_json: bool) -> None:
+    """Print a job's log, across all its machines."""
+    pieces = client().logs(id, follow=follow)
+    if as_json:
+        report({"log": "".join(pieces)}, as_json, print)
+    for text in pieces:
+        click.echo(text, nl=False)
+
+
+@click.command()
+@click.argument("ids", nargs=-1, required=True)
+@click.option("--timeout", metavar="DURATION", help="Give up after this long, and exit with 1.")
+@json_option
+def wait(ids: tuple[str, ...], timeout: str | None, as_json: bool) -> int:
+    """Wait for jobs or groups to end. Exits with 0 only if all succeeded."""
+    from gpusched.client.views import NO_WORKER
+    from gpusched.spec.units import parse_duration
+
+    ours = client()
+    if NO_WORKER in ours.status(*ids, limit=0)["notes"]:
+        remark(f"note: {NO_WORKER}")
+    try:
+        ended = ours.wait(*ids, timeout=None if timeout is None else parse_duration(timeout))
+    except TimeoutError as error:
+        remark(f"gpusched: {error}")
+        return 1
+    report({"jobs": ended}, as_json, lambda view: display.job_table(view["jobs"]))
+    return int(any(job["status"] != "completed" for job in ended))
+
+
+@click.command()
+@click.argument("id")
+@click.argument("folder", default=".")
+@click.option("--checkpoint", is_flag=True, help="Fetch the last checkpoint instead.")
+@json_option
+def fetch(id: str, folder: str, checkpoint: bool, as_json: bool) -> None:
+    """Write a job's outputs, or a group's, into FOLDER."""
+    fetched = client().fetch(id, folder, checkpoint=checkpoint)
+    report(fetched, as_json, lambda view: say("\n".join(view["files"]) or "no files"))
+
+
+@click.command()
+@click.argument("id")
+def ssh(id: str) -> None:
+    """Open a shell in a job's folder on its machine."""
+    argv = client().ssh_command(id)
+    os.execvp(argv[0], argv)
+
+
+def _counted(view: View) -> None:
+    ((verb, ids),) = view.items()
+    say(f"{verb} {ids[0] if len(ids) == 1 else f'{len(ids)} jobs'}")
+
+
+@click.command()
+@click.argument("id")
+@click.option("--force", is_flag=True, help="Do not wait for proof that the machine is gone.")
+@json_option
+def cancel(id: str, force: bool, as_json: bool) -> None:
+    """Cancel a job or a group, and end its machines."""
+    ours = client()
+    cancelled = ours.cancel(id, force=force)
+    ours._see_teardown_through(id)
+    report(cancelled, as_json, _counted)
+
+
+@click.command()
+@click.argument("id")
+@click.option("--max-price", help="A new limit.")
+@click.option("--max-cost", help="A new limit, over the earlier orders too.")
+@click.option("--max-runtime", help="A new limit.")
+@click.option("--group-max-cost", help="A new budget for the group.")
+@json_option
+def retry(id: str, as_json: bool, **limits: str | None) -> None:
+    """Queue a failed or cancelled job again, or those of a group."""
+    report(client().retry(id, **limits), as_json, _counted)
+
+
+@click.command()
+@click.argument("id")
+@json_option
+def remove(id: str, as_json: bool) -> None:
+    """Forget a job or a group and delete its files. Its costs stay."""
+    report(client().remove(id), as_json, _counted)
+
+
+COMMANDS = (add, status, show, logs, wait, fetch, ssh, cancel, retry, remove)

@@ -1,0 +1,190 @@
+"""`run` and `queue`, which stay with their jobs to the end."""
+
+import os
+import re
+import signal
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from gpusched.cli import display
+from gpusched.cli.common import (
+    JobCommand,
+    View,
+    client,
+    file_argument,
+    in_words,
+    json_option,
+    remark,
+    report,
+    say,
+)
+from gpusched.errors import InputError
+
+if TYPE_CHECKING:
+    from gpusched.client import Client
+
+NO_EXIT_CODE, INTERRUPTED = 125, 130
+REHEARSAL_SETTINGS = {
+    "GPUSCHED_ENV_FILE": os.devnull,
+    "GPUSCHED_SCAN_INTERVAL": "1",
+    "GPUSCHED_POLL_INTERVAL": "1",
+    "GPUSCHED_CHECKPOINT_QUIET": "0.3",
+    "GPUSCHED_LISTING_GRACE": "3",
+    "GPUSCHED_STOP_GRACE": "5",
+    "GPUSCHED_RATE_LIMIT_SCALE": "0",
+    "NO_PROXY": "127.0.0.1",
+    "no_proxy": "127.0.0.1",
+}
+
+
+@click.command(cls=JobCommand)
+@file_argument
+@click.option("--sandbox", is_flag=True, help="Rehearse on a simulated market, on this machine.")
+@json_option
+def run(file: str | None, sandbox: bool, as_json: bool, fields: View) -> int:
+    """Add a job, follow its log, fetch its outputs and print the receipt.
+
+    Exits with the job's exit code, or 125 if it ended without one.
+    """
+    from gpusched.cli.following import Follower
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with ExitStack() as stack:
+        ours = stack.enter_context(_rehearsal(file, fields)) if sandbox else client()
+        added = ours.add(file, **fields)
+        remark(display.limits_line(added))
+        with ours.workers():
+            try:
+                job = Follower(ours, added, log_to_stderr=as_json).follow()
+            except KeyboardInterrupt:
+                if not sandbox:
+                    return _detach(ours, added["id"])
+                remark("cancelling the rehearsal")
+                ours.cancel(added["id"])
+                ours.wait(added["id"])
+                return INTERRUPTED
+        fetched = ours.fetch(job["id"], Path(file).parent if file else ".")
+    if count := len(fetched["files"]):
+        folder = os.path.commonpath(fetched["files"])
+        remark(f"outputs: {os.path.relpath(folder)}" + (f" ({count} files)" if count > 1 else ""))
+    report(job, as_json, display.receipt)
+    if job["status"] == "completed":
+        return 0
+    return 1 if "jobs" in job else job["exit_code"] or NO_EXIT_CODE
+
+
+@contextmanager
+def _rehearsal(file: str | None, fields: View) -> Iterator["Client"]:
+    """A client with a throwaway home, blind to every key, URL and pool that is set up here."""
+    from gpusched.client.submitting import read_spec
+    from gpusched.sandbox.rehearsal import rehearse
+    from gpusched.settings import SECRET_PREFIX, is_ours, job_secrets
+
+    spec, _ = read_spec(file, fields)
+    secrets = {SECRET_PREFIX + name: value for name, value in job_secrets().items()}
+    for name in list(filter(is_ours, os.environ)):
+        del os.environ[name]
+    with tempfile.TemporaryDirectory(prefix="gpusched-") as folder:
+        os.environ.update(secrets | REHEARSAL_SETTINGS, GPUSCHED_HOME=f"{folder}/home")
+        observer = client()
+        observer.migrate()
+
+        def checkpointed() -> bool:
+            return any(e["kind"] == "checkpoint" for e in observer.events(history=True, timeout=0))
+
+        with rehearse(Path(folder, "market"), spec, checkpointed) as market:
+            os.environ.update(market)
+            remark("sandbox: the market is simulated, and the job runs on this machine")
+            yield client()
+
+
+def _detach(ours: "Client", target: str) -> int:
+    status = ours.status(target, statuses=["running"])
+    remark(f"\ndetached; the work goes on ({in_words(status['counts'])})")
+    for job in status["jobs"]:
+        remark(f"  still running: {job['id']} {job['name']}")
+    remark(f"to watch: gpusched status {target}\nto stop:  gpusched cancel {target}")
+    return INTERRUPTED
+
+
+class QueueCommand(JobCommand):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Lets `--available_gpus 0 1 0 1` take all the slots that follow it."""
+        spread: list[str] = []
+        for word in args:
+            takes_more = spread[-2:-1] in (["--available_gpus"], ["--available-gpus"])
+            if takes_more and re.fullmatch(r"[\d,]*|(GPU|MIG)-\S+", word):
+                spread.append(spread[-2])
+            spread.append(word)
+        return super().parse_args(ctx, spread)
+
+
+@click.command(cls=QueueCommand)
+@click.argument("commands", nargs=-1)
+@click.option(
+    "--available_gpus",
+    "--available-gpus",
+    multiple=True,
+    metavar="SLOT...",
+    help="One job runs per slot: 0 1 0 1, or 0,1 2,3. Default: the idle GPUs.",
+)
+@click.option("--save_dir", "--save-dir", default="log", help="The folder for each job's log.")
+@click.option("--resume", is_flag=True, help="Finish the batch that the same call began.")
+@json_option
+def queue(
+    commands: tuple[str, ...],
+    available_gpus: tuple[str, ...],
+    save_dir: str,
+    resume: bool,
+    as_json: bool,
+    fields: View,
+) -> int:
+    """Run many commands over this machine's GPU slots.
+
+    With no COMMANDS, reads one per line from standard input.
+    """
+    from gpusched.cli.following import wait_with_progress
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    ours = client()
+    batch = ours.queue(
+        commands or _read_commands(),
+        available_gpus=available_gpus,
+        save_dir=save_dir,
+        resume=resume,
+        **fields,
+    )
+    remark(f"batch {batch['id']}: {len(batch['jobs'])} jobs, with logs in {save_dir}")
+    with ours.workers():
+        try:
+            ended = wait_with_progress(ours, batch["id"])
+        except KeyboardInterrupt:
+            return _detach(ours, batch["id"])
+    report(ended, as_json, _summary)
+    return 0 if ended["status"] == "completed" else 1
+
+
+def _read_commands() -> list[str]:
+    if sys.stdin.isatty():
+        raise InputError("commands: give them as arguments, or one per line on standard input")
+    try:
+        lines = sys.stdin.buffer.read().decode("utf-8-sig").split("\n")
+    except UnicodeDecodeError:
+        raise InputError("commands: standard input is not UTF-8 text") from None
+    return [line for line in map(str.strip, lines) if line and not line.startswith("#")]
+
+
+def _summary(batch: View) -> None:
+    say(in_words(batch["counts"]))
+    for job in batch["jobs"]:
+        if job["status"] != "completed":
+            say(f"{job['status']}: {job['name']} ({job['reason']}); log: {job['log_file']}")
+
+
+COMMANDS = (run, queue)

@@ -1,0 +1,137 @@
+"""`doctor` and `reap`: looking at accounts, servers and tools."""
+
+import shutil
+from collections.abc import Callable
+from functools import partial
+
+from kombu.exceptions import OperationalError
+
+from gpusched.client.shopping import at_once
+from gpusched.client.views import View, usd
+from gpusched.errors import GpuschedError, ServiceError
+from gpusched.lifecycle import presence, watch
+from gpusched.lifecycle.runtime import Runtime
+from gpusched.providers import registry
+from gpusched.providers.base import ProviderError
+from gpusched.settings import MARKETS
+from gpusched.store import events, markets, orders
+
+
+def doctor(runtime: Runtime) -> View:
+    settings = runtime.settings
+    checks: dict[str, Callable[[], str]] = {
+        "database": partial(_database, runtime),
+        "broker": partial(_broker, runtime),
+        "artifact store": partial(_artifacts, runtime),
+        **{tool: partial(_tool, tool) for tool in ("ssh", "sh", "tar")},
+    }
+    local = ["local"] if settings.local_gpus else []
+    for name in (*runtime.markets_in_use(), *local, *runtime.pools_in_use()):
+        checks[name] = partial(_provider, runtime, name)
+    if settings.notify_urls:
+        checks["notifications"] = partial(_notify_urls, runtime)
+
+    def run(name: str) -> View:
+        try:
+            return {"name": name, "result": "ok", "detail": checks[name]()}
+        except (GpuschedError, ProviderError) as error:
+            return {"name": name, "result": "failed", "detail": str(error)}
+
+    # The first check may create the database, which the others use.
+    results = [run("database"), *at_once(list(checks)[1:], run)]
+    results += [
+        {"name": m, "result": "skipped", "detail": f"{registry.credential_name(m)} is not set"}
+        for m in MARKETS
+        if settings.uses(m) and m not in checks
+    ]
+    return {"ok": all(each["result"] != "failed" for each in results), "checks": results}
+
+
+def _database(runtime: Runtime) -> str:
+    runtime.require_schema()
+    with runtime.db.read() as session:
+        workers = (
+            "workers are up" if presence.workers_are_up(runtime, session) else "no worker is up"
+        )
+    return f"{runtime.db.engine.dialect.name}, schema is current; {workers}"
+
+
+def _broker(runtime: Runtime) -> str:
+    try:
+        with runtime.celery.connection_for_write() as connection:
+            connection.ensure_connection(max_retries=0)
+            return str(connection.transport.driver_type)
+    except OperationalError as error:
+        raise ServiceError(f"the broker is not available: {error}") from None
+
+
+def _artifacts(runtime: Runtime) -> str:
+    runtime.artifacts.check()
+    return "can be written and read"
+
+
+def _tool(name: str) -> str:
+    if path := shutil.which(name):
+        return path
+    raise ServiceError(f"{name} is not on PATH; install it")
+
+
+def _provider(runtime: Runtime, name: str) -> str:
+    provider = runtime.provider(name)
+    machines, scan = provider.machines(), provider.offers([])
+    facts = [f"{len(scan.offers)} {'offers' if provider.rents else 'slots'}", *scan.notes]
+    if provider.rents:
+        facts.append(f"{len(machines)} machines in the account")
+        if (balance := provider.balance()) is not None:
+            if balance <= 0:
+                raise ServiceError("the key works, but the balance is empty; add funds")
+            facts.append(f"balance ${balance:.2f}")
+    return "; ".join([*facts, *provider.check()])
+
+
+def _notify_urls(runtime: Runtime) -> str:
+    import apprise
+
+    for number, url in enumerate(runtime.settings.notify_urls, 1):
+        if not apprise.Apprise().add(url):
+            raise ServiceError(f"entry {number} of GPUSCHED_NOTIFY_URLS is not an Apprise URL")
+    return "every URL is understood; nothing was sent"
+
+
+def reap(runtime: Runtime, *, end: bool) -> View:
+    """Machines with our label and no order. Ambiguous ones are listed and never ended."""
+    with runtime.db.read() as session:
+        names = sorted({*runtime.markets_in_use(), *orders.providers_in_use(session)} - {"local"})
+    notes = list(filter(None, at_once(names, partial(watch.compare, runtime))))
+    with runtime.db.read() as session:
+        orphans = markets.orphans(session)
+    found = []
+    for orphan in orphans:
+        outcome = "listed" if orphan.label else "ambiguous; check it at the provider"
+        if end and orphan.label:
+            outcome = _end(runtime, orphan.provider, orphan.machine_id)
+        found.append(
+            {
+                "provider": orphan.provider,
+                "machine_id": orphan.machine_id,
+                "label": orphan.label,
+                "usd_per_hour": usd(orphan.usd_per_hour),
+                "outcome": outcome,
+            }
+        )
+    return {"orphans": found, "notes": notes}
+
+
+def _end(runtime: Runtime, name: str, machine_id: str) -> str:
+    try:
+        provider = runtime.provider(name)
+        proven = provider.terminate(machine_id)
+        machine = None if proven else provider.machine(machine_id)
+    except ProviderError as error:
+        return f"failed: {error}"
+    if not proven and (machine is None or machine.state != "gone"):
+        return "ending"  # stays an orphan until a listing lacks it
+    with runtime.db.write() as session:
+        markets.forget_orphans(session, name, [machine_id])
+        events.record(session, runtime.now(), "reaped", f"ended {name} machine {machine_id}")
+    return "ended"
