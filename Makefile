@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+
+.PHONY: run test lint servers
+
+run: .venv/installed
+	$(BIN)/gpusched run examples/spirals/job.toml --sandbox
+
+test: .venv/installed-dev .venv-vastai/installed servers
+	GPUSCHED_TEST_VASTAI=$(CURDIR)/.venv-vastai/bin/vastai $(BIN)/pytest -q -n 3 --dist loadfile
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+servers:
+	sh tests/install-servers.sh
+
+$(BIN)/python:
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "gpusched needs Python 3.11 or later: make PYTHON=...")'
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) -e .
+	touch $@
+
+.venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) -e '.[dev]'
+	touch $@ .venv/installed
+
+# Vast's own client checks the sandbox from outside. Its pins conflict with ours.
+.venv-vastai/installed:
+	$(PYTHON) -m venv .venv-vastai
+	.venv-vastai/bin/python -m pip install --quiet --disable-pip-version-check vastai==1.9.1
+	touch $@

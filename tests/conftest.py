@@ -1,0 +1,59 @@
+import os
+
+import pytest
+
+from gpusched.sandbox import Sandbox
+from tests.support import servers
+from tests.support.stack import Stack, isolated_environment
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_real_settings(tmp_path_factory):
+    """No test can see the developer's keys or home, or reach a real market by default."""
+    clean = isolated_environment() | {"GPUSCHED_HOME": str(tmp_path_factory.mktemp("home"))}
+    with pytest.MonkeyPatch.context() as patch:
+        for name in os.environ.keys() - clean.keys():
+            patch.delenv(name)
+        for name, value in clean.items():
+            patch.setenv(name, value)
+        yield
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with servers.Postgres() as server:
+        yield server
+
+
+@pytest.fixture
+def redis():
+    with servers.Redis() as server:
+        yield server
+
+
+@pytest.fixture
+def markets(tmp_path):
+    with Sandbox(tmp_path / "markets") as sandbox:
+        yield sandbox
+
+
+@pytest.fixture
+def make_stack(request, tmp_path):
+    """`production=True` puts it on PostgreSQL and Redis. Nothing runs until `.start()`."""
+    made = []
+
+    def make(env=None, production=False, **settings):
+        if production:
+            settings["database_url"] = request.getfixturevalue("postgres").new_database()
+            settings["broker_url"] = request.getfixturevalue("redis").url
+        stack = Stack(tmp_path / f"stack{len(made)}", env, **settings)
+        made.append(stack)
+        request.addfinalizer(stack.close)
+        return stack
+
+    return make
+
+
+@pytest.fixture(params=["embedded", "production"])
+def production(request):
+    return request.param == "production"

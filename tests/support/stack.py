@@ -1,0 +1,180 @@
+"""One installation for a test: its home, its settings, its client and its real processes."""
+
+import fcntl
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+import psutil
+
+from gpusched import Client
+from gpusched.settings import MARKETS, is_ours
+from gpusched.supervisor import ATTACHED_LOCK, module_command
+from tests.support.waiting import until
+
+NOWHERE = "http://127.0.0.1:9"
+QUICK = {
+    "scan_interval": 0.5,
+    "poll_interval": 0.5,
+    "lease": 4,
+    "provider_timeout": 3,
+    "rate_limit_scale": 0,
+    "listing_grace": 1.5,
+    "stop_grace": 2,
+    "checkpoint_quiet": 0.2,
+}
+MARK = "TEST_STACK_FOLDER"
+
+
+def isolated_environment():
+    kept = ("GPUSCHED_REFERENCE_DIR", "GPUSCHED_TEST_")
+    return {
+        **{k: v for k, v in os.environ.items() if not is_ours(k) or k.startswith(kept)},
+        **{f"GPUSCHED_{market.upper()}_URL": NOWHERE for market in (*MARKETS, "gcp_billing")},
+        "GPUSCHED_ENV_FILE": os.devnull,
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        "NO_PROXY": "127.0.0.1,localhost",
+    }
+
+
+class Stack:
+    def __init__(self, folder, env=None, **settings):
+        """`env` is as from `Sandbox.env()`; a setting of None keeps the product's default."""
+        self.folder, self.home, self.work = folder, folder / "home", folder / "work"
+        self.work.mkdir(parents=True, exist_ok=True)
+        self.home.mkdir(mode=0o700, exist_ok=True)
+        chosen = {"home": self.home, **QUICK, **settings}
+        self.own_env = (env or {}) | {
+            f"GPUSCHED_{name.upper()}": str(value)
+            for name, value in chosen.items()
+            if value is not None
+        }
+        self.env = isolated_environment() | self.own_env | {MARK: str(folder)}
+        self.processes = []
+        self._attached = None
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+    @cached_property
+    def client(self):
+        client = Client(
+            **{
+                name.removeprefix("GPUSCHED_").lower(): value
+                for name, value in self.own_env.items()
+                if is_ours(name) and not name.startswith(("GPUSCHED_SECRET_", "FLOWER_"))
+            }
+        )
+        client.migrate()
+        return client
+
+    def cli(self, *arguments, code=0, **options):
+        """Run a command to its end, and check its exit code unless that is None."""
+        done = subprocess.run(
+            ["gpusched", *map(str, arguments)],
+            **{"env": self.env, "cwd": self.work, "timeout": 150, **options},
+            capture_output=True,
+            text=True,
+        )
+        assert code in (None, done.returncode), f"{done.stdout}{done.stderr}{self.logs()}"
+        return done
+
+    def json(self, *arguments, **options):
+        return json.loads(self.cli(*arguments, "--json", **options).stdout)
+
+    def spawn(self, *argv, env=None, **options):
+        """Any command, in the background. Its output goes to `process.log`."""
+        path = self.folder / f"process{len(self.processes)}.log"
+        with path.open("ab") as log:
+            process = subprocess.Popen(
+                list(map(str, argv)),
+                **{"cwd": self.work, "stdout": log, "stderr": log, **options},
+                env=self.env | (env or {}),
+                start_new_session=True,
+            )
+        process.log = path
+        self.processes.append(process)
+        return process
+
+    def worker(self, **options):
+        self.client  # noqa: B018  (migrates)
+        return self.spawn(*module_command("workers", "worker"), **options)
+
+    def beat(self):
+        self.client  # noqa: B018
+        return self.spawn(*module_command("workers", "beat"))
+
+    def start(self, **options):
+        """Worker and beat in one process, which stays until `close`."""
+        self.client  # noqa: B018
+        if self._attached is None:
+            self._attached = (self.home / ATTACHED_LOCK).open("a")
+            fcntl.flock(self._attached, fcntl.LOCK_SH)
+        return self.spawn(*module_command("workers", "embedded"), **options)
+
+    def add(self, command="true", **fields):
+        """Paths in `fields` start from `self.work`."""
+        file = self.work / ".job.json"
+        file.write_text(json.dumps({"command": command, **fields}))
+        return self.client.add(file)["id"]
+
+    def until(self, job_id, condition, timeout=60):
+        """What `show` gives, once it meets the condition."""
+        return until(
+            lambda: (job := self.client.show(job_id)) and condition(job) and job,
+            timeout,
+            lambda: f"{json.dumps(self.client.show(job_id), indent=1)}\n{self.logs()}",
+        )
+
+    def event(self, job_id, kind, count=1, timeout=60):
+        def happened(job):
+            return sum(event["kind"] == kind for event in job["events"]) >= count
+
+        return self.until(job_id, happened, timeout)
+
+    def ended(self, job_id, timeout=60):
+        return self.until(job_id, lambda job: job["status"] not in ("pending", "running"), timeout)
+
+    def log(self, job_id):
+        return "".join(self.client.logs(job_id))
+
+    def logs(self):
+        paths = [*sorted(self.folder.glob("process*.log")), *self.home.glob("workers.log")]
+        return "".join(f"\n--- {p.name}\n{p.read_text(errors='replace')[-6000:]}" for p in paths)
+
+    def running(self):
+        """All that this stack's commands started, detached or not, known by their environment."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                variables = process.environ()
+                if variables.get(MARK) == str(self.folder) or variables.get(
+                    "GPUSCHED_SLOT_ROOT"
+                ) == str(self.home / "runs"):
+                    found.append(process)
+        return found
+
+    def close(self):
+        def kill_all():
+            left = self.running()
+            for process in left:
+                with suppress(psutil.Error):
+                    process.send_signal(signal.SIGKILL)
+            return not left
+
+        until(kill_all, what="the stack's processes to die")
+        for process in self.processes:
+            process.kill()
+            process.wait()
+        if self._attached:
+            self._attached.close()
+        if "client" in self.__dict__:
+            self.client._unchecked.db.engine.dispose()
