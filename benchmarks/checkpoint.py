@@ -43,7 +43,7 @@ def peak_mb():
 
 def transfers(folder, artifacts, megabytes, rounds):
     run = Run(command="true", checkpoint="ckpt")
-    seconds = {"ssh cat": [], "save": [], "restore": []}
+    seconds = {"save": [], "plain save": [], "restore": [], "plain restore": []}
     with ssh_servers() as servers:
         access = Access(ssh=servers.rental(), root=str(folder))
         host = Host(access, "saving", servers.identity, None)
@@ -57,12 +57,19 @@ def transfers(folder, artifacts, megabytes, rounds):
 
         # The same cipher as ours, which is faster here than OpenSSH's default.
         plain = ["ssh", "-F", servers.config_file, "-c", "aes128-gcm@openssh.com"]
-        plain += ["-o", "ProxyJump=none", "target", "cat", weights]
+        plain += ["-o", "ProxyJump=none", "target"]
         before_mb = psutil.Process().memory_info().rss / 1e6
         for number in range(rounds):
             with tempfile.TemporaryFile(dir=folder) as copy:
-                took, _ = timed(partial(subprocess.run, plain, stdout=copy, check=True))
-            seconds["ssh cat"].append(took)
+                took, _ = timed(
+                    partial(subprocess.check_call, [*plain, "cat", weights], stdout=copy)
+                )
+            seconds["plain save"].append(took)
+            with weights.open("rb") as original:
+                upload = [*plain, f"cat >{folder}/copy"]
+                took, _ = timed(partial(subprocess.check_call, upload, stdin=original))
+            seconds["plain restore"].append(took)
+            (folder / "copy").unlink()
 
             host.close()  # the plain copy pays for a new connection too
             took, pulled = timed(partial(host.pull_checkpoint, artifacts, "job", run, None, True))
@@ -107,10 +114,11 @@ def main():
         speeds, extra_mb = transfers(folder, artifacts, options.megabytes, options.rounds)
     finally:
         shutil.rmtree(folder)
-    for name, speed in speeds.items():
-        print(f"{name}: {speed:.0f} MB/s, {speed / speeds['ssh cat']:.0%} of ssh cat")
+    shares = {name: speeds[name] / speeds[f"plain {name}"] for name in ("save", "restore")}
+    for name, share in shares.items():
+        print(f"{name}: {speeds[name]:.0f} MB/s, {share:.0%} of ssh cat in that direction")
     print(f"extra memory: {extra_mb:.0f} MB")
-    met = min(speeds.values()) >= LEAST_SHARE * speeds["ssh cat"] and extra_mb < MOST_EXTRA_MB
+    met = min(shares.values()) >= LEAST_SHARE and extra_mb < MOST_EXTRA_MB
     print("targets met" if met else "target missed")
     return 0 if met else 1
 

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import threading
 import time
+from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import IO
@@ -28,6 +29,7 @@ SLOWEST_BYTES_PER_S = 4096
 _STDERR_KEPT = 16 << 10
 _NOISE_LIMIT = 16 << 20  # of login chatter and standard error together
 _ABORT_POLL_S = 0.1
+_SMALL_PIECE = 4096
 
 
 @dataclass(frozen=True)
@@ -69,15 +71,18 @@ class Channel:
         self._patience_s = STALL_S
         self._max_output = max_output
         self._abort = abort
-        self._output = bytearray()
-        self._errors = b""
+        self._output: deque[memoryview] = deque()
+        self._held = 0
+        self._errors = self._chatter = b""
         self._noise = 0
         for pipe in (self._in, self._out, self._err):
             os.set_blocking(pipe.fileno(), False)
+        self._wide = False
         if timeout_s is None and hasattr(fcntl, "F_SETPIPE_SZ"):
             with suppress(OSError):  # a wide pipe is only faster
                 fcntl.fcntl(self._in, fcntl.F_SETPIPE_SZ, CHUNK)
                 fcntl.fcntl(self._out, fcntl.F_SETPIPE_SZ, CHUNK)
+                self._wide = True
 
     def write(self, data: bytes) -> int:
         """If the script has stopped reading, `data` is dropped and `finish` tells why."""
@@ -93,6 +98,8 @@ class Channel:
                 else:
                     rest = rest[sent:]
                     self._progress(sent)
+                    if rest:
+                        self._let_pipe_work()
         return len(data)
 
     @property
@@ -104,13 +111,19 @@ class Channel:
 
     def read(self, size: int) -> bytes:
         """Up to `size` bytes; none at the end."""
-        while (self._greeting or not self._output) and not self._out.closed:
+        if size >= CHUNK and not self._output:
+            self._let_pipe_work()
+        while not self._output and not self._out.closed:
             self._pump()
-        if self._greeting:
+        if not self._output:
             return b""
-        data = bytes(memoryview(self._output)[:size])
-        del self._output[:size]
-        return data
+        data = self._output.popleft()
+        if len(data) > size:
+            self._output.appendleft(data[size:])
+            data = data[:size]
+        self._held -= len(data)
+        whole = data.obj
+        return whole if isinstance(whole, bytes) and len(whole) == len(data) else bytes(data)
 
     def finish(self) -> Result:
         """Wait for the script's end. The result holds the output that was not read."""
@@ -124,13 +137,13 @@ class Channel:
             pause_s = min(2 * pause_s, _ABORT_POLL_S)
         if not self._err.closed:
             self._receive(self._err)
-        stderr = printable(self._errors)
+        output, stderr = b"".join(self._output), printable(self._errors)
         if self._over_ssh and (self._greeting or code == 255 or code < 0):
             if self._greeting and "Host key verification failed" in stderr:
                 raise HostKeyChanged("the machine's SSH host key is not the one on record")
-            words = one_line(stderr) or (self._greeting and one_line(bytes(self._output)))
+            words = one_line(stderr) or (self._greeting and one_line(self._chatter))
             raise Unreachable(f"ssh failed: {words or 'the connection closed'}")
-        return Result(code, bytes(self._output), stderr)
+        return Result(code, output, stderr)
 
     def close(self) -> None:
         if self._process.poll() is None:
@@ -174,13 +187,29 @@ class Channel:
             self._noise += len(data)
             self._errors = (self._errors + data)[-_STDERR_KEPT:]
         else:
-            self._output += data
             self._progress(len(data))
-            if self._greeting and (at := self._output.find(self._greeting)) >= 0:
-                del self._output[: at + len(self._greeting)]
-                self._greeting = None
-        if len(self._output) > self._max_output or self._noise > _NOISE_LIMIT:
+            if self._greeting:
+                data = self._after_greeting(self._greeting, data)
+            self._held += len(data)
+            if self._output and len(self._output[-1]) < _SMALL_PIECE:
+                data = bytes(self._output.pop()) + data  # or a drip would cost an object a byte
+            if data:
+                self._output.append(memoryview(data))
+        if self._held > self._max_output or self._noise > _NOISE_LIMIT:
             raise Hostile("the machine sent more output than this step allows")
+
+    def _after_greeting(self, greeting: bytes, data: bytes) -> bytes:
+        chatter, found, rest = (self._chatter + data).partition(greeting)
+        self._noise += len(data) - len(rest)
+        self._chatter = chatter[-_STDERR_KEPT:]
+        if found:
+            self._greeting = None
+        return rest
+
+    def _let_pipe_work(self) -> None:
+        """Waking for each of ssh's small packets would take the processor from its cipher."""
+        if self._wide:
+            time.sleep(0.001)
 
     def _progress(self, count: int) -> None:
         self._patience_s = min(STALL_S, self._patience_s + count / SLOWEST_BYTES_PER_S)

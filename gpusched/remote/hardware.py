@@ -16,6 +16,7 @@ BUSY_UTILIZATION = 20  # percent
 BUSY_MEMORY_SHARE = 0.1
 BUSY_MEMORY_GB = 1.0  # below this it is the driver or a display
 _REPORTED_SHARE = 0.85  # machines report a little less memory and disk than they are sold with
+_CONTEXT_GB = 0.1
 _FULL_DISK_GB = 0.5
 _MOST_GPUS = 64
 
@@ -198,7 +199,10 @@ def _is_model(ordered: str, card: Card) -> bool:
 
 def _is_busy(card: Card) -> bool:
     allowed_gb = max(BUSY_MEMORY_GB, BUSY_MEMORY_SHARE * (card.vram_gb or 0))
-    return (card.used_gb or 0) > allowed_gb or (card.utilization or 0) >= BUSY_UTILIZATION
+    used_gb = card.used_gb or 0
+    # A driver that nvidia-smi has just woken can report load, but holds no context.
+    working = (card.utilization or 0) >= BUSY_UTILIZATION and used_gb > _CONTEXT_GB
+    return working or used_gb > allowed_gb
 
 
 def _cuda_faults(words: str, ordered: int, facts: dict[str, Any]) -> list[str]:

@@ -60,7 +60,8 @@ class Connection:
         self._host_key = host_key
         # Not TMPDIR: a socket's path must stay under about 100 bytes.
         self._folder = Path(f"/tmp/gpusched-ssh-{os.getuid()}")
-        name = hashlib.sha256(repr((label, target, identity)).encode()).hexdigest()[:24]
+        login = (label, target, None if target.own_host else identity)
+        name = hashlib.sha256(repr(login).encode()).hexdigest()[:24]
         self._socket = self._folder / name
         self._config = self._folder / f"{name}.config"
         self._known_hosts = self._folder / f"{name}.key"

@@ -224,7 +224,8 @@ def _try_checkpoint(
     _within_limit(list(entries.values()), artifacts, "checkpoint")
 
     if marker := _marker(run, entries):
-        whole = marker in entries and all(
+        # Under a marker that is stored already, any difference is the next save half done.
+        whole = any(entry.path == marker for entry in changed) and all(
             entry.mtime_ns <= entries[marker].mtime_ns for entry in changed if entry.kind == "file"
         )
     else:

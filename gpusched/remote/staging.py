@@ -31,12 +31,14 @@ def send(
     if checkpoint and run.workdir:
         folder = f"{path_word(run.workdir)}/{quote(run.checkpoint or '.')}"
         in_place = f'mkdir -p {folder} && cp -pRf "$incoming"/{quote(restored)}/. {folder} || exit'
+    # GNU tar is slow with its small default records. Other tars ignore TAR_OPTIONS.
     script = f"""{enter}
         unless_started() {{ [ ! -e go ] && [ ! -e stop ] || {{ echo started; exit 0; }}; }}
         unless_started
         incoming=incoming.$$
         trap '[ ! -e "$incoming" ] || rm -rf "$incoming"' EXIT
         trap 'exit 1' HUP PIPE TERM
+        export TAR_OPTIONS=--blocking-factor=256
         mkdir -m 700 "$incoming" && (cd "$incoming" && exec tar -xof -) || exit
         [ -s "$incoming/runner.sh" ] || {{ echo "the transfer was cut short" >&2; exit 1; }}
         unless_started

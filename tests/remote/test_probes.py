@@ -82,7 +82,7 @@ def test_healthy_machine(probe):
             "80 were ordered",
         ),
         (smi("0, NVIDIA GeForce RTX 4090, 24564, 9000, 0, 570, 8.9"), {}, "in use"),
-        (smi("0, NVIDIA GeForce RTX 4090, 24564, 1, 99, 570, 8.9"), {}, "in use"),
+        (smi("0, NVIDIA GeForce RTX 4090, 24564, 500, 99, 570, 8.9"), {}, "in use"),
         ({"df": "echo overlay 104857600 104857600 0 100% /"}, {}, "disk is full"),
     ],
 )

@@ -11,7 +11,9 @@ import pytest
 from gpusched.remote.errors import DiskFull, Hostile, RemoteError
 from gpusched.remote.host import batch_script
 from gpusched.remote.look import MAX_LOG_BYTES
+from gpusched.remote.run import sh_source
 from gpusched.spec import PathRule
+from tests.support.needs import need
 from tests.support.waiting import until
 
 # Children that leave the process group, shed the environment, and ignore SIGTERM.
@@ -88,7 +90,7 @@ def test_stop_lets_children_save_before_it_reports(order):
 
 
 def test_stop_kills_what_ignores_it(order):
-    order.start(f"{UNRULY} wait", stop_grace_s=1).wait_for(b"ready").host.stop()
+    order.start(f"{UNRULY} wait", stop_grace_s=0).wait_for(b"ready").host.stop()
     look = order.finish()
     assert (look.cause, look.killed) == ("stopped", True)
     assert gone(order)
@@ -137,6 +139,20 @@ def test_without_setsid_the_tree_still_ends(orders, tools, monkeypatch):
     order = orders().start("sleep 300 & echo ready; wait").wait_for(b"ready")
     order.host.stop()
     assert order.finish().cause == "stopped"
+    assert gone(order)
+
+
+def test_without_proc_ps_finds_the_tree(orders, monkeypatch):
+    need("ps", package="procps")
+    for module in ("run", "host"):
+        monkeypatch.setattr(
+            f"gpusched.remote.{module}.sh_source",
+            lambda name: sh_source(name).replace("/proc/", "/no-proc/"),
+        )
+    order = orders("ssh").start(f"{UNRULY} wait").wait_for(b"ready")
+    assert order.host.look(0).phase == "running"
+    order.host.end(clean=False)
+    assert order.finish().killed
     assert gone(order)
 
 

@@ -137,6 +137,8 @@ def test_marker_must_be_there_and_no_older_than_the_rest(orders, marker):
     (folder / "done").touch()
     first = order.checkpoint().pointer
     assert first
+    (folder / "weights").unlink()
+    assert order.checkpoint(first, settled=True).pointer is None
     os.utime(folder / "done", (1000, 1000))
     (folder / "weights").write_text("half")
     assert order.checkpoint(first, settled=True).pointer is None
