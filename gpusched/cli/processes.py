@@ -82,6 +82,21 @@ def flower(address: str, port: int) -> None:
 
 
 @click.command()
+@click.option("--address", default=LOOPBACK, envvar="GPUSCHED_WEB_ADDRESS", show_default=True)
+@click.option("--port", default=WEB_PORT, type=PORT, envvar="GPUSCHED_WEB_PORT", show_default=True)
+def web(address: str, port: int) -> None:
+    """Serve the dashboard and /metrics. Any address but loopback needs GPUSCHED_WEB_BASIC_AUTH."""
+    from gpusched.lifecycle.runtime import Runtime
+    from gpusched.settings import load_settings
+    from gpusched.web import serve
+
+    settings = load_settings()
+    login = settings.web_basic_auth
+    require_login(address, login and login.get_secret_value(), "GPUSCHED_WEB_BASIC_AUTH")
+    serve(Runtime(settings), address, port)
+
+
+@click.command()
 @json_option
 def migrate(as_json: bool) -> None:
     """Create or upgrade the database's schema."""
@@ -102,4 +117,4 @@ def sandbox(port: int, as_json: bool) -> None:
         serve(Path(folder), port, lambda settings: report(settings, as_json, exports))
 
 
-COMMANDS = (start, worker, beat, flower, migrate, sandbox)
+COMMANDS = (start, worker, beat, flower, web, migrate, sandbox)
