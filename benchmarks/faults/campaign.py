@@ -1,0 +1,142 @@
+"""One stack's run: the storm of jobs and faults, the calm after it, and a drill in that calm."""
+
+import os
+import threading
+import time
+from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from random import Random
+
+from benchmarks.faults import scene, strikes, verdict
+from benchmarks.faults.crew import Crew
+from benchmarks.faults.traps import Traps
+from gpusched.errors import ServiceError
+from gpusched.sandbox import Sandbox
+from gpusched.settings import MARKETS
+from gpusched.store import jobs, orders
+from tests.support import servers
+from tests.support.stack import Stack, isolated_environment
+from tests.support.waiting import until
+
+STALLED_S = 90  # with no job ending for so long, the rest count as lost
+FAULTS_END_AT = 0.85  # of the jobs' progress, so that the last faults still find work to hit
+
+
+def run_campaign(plan, folder):
+    """Meant for a process of its own, whose environment it replaces."""
+    environment = isolated_environment()
+    os.environ.clear()
+    os.environ.update(environment)
+    began = time.monotonic()
+    with ExitStack() as parts:
+        run = Run(plan, folder, parts)
+        run.storm()
+        run.settle()
+        run.drill_late_rentals()
+        run.settle()
+        return verdict.judge(run) | {"wall_s": round(time.monotonic() - began)}
+
+
+def _patiently(call):
+    """As a user would while the database restarts."""
+    while True:
+        with suppress(ServiceError):
+            return call()
+        time.sleep(0.2)
+
+
+class Run:
+    def __init__(self, plan, folder, parts):
+        self.plan, self.folder, self.journal = plan, folder, folder / "journal"
+        self.random = Random(f"{plan.seed} {plan.stack}")
+        self.sandbox = parts.enter_context(Sandbox(folder / "markets"))
+        self.strangers = scene.stock(self.sandbox, plan)
+        settings, self.servers = plan.settings(), {}
+        if plan.stack == "production":
+            redis = self.servers["redis"] = parts.enter_context(servers.Redis())
+            postgres = self.servers["postgres"] = parts.enter_context(servers.Postgres())
+            settings |= {"broker_url": redis.url, "database_url": postgres.new_database()}
+        stack = parts.enter_context(Stack(folder, self.sandbox.env(), **settings))
+        self.client = stack.client
+        self.traps = Traps(folder / "traps")
+        self.journal.touch()
+        self.crew = parts.enter_context(Crew(stack.env, folder, plan.broken_guard))
+        self.calm, self.restarting = threading.Event(), threading.Lock()
+        self.jobs, self.cancelled, self.harmed, self.late = {}, set(), set(), []
+        self.hit = defaultdict(Counter)
+
+    def live(self, market=None):
+        return [each for each in self.sandbox.ledger.live(market) if each not in self.strangers]
+
+    def add(self, random, market=None, **changes):
+        fields = scene.job(random, self.plan, self.journal, market) | changes
+        # The same id every time, since a commit may have worked though its answer was lost.
+        submission = self.client._submission(None, fields)
+        _patiently(lambda: self.client._submit(submission))
+        self.jobs[submission.id] = fields
+        return submission.id
+
+    def cancel(self, job_id):
+        self.cancelled.add(job_id)
+        _patiently(lambda: self.client.cancel(job_id))
+
+    def _read(self, query):
+        def read():
+            with self.client._runtime.db.read() as session:
+                return query(session)
+
+        return _patiently(read)
+
+    def storm(self):
+        plan, deck = self.plan, strikes.deal(self.random, self.plan)
+        seeds = [self.random.random() for _ in deck]
+        struck, added, ended, moved_at = [], 0, 0, time.monotonic()
+        with ThreadPoolExecutor(len(deck)) as threads:
+            try:
+                while time.monotonic() - moved_at < STALLED_S:
+                    counts = self._read(jobs.counts)
+                    unfinished = counts["pending"] + counts["running"]
+                    if (ended_now := sum(counts.values()) - unfinished) > ended:
+                        ended, moved_at = ended_now, time.monotonic()
+                    if added == plan.jobs and not unfinished:
+                        break
+                    if added < plan.jobs and unfinished < plan.at_once:
+                        self.add(self.random)
+                        added += 1
+                    progress = (added + ended) / (2 * plan.jobs) / FAULTS_END_AT
+                    for _ in range(2):
+                        if (index := len(struck)) < min(progress, 1) * len(deck):
+                            struck.append(threads.submit(self._strike, *deck[index], seeds[index]))
+                    time.sleep(0.1)
+            finally:
+                self.calm.set()
+        for each in struck:
+            each.result()
+
+    def _strike(self, kind, strike, variant, seed):
+        with suppress(strikes.Over):
+            if where := strike(self, Random(seed), variant):
+                self.hit[kind][where] += 1
+
+    def settle(self):
+        """Give the workers their chance. Whatever is left then is for the verdict to find."""
+        with suppress(AssertionError):
+            until(lambda: not self.live() and not self._read(orders.holdings), STALLED_S / 3)
+
+    def drill_late_rentals(self):
+        """On each market a create takes effect only after its job was cancelled and has ended."""
+        held = [self.sandbox.market(name).fail("create", "hold") for name in MARKETS]
+        drilled = [self.add(self.random, name, kind="on-demand") for name in MARKETS]
+        ledger = self.sandbox.ledger
+        with suppress(AssertionError):
+            until(lambda: all(fault.hits for fault in held), STALLED_S / 3)
+            for job_id in drilled:
+                self.cancel(job_id)
+            until(lambda: not self._read(orders.holdings), STALLED_S / 3)
+        before = len(ledger.rentals())
+        for fault in held:
+            fault.clear()
+        with suppress(AssertionError):
+            until(lambda: len(ledger.rentals()) >= before + len(held), STALLED_S / 9)
+        self.late = ledger.rentals()[before:]

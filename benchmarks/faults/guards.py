@@ -1,0 +1,32 @@
+"""Ways to break the product from outside, which show that the checks can fail."""
+
+from contextlib import suppress
+
+from gpusched.lifecycle import launch, settle
+from gpusched.lifecycle.turn import LAUNCH, Next
+from gpusched.providers.base import ProviderError
+from gpusched.store import orders
+
+
+def _fence_ignoring_the_token(session, order):
+    session.add(order)
+    return True
+
+
+def _create_again(turn):
+    turn.order.create_sent_at = None
+    return Next(LAUNCH)
+
+
+def _tear_down_unconfirmed(turn):
+    with suppress(ProviderError):
+        turn.provider.terminate(turn.order.machine_id)
+    return True
+
+
+# The arguments for a `setattr`.
+GUARDS = {
+    "fence": (orders, "fence", _fence_ignoring_the_token),
+    "create-once": (launch, "_find", _create_again),
+    "confirm-teardown": (settle, "_tear_down", _tear_down_unconfirmed),
+}

@@ -1,0 +1,70 @@
+"""The stacks' results in words, and the targets that they miss."""
+
+from collections import Counter
+
+from gpusched.settings import MARKETS
+
+MOST_COST_ERROR = 0.01
+MOST_ROUNDS = 2
+_SUMS = ("booked", "billed", "booked_fees", "billed_fees", "unsigned_error")
+
+
+def total_cost(results, markets=MARKETS):
+    costs = [result["costs"][market] for result in results for market in markets]
+    return {name: sum(each[name] for each in costs) for name in _SUMS}
+
+
+def _error(booked, billed):
+    return booked / billed - 1 if billed else float(booked > 0)
+
+
+def _cost_line(name, cost):
+    booked, billed = cost["booked"], cost["billed"]
+    without_fees = _error(booked - cost["booked_fees"], billed - cost["billed_fees"])
+    return (
+        f"  {name:<10} booked ${booked:8.4f}  billed ${billed:8.4f}  {_error(booked, billed):+.2%}"
+        f"  without creation fees {without_fees:+.2%}"
+        f"  unsigned {cost['unsigned_error'] / (billed or 1):.2%}"
+    )
+
+
+def _counted(counts):
+    return ", ".join(f"{name} {count}" for name, count in sorted(counts.items()))
+
+
+def lines(results):
+    for stack, result in results.items():
+        faults = {kind: sum(hits.values()) for kind, hits in result["faults"].items()}
+        yield f"== {stack}: {result['wall_s']} s"
+        yield f"{sum(result['jobs'].values())} jobs: {_counted(result['jobs'])}"
+        yield f"{sum(result['rentals'].values())} rentals: {_counted(result['rentals'])}"
+        yield f"{sum(faults.values())} faults that hit:"
+        for kind, hits in sorted(result["faults"].items()):
+            where = f"at {len(hits)} points" if kind == "crash" else f"({_counted(hits)})"
+            yield f"  {kind}: {faults[kind]} {where}"
+        missed = result["points_not_crashed"]
+        named = f": {', '.join(missed)}" if 0 < len(missed) <= 30 else ""
+        yield f"{len(missed)} points were reached and never crashed at{named}"
+        for name, found in result["violations"].items():
+            yield f"{len(found)} {name}" + (f": {'; '.join(found[:3])}" if found else "")
+        yield f"{result['outputs_lost_with_machine']} jobs lost their outputs with their machine"
+        yield f"{result['reaped']} machines reaped; {result['tracebacks']} tracebacks in the logs"
+        yield f"rounds until a late rental was ended: {_counted(result['late_rounds'])}"
+        yield _cost_line("all", total_cost([result]))
+    yield "== cost on all stacks"
+    for market in MARKETS:
+        yield _cost_line(market, total_cost(results.values(), [market]))
+    yield _cost_line("all", total_cost(results.values()))
+
+
+def missed_targets(results):
+    broken = Counter()
+    for result in results.values():
+        broken.update({name: len(found) for name, found in result["violations"].items()})
+        rounds = [result["late_rounds"].get(market, MOST_ROUNDS + 1) for market in MARKETS]
+        broken["late rentals not ended in two rounds"] += sum(n > MOST_ROUNDS for n in rounds)
+    missed = [f"{count} {name}" for name, count in broken.items() if count]
+    cost = total_cost(results.values())
+    if abs(error := _error(cost["booked"], cost["billed"])) > MOST_COST_ERROR:
+        missed.append(f"booked cost is {error:+.2%} off")
+    return missed

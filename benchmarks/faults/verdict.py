@@ -1,0 +1,180 @@
+"""Holds what gpusched claims against the sandbox's ledger and the jobs' own journal."""
+
+import json
+import math
+import re
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import combinations
+
+from benchmarks.faults import scene
+from gpusched.errors import InputError
+from gpusched.sandbox.records import Rental
+from gpusched.settings import MARKETS
+
+CLOCK_SLACK_S = 0.05  # between the database's clock and the ledger's
+_LIFE = ("label", "reason", "created_at", "running_at", "stopped_at", "ended_at")
+
+
+@dataclass
+class Start:
+    """One start of a job's command, as the command itself wrote it down."""
+
+    rental: Rental
+    home: str
+    at: float
+    exit_code: int | None = None
+    exited_at: float | None = None
+
+    @property
+    def until(self):
+        ends = (self.exited_at, self.rental.stopped_at, self.rental.ended_at)
+        return min((end for end in ends if end and end > self.at), default=math.inf)
+
+
+def read_journal(text, rentals_by_home):
+    starts = defaultdict(list)
+    for line in text.splitlines():
+        job_id, what, at, home = line.split(" ", 3)
+        if what == "start":
+            starts[job_id].append(Start(rentals_by_home[home], home, float(at)))
+        else:
+            start = next(each for each in reversed(starts[job_id]) if each.home == home)
+            start.exit_code, start.exited_at = int(what.removeprefix("exit")), float(at)
+    return starts
+
+
+def judge(run):
+    rentals = [each for each in run.sandbox.ledger.rentals() if each not in run.strangers]
+    homes = {str(run.sandbox.home(each)): each for each in rentals}
+    starts = read_journal(run.journal.read_text(), homes)
+    shown = [run.client.show(job_id) for job_id in run.jobs]
+    (run.folder / "jobs.json").write_text(json.dumps(shown, indent=1))
+    crashable = {point for point in run.traps.seen() if point.startswith(("before", "after"))}
+    logs = "".join(path.read_text(errors="replace") for path in run.folder.glob("*.log"))
+    return {
+        "jobs": Counter(job["status"] for job in shown),
+        "rentals": Counter(each.market for each in rentals),
+        "faults": run.hit,
+        "points_crashed": sorted(run.traps.crashed()),
+        "points_not_crashed": sorted(crashable - run.traps.crashed()),
+        "violations": _violations(run, rentals, shown, starts),
+        "outputs_lost_with_machine": sum(_lost_with_machine(run, j, starts) for j in shown),
+        "reaped": sum(event["kind"] == "reaped" for job in shown for event in job["events"]),
+        "late_rounds": {each.market: _rounds_until_ended(run, each) for each in run.late},
+        "costs": _costs(rentals, [order for job in shown for order in job["orders"]]),
+        "tracebacks": len(re.findall(r"^Traceback", logs, re.MULTILINE)),
+    }
+
+
+def _name(rental):
+    return f"{rental.market} {rental.id} ({rental.label})"
+
+
+def _violations(run, rentals, shown, starts):
+    pairs = [(job, a, b) for job, each in starts.items() for a, b in combinations(each, 2)]
+    labels = Counter(each.label for each in rentals if each.label)
+    # A machine that had to end itself was leaked too.
+    leaked = [_name(r) for r in rentals if not r.ended_at or r.reason in ("self", "timer")]
+    leaked += [
+        f"{_name(start.rental)} outlived job {job['id']}"
+        for job in shown
+        for start in starts[job["id"]]
+        if job["finished_at"]
+        and (start.rental.ended_at or 0)
+        > datetime.fromisoformat(job["finished_at"]).timestamp() + CLOCK_SLACK_S
+    ]
+    return {
+        "leaked rentals": leaked,
+        "orders bought twice": [label for label, count in labels.items() if count > 1],
+        "replacements bought too early": [
+            job
+            for job, a, b in pairs
+            if a.rental is not b.rental and b.rental.created_at < (a.rental.ended_at or math.inf)
+        ],
+        "commands on two machines at once": [
+            job for job, a, b in pairs if a.rental is not b.rental and b.at < a.until
+        ],
+        "commands started twice in an order": [job for job, a, b in pairs if a.rental is b.rental],
+        "rates over the limit": [
+            _name(each) for each in rentals if round(each.peak_usd_per_hour, 6) > scene.MAX_PRICE
+        ],
+        "lost jobs": [
+            f"{job['id']} is {job['status']}: {job['reason']}"
+            for job in shown
+            if not _ended_rightly(run, job, starts)
+        ],
+        "false successes": [
+            job["id"]
+            for job in shown
+            if job["status"] == "completed" and not _truly_succeeded(run, job, starts)
+        ],
+        "strangers' machines ended": [_name(each) for each in run.strangers if each.ended_at],
+    }
+
+
+def _ended_rightly(run, job, starts):
+    if job["status"] == "failed":
+        failed = any(start.exit_code for start in starts[job["id"]][-1:])
+        return failed or _lost_with_machine(run, job, starts)
+    asked = job["id"] in run.cancelled
+    return job["status"] == "completed" or (job["status"] == "cancelled" and asked)
+
+
+def _lost_with_machine(run, job, starts):
+    """The machine was taken between the exit and the fetch; such a job fails, and says so."""
+    return (
+        job["status"] == "failed"
+        and job["reason"].startswith("outputs lost")
+        and any(s.exit_code == 0 and s.rental in run.harmed for s in starts[job["id"]][-1:])
+    )
+
+
+def _truly_succeeded(run, job, starts):
+    if not (last := starts[job["id"]][-1:]) or last[0].exit_code != 0:
+        return False
+    if "outputs" not in run.jobs[job["id"]]:
+        return True
+    folder = run.folder / "fetched" / job["id"]
+    try:
+        run.client.fetch(job["id"], folder)
+        return (folder / "result").read_text() == f"{last[0].home}\n"
+    except (InputError, FileNotFoundError):
+        return False
+
+
+def _rounds_until_ended(run, rental):
+    """Reconcile lists each market once a round, and in the drill nothing else does."""
+    if rental.ended_at is None:
+        return math.inf
+    listings = run.sandbox.ledger.calls(rental.market, "list")
+    return sum(
+        rental.created_at < call.at < rental.ended_at
+        and call.status == 200
+        and "return_completed" not in call.query  # Clore's way to ask after one order
+        for call in listings
+    )
+
+
+def _costs(rentals, orders):
+    costs = {}
+    for market in MARKETS:
+        bills = {each: each.bill() for each in rentals if each.market == market}
+        mine = [order for order in orders if order["provider"] == market]
+        errors = Counter({each.id: -float(bill.total) for each, bill in bills.items()})
+        for order in mine:
+            errors[order["machine_id"]] += order["cost_usd"]
+        costs[market] = {
+            "booked": sum(order["cost_usd"] for order in mine),
+            "billed": float(sum(bill.total for bill in bills.values())),
+            "booked_fees": sum(order["fees_usd"] for order in mine),
+            "billed_fees": float(sum(bill.creation_fee for bill in bills.values())),
+            "unsigned_error": sum(map(abs, errors.values())),
+            "worst": [
+                {"machine_id": each.id, "error": errors[each.id]}
+                | {name: getattr(each, name) for name in _LIFE}
+                for each in sorted(bills, key=lambda rental: -abs(errors[rental.id]))[:5]
+            ],
+        }
+    return costs
