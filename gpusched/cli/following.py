@@ -1,13 +1,12 @@
 """Showing a job's events and log, or a group's progress, as they happen."""
 
-import sys
 import time
-from contextlib import ExitStack
 
 import click
 
-from gpusched.cli.common import View, in_words, remark
+from gpusched.cli.common import View, remark
 from gpusched.client import Client
+from gpusched.client.progress import wait_with_progress
 from gpusched.client.results import LogReader
 from gpusched.client.views import NO_WORKER, WAITING_ITS_TURN
 from gpusched.errors import ServiceError
@@ -63,27 +62,3 @@ class Follower:
 
 def _tell(text: str) -> None:
     remark(f"[{time.strftime('%H:%M:%S')}] {text}")
-
-
-def wait_with_progress(client: Client, group_id: str) -> View:
-    """A bar on a terminal; elsewhere a line for each tenth that ends."""
-    with ExitStack() as stack:
-        if sys.stderr.isatty():
-            from rich.console import Console
-            from rich.progress import Progress
-
-            bar = stack.enter_context(Progress(console=Console(stderr=True)))
-            task = bar.add_task("starting")
-        tenths_shown = -1
-
-        def show(counts: dict[str, int]) -> None:
-            nonlocal tenths_shown
-            total = sum(counts.values())
-            ended = total - counts["pending"] - counts["running"]
-            if sys.stderr.isatty():
-                bar.update(task, completed=ended, total=total, description=in_words(counts))
-            elif total and 10 * ended // total > tenths_shown:
-                tenths_shown = 10 * ended // total
-                remark(f"[{'#' * tenths_shown:<10}] {ended}/{total}: {in_words(counts)}")
-
-        return client.wait(group_id, on_progress=show)[0]

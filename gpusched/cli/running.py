@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from gpusched.client import Client
 
 NO_EXIT_CODE, INTERRUPTED = 125, 130
+SLOT_FLAGS = ("--available_gpus", "--available-gpus")
 REHEARSAL_SETTINGS = {
     "GPUSCHED_ENV_FILE": os.devnull,
     "GPUSCHED_SCAN_INTERVAL": "1",
@@ -118,7 +119,11 @@ class QueueCommand(JobCommand):
         """Lets `--available_gpus 0 1 0 1` take all the slots that follow it."""
         spread: list[str] = []
         for word in args:
-            takes_more = spread[-2:-1] in (["--available_gpus"], ["--available-gpus"])
+            flag, equals, slot = word.partition("=")
+            if equals and flag in SLOT_FLAGS:
+                spread += [flag, slot]
+                continue
+            takes_more = len(spread) > 1 and spread[-2] in SLOT_FLAGS
             if takes_more and re.fullmatch(r"[\d,]*|(GPU|MIG)-\S+", word):
                 spread.append(spread[-2])
             spread.append(word)
@@ -128,8 +133,7 @@ class QueueCommand(JobCommand):
 @click.command(cls=QueueCommand)
 @click.argument("commands", nargs=-1)
 @click.option(
-    "--available_gpus",
-    "--available-gpus",
+    *SLOT_FLAGS,
     multiple=True,
     metavar="SLOT...",
     help="One job runs per slot: 0 1 0 1, or 0,1 2,3. Default: the idle GPUs.",
@@ -149,7 +153,7 @@ def queue(
 
     With no COMMANDS, reads one per line from standard input.
     """
-    from gpusched.cli.following import wait_with_progress
+    from gpusched.client.progress import wait_with_progress
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     ours = client()

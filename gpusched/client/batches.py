@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import logging
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,9 +14,19 @@ from gpusched.errors import InputError
 from gpusched.lifecycle.origin import Origin, store_environment
 from gpusched.lifecycle.runtime import Runtime
 from gpusched.lifecycle.submit import Entry, Submission
-from gpusched.providers.local import AUTO, Local, slot_offers
+from gpusched.providers import nvml
+from gpusched.providers.base import ProviderError
+from gpusched.providers.local import AUTO, Local, busy_gpus, slot_offers
+from gpusched.remote.text import one_line
 from gpusched.spec import parse_job
+from gpusched.spec.pools import slot_devices
 from gpusched.spec.sweep import MAX_JOBS
+
+log = logging.getLogger(__name__)
+
+LONGEST_NAME = 200
+# A batch's commands run in place, side by side, and on its own slots only.
+_NOT_FOR_BATCHES = ("command", "sweep", "providers", "max_price", "volume", "inputs", "checkpoint")
 
 
 def batch_key(commands: Sequence[str], slots: Sequence[str] | None, save_dir: Path) -> str:
@@ -22,16 +34,50 @@ def batch_key(commands: Sequence[str], slots: Sequence[str] | None, save_dir: Pa
     return hashlib.sha256(json.dumps(call).encode()).hexdigest()
 
 
-def _slots(runtime: Runtime, given: Sequence[str] | None) -> tuple[str, ...]:
-    slots = tuple(given or runtime.settings.local_gpus or [AUTO])
-    if slots == (AUTO,):
-        scan = Local(runtime.host, slots, runtime.settings.home / "runs").offers([])
-        slots = tuple(offer.details["slot"] for offer in scan.offers)
-        if not slots:
-            why = "; ".join(scan.notes) or "no GPU was found"
-            raise InputError(f"available_gpus: {why}; name the slots, such as 0 1")
-    slot_offers(runtime.host, slots)  # refuses a malformed one
-    return slots
+def callers_origin(runtime: Runtime, environment: Mapping[str, str], **place: Any) -> Origin:
+    """For jobs that run in the caller's folder, with this environment."""
+    file = store_environment(runtime.settings.home, environment)
+    return Origin(host=runtime.host, folder=os.getcwd(), environment_file=file, **place)
+
+
+def on_local_gpus(runtime: Runtime, words: Sequence[str], gpu_count: int, field: str) -> Origin:
+    """`words` are slots, or `auto`. A mistake in them is reported as one in `field`."""
+    slots = tuple(slot for word in words for slot in word.split() or [""])
+    if detected := slots == (AUTO,):
+        slots = _idle_slots(runtime, max(gpu_count, 1), field)
+    try:
+        offers = slot_offers(runtime.host, slots)
+    except InputError as error:
+        raise InputError(f"{field}: {error}") from None
+    if all((offer.gpu_count or 0) < gpu_count for offer in offers):
+        raise InputError(f"{field}: no slot has {gpu_count} GPUs; join them by commas, as in 0,1")
+    if not detected:
+        _warn_of_others(runtime, {device for slot in slots for device in slot_devices(slot)})
+    return callers_origin(runtime, os.environ, slots=slots, detected=detected)
+
+
+def _idle_slots(runtime: Runtime, size: int, field: str) -> tuple[str, ...]:
+    scan = Local(runtime.host, [AUTO], runtime.settings.home / "runs").offers([])
+    idle = [offer.details["slot"] for offer in scan.offers]
+    if len(idle) < size:
+        why = "; ".join(scan.notes) or f"{len(idle)} GPUs were found, and a job needs {size}"
+        raise InputError(f"{field}: {why}; name the slots, such as 0 1")
+    return tuple(",".join(idle[at : at + size]) for at in range(0, len(idle) - size + 1, size))
+
+
+def _warn_of_others(runtime: Runtime, devices: set[str]) -> None:
+    with suppress(ProviderError):
+        for index in sorted(devices & busy_gpus((runtime.settings.home / "runs").resolve())):
+            log.warning("GPU %s is in use by another program; `auto` would leave it alone", index)
+
+
+def _default_slots(runtime: Runtime) -> Sequence[str]:
+    if runtime.settings.local_gpus:
+        return runtime.settings.local_gpus
+    with suppress(ProviderError):
+        if nvml.gpus():
+            return [AUTO]
+    return ["0"]  # as in gpuqueue; other makers' GPUs cannot be detected
 
 
 def batch(
@@ -45,23 +91,27 @@ def batch(
         raise InputError(f"commands: give from 1 to {MAX_JOBS:,}, not {len(commands):,}")
     for command in commands:
         parse_job({"command": command})
-    if "command" in fields or "sweep" in fields:
-        raise InputError("a batch takes its commands as a list, not as command or sweep")
+    for field in _NOT_FOR_BATCHES:
+        if field in fields:
+            raise InputError(f"{field}: is not for a batch of commands; use `gpusched run`")
     spec = parse_job({"name": "queue", "gpu_count": 0, **fields, "command": commands[0]})
-    origin = Origin(
-        host=runtime.host,
-        folder=os.getcwd(),
-        environment_file=store_environment(runtime.settings.home, os.environ),
-        slots=_slots(runtime, given_slots),
-    )
+    slots = given_slots or _default_slots(runtime)
+    origin = on_local_gpus(runtime, slots, spec.gpu_count, "available_gpus")
     try:
         save_dir.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"save_dir: {save_dir}: {error.strerror}") from None
+    if not os.access(save_dir, os.W_OK):
+        raise InputError(f"save_dir: {save_dir} cannot be written; choose another")
     submission = Submission(spec, origin, batch_key=batch_key(commands, given_slots, save_dir))
     digits = len(str(len(commands)))
     entries = [
-        Entry(None, command, {"log_file": str(save_dir / f"job_{submission.id}_{n:0{digits}}.log")})
+        # The end of a long command, since that is where the commands of a batch tend to differ.
+        Entry(
+            one_line(command, LONGEST_NAME),
+            command,
+            {"log_file": str(save_dir / f"job_{submission.id}_{n:0{digits}}.log")},
+        )
         for n, command in enumerate(commands, 1)
     ]
     return replace(submission, batch=entries)

@@ -1,17 +1,27 @@
 """What the runner on a machine is told to do for a job."""
 
+import time
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
-from shlex import quote
+from shlex import join, quote
 
 from gpusched.lifecycle import limits
 from gpusched.lifecycle.turn import Turn
 from gpusched.remote.host import Run
 from gpusched.settings import job_secrets
+from gpusched.spec import JobSpec
+
+LINKS_PER_CALL = 100
 
 
 def _is_at_home(turn: Turn) -> bool:
-    return turn.order.provider == "local" and turn.origin.host == turn.runtime.host
+    """On the caller's machine, or on a private cluster that shares its files."""
+    shares_files = turn.order.provider == "local" or (
+        turn.origin.pool is not None and turn.access.ssh is None
+    )
+    return shares_files and turn.origin.host == turn.runtime.host
 
 
 def workdir(turn: Turn) -> str | None:
@@ -51,7 +61,12 @@ def prepare(turn: Turn) -> Run:
         slot_variables = turn.access.env
         env = {k: v for k, v in turn.origin.environment().items() if k not in slot_variables}
         if run.workdir is None and turn.job.inputs is None:
-            setup = _links_to_origin(turn) + (setup or "")
+            folder = Path(turn.origin.folder or "")
+            setup = _links_to_origin(folder, spec) + (setup or "")
+            if spec.cluster.venv and (folder / spec.cluster.venv).is_dir():
+                env["WORKON_HOME"] = str(folder)  # it is activated before the links are made
+        if run.log_file:
+            _head_log(Path(run.log_file), turn)
     secrets = job_secrets() if spec.secrets else {}
     env |= spec.env | {name: secrets[name] for name in spec.secrets}
     env |= {"GPUSCHED_JOB_ID": order.job_id, "GPUSCHED_ATTEMPT": str(order.attempt)}
@@ -59,10 +74,32 @@ def prepare(turn: Turn) -> Run:
     return replace(run, env=env, setup=setup, self_destruct=self_destruct)
 
 
-def _links_to_origin(turn: Turn) -> str:
+def _head_log(log_file: Path, turn: Turn) -> None:
+    """So that a folder of logs can be read without the database."""
+    gpus = turn.access.env.get("CUDA_VISIBLE_DEVICES")
+    facts = f"job {turn.order.job_id}, attempt {turn.order.attempt}, {time.strftime('%F %T')}"
+    # Staging opens the same file, and reports what is wrong with it.
+    with suppress(OSError), log_file.open("a", encoding="utf-8") as log:
+        log.write(f"$ {turn.spec.command}\n# {facts}{f', GPU {gpus}' if gpus else ''}\n")
+
+
+def _mirror(source: Path, copy: PurePosixPath, own: Collection[PurePosixPath]) -> Iterator[str]:
+    """Shell lines that link to all in `source` but the paths in `own`."""
+    shared = []
+    for entry in sorted(source.iterdir()):
+        path = copy / entry.name
+        holds_own = any(path in each.parents for each in own)
+        if path not in own and not holds_own:
+            shared.append(str(entry))
+        elif entry.is_dir():
+            yield f"mkdir -p {quote(f'./{path}')} || exit\n"
+            if path not in own:
+                yield from _mirror(entry, path, own)
+    for start in range(0, len(shared), LINKS_PER_CALL):
+        yield f"ln -s {join(shared[start : start + LINKS_PER_CALL])} {quote(f'./{copy}')} || exit\n"
+
+
+def _links_to_origin(folder: Path, spec: JobSpec) -> str:
     """A sweep's run sees the caller's files as if in place, but keeps its results to itself."""
-    spec = turn.spec
     results = [rule.src for rule in spec.outputs] + ([spec.checkpoint] if spec.checkpoint else [])
-    own = {PurePosixPath(path).parts[:1] for path in results}
-    entries = sorted(Path(turn.origin.folder or "").iterdir())
-    return "".join(f"ln -s {quote(str(e))} .\n" for e in entries if (e.name,) not in own)
+    return "".join(_mirror(folder, PurePosixPath(), set(map(PurePosixPath, results))))

@@ -20,7 +20,7 @@ from gpusched.market.memory import work_digest
 from gpusched.remote.text import one_line
 from gpusched.settings import MARKETS
 from gpusched.spec import JobSpec, expand_sweep, parse_job
-from gpusched.spec.pools import SshPool
+from gpusched.spec.pools import Pool, SshPool
 from gpusched.store import Session, events, jobs, markets, prices
 from gpusched.store.models import Group, Job
 
@@ -44,6 +44,7 @@ class Submission:
     id: str = field(default_factory=lambda: secrets.token_hex(6))
     batch: Sequence[Entry] | None = None  # many commands in place of the spec's one
     batch_key: str | None = None
+    pool: Pool | None = None  # the settings of the private pool that `origin.pool` names
 
     @property
     def is_group(self) -> bool:
@@ -140,6 +141,10 @@ def submit(runtime: Runtime, submission: Submission) -> list[dict[str, str]]:
             jobs.lock_queue(session)  # or a parent could end between our read and our insert
         if jobs.exists(session, submission.id):
             return [{"id": j.id, "name": j.name} for j in jobs.members(session, [submission.id])]
+        if submission.pool and origin.pool:
+            state = markets.state(session, origin.pool)
+            state.private_pool = submission.pool.model_dump(mode="json")
+            state.worker_host = origin.host  # the caller's keys and cluster commands are there
         if group_id:
             _add_group(session, submission, now)
         _add_jobs(session, rows, spec.after, now)
@@ -162,7 +167,8 @@ def _snapshot(runtime: Runtime, submission: Submission, stored: dict[str, Any]) 
 
 def _shape(stored: Mapping[str, Any], origin: Origin, group_id: str | None) -> str:
     placed = {key: value for key, value in stored.items() if key not in _NOT_FOR_PLACEMENT}
-    private = [origin.host, origin.slots, origin.pool] if origin.slots or origin.pool else None
+    places = [origin.host, origin.slots, origin.detected, origin.pool]
+    private = places if origin.slots or origin.pool else None
     text = json.dumps([placed, private, group_id], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 

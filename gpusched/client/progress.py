@@ -1,0 +1,59 @@
+"""A group's progress on standard error: a bar on a terminal, elsewhere a line for each tenth."""
+
+import sys
+import time
+from contextlib import ExitStack
+
+from gpusched.client import Client
+from gpusched.client.views import NO_WORKER, WAITING_ITS_TURN, View, counts_in_words
+from gpusched.remote.text import printable
+
+STALLED_AFTER_S = 2
+
+
+def tell(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+class _Stall:
+    """Says why a group waits, once none of its jobs has run for a while."""
+
+    def __init__(self, client: Client, target: str) -> None:
+        self._client, self._target = client, target
+        self._since = time.monotonic()
+        self._said = ""
+
+    def notice(self, counts: dict[str, int]) -> None:
+        if counts["running"]:
+            self._since = time.monotonic()
+        elif time.monotonic() - self._since > STALLED_AFTER_S:
+            self._since = time.monotonic()
+            for job in self._client.status(self._target, statuses=["pending"], limit=1)["jobs"]:
+                if job["reason"] not in (self._said, NO_WORKER, WAITING_ITS_TURN):
+                    self._said = job["reason"]
+                    tell(f"waiting: {self._said}")
+
+
+def wait_with_progress(client: Client, target: str) -> View:
+    """Returns what `show` gives, once all its jobs have ended."""
+    with ExitStack() as stack:
+        if on_terminal := sys.stderr.isatty():
+            from rich.console import Console
+            from rich.progress import Progress
+
+            bar = stack.enter_context(Progress(console=Console(stderr=True)))
+            task = bar.add_task("starting")
+        tenths_shown, stall = -1, _Stall(client, target)
+
+        def show(counts: dict[str, int]) -> None:
+            nonlocal tenths_shown
+            total, words = sum(counts.values()), counts_in_words(counts)
+            ended = total - counts["pending"] - counts["running"]
+            if on_terminal:
+                bar.update(task, completed=ended, total=total, description=words)
+            elif total and 10 * ended // total > tenths_shown:
+                tenths_shown = 10 * ended // total
+                tell(f"[{'#' * tenths_shown:<10}] {ended}/{total}: {words}")
+            stall.notice(counts)
+
+        return client.wait(target, on_progress=show)[0]
