@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from random import Random
 
-from benchmarks.faults import scene, strikes, verdict
+from benchmarks.faults import halting, scene, strikes, verdict
 from benchmarks.faults.crew import Crew
 from benchmarks.faults.traps import Traps
 from gpusched.errors import ServiceError
@@ -23,11 +23,16 @@ STALLED_S = 90  # with no job ending for so long, the rest count as lost
 FAULTS_END_AT = 0.85  # of the jobs' progress, so that the last faults still find work to hit
 
 
-def run_campaign(plan, folder):
-    """Meant for a process of its own, whose environment it replaces."""
+def isolate():
+    """Drop the user's keys and settings from this process."""
     environment = isolated_environment()
     os.environ.clear()
     os.environ.update(environment)
+
+
+def run_campaign(plan, folder):
+    isolate()
+    halting.install()
     began = time.monotonic()
     with ExitStack() as parts:
         run = Run(plan, folder, parts)

@@ -1,0 +1,255 @@
+"""A state machine over the lifecycle. For a longer search: python -m tests.faults.machine."""
+
+import argparse
+import logging
+import sys
+
+from hypothesis import HealthCheck, Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from benchmarks.faults.campaign import isolate
+from benchmarks.faults.guards import GUARDS
+from gpusched.lifecycle import control, submit
+from gpusched.lifecycle.origin import Origin
+from gpusched.spec import parse_job
+from gpusched.store import jobs
+from gpusched.store.models import Job
+from tests.faults.model import DEAR, MAX_PRICE, PRICE
+from tests.faults.promises import Promises
+from tests.faults.world import GRACE_S, POLL_S, STEPS, Message, Trap
+
+ENDLESS_S = 10**6
+CAP = 0.6  # a minute's rent
+CALLS = (
+    *(f"provider.{name}" for name in ("create", "terminate", "quote", "machines", "machine")),
+    *(f"host.{name}" for name in ("start", "stage", "look", "pull_outputs")),
+)
+COMMITS = (
+    *("launch._buy", "monitor._start", "fetching._fetch_outputs", "fetching._save_checkpoint"),
+    *("settle._tear_down", "settle._close", "watch.compare", "funding.renew"),
+    *(f"turn._hand_on({step.__name__})" for step in STEPS),
+    *(f"turn.take_turn({step.__name__})" for step in STEPS),
+)
+AROUND_CALLS = [f"{side} {call}" for call in CALLS for side in ("before", "after")]
+# SQLite has one writer, so a task frozen inside a transaction would only stop all the others.
+BETWEEN_COMMITS = [f"{side} commit {site}" for site in COMMITS for side in ("begin", "after")]
+AROUND_COMMITS = [
+    f"{side} commit {site}"
+    for site in (*COMMITS, "match.match_jobs")
+    for side in ("begin", "before", "after")
+]
+AT_THE_TILL = [
+    *("begin commit launch._buy", "before provider.create", "after provider.create"),
+    *("before provider.terminate", "after provider.terminate"),
+]
+
+markets = st.sampled_from(["runpod", "clore"])
+picks = st.integers(0, 5)
+freezes = st.sampled_from([60, 15, 5])
+
+
+def _pick(items, index):
+    return items[index % len(items)]
+
+
+class Lifecycle(RuleBasedStateMachine):
+    promises = None
+
+    @initialize(daily_budget=st.sampled_from([None, None, 2]))
+    def begin(self, daily_budget=None):
+        self.promises = Promises(daily_budget)
+        self.world = self.promises.world
+        self.world.work(0.1)
+
+    def _unfinished(self):
+        return [job.id for job in self.promises.rows(Job) if job.status not in jobs.ENDED]
+
+    def _boxes(self):
+        return [box for box in self.promises.ours() if not box.ended_at]
+
+    def _submit(self, market, command, **fields):
+        placement = {"probe_transfer_mb": 0, "image_size_gb": 0}
+        fields |= {"command": command, "max_price": MAX_PRICE, "providers": [market]}
+        submission = submit.Submission(parse_job({**fields, "placement": placement}), Origin())
+        submit.submit(self.world.runtime, submission)
+        return submission.id
+
+    # Users
+
+    @rule(market=markets, seconds=st.sampled_from([1, 25]), code=st.sampled_from([0, 0, 3]))
+    def add(self, market, seconds=1, code=0):
+        saving = {"checkpoint": "saved", "checkpoint_every": 1} if seconds > 1 else {}
+        self._submit(market, f"{seconds} {code}", outputs=["result"], retries=code // 3, **saving)
+
+    @precondition(lambda self: len(self.promises.caps) < 2)
+    @rule(market=markets, as_group=st.booleans())
+    def add_endless_with_a_budget(self, market, as_group):
+        sweep = {"sweep": {"run": [1, 2]}, "group_max_cost": CAP} if as_group else {}
+        command = f"{ENDLESS_S} 0 {{run}}" if as_group else f"{ENDLESS_S} 0"
+        self.promises.caps[self._submit(market, command, **sweep or {"max_cost": CAP})] = CAP
+
+    @precondition(lambda self: self._unfinished())
+    @rule(index=picks, force=st.booleans())
+    def cancel(self, index, force):
+        job_id = _pick(self._unfinished(), index)
+        self.promises.cancelled.add(job_id)
+        control.cancel(self.world.runtime, job_id, force=force)
+
+    # Messages and time
+
+    @precondition(lambda self: self.world.messages)
+    @rule(index=picks, fate=st.sampled_from(["deliver", "duplicate", "drop"]))
+    def meddle_with_a_message(self, index, fate):
+        """Out of its order, and perhaps before it is due."""
+        message = _pick(self.world.messages, index)
+        if fate == "drop":
+            self.world.messages.remove(message)
+            self.promises.on_setback(0)
+            return
+        if fate == "duplicate":
+            self.world.messages.append(Message(message.due_at, message.task, message.ids))
+        self.world.deliver(message)
+
+    @rule()
+    def tick(self):
+        self.world.tick()
+
+    @rule(seconds=st.sampled_from([0.1, 1, 12]))
+    def work(self, seconds):
+        self.world.work(seconds)
+
+    @rule(seconds=st.sampled_from([12, 100]), broker_forgets=st.booleans())
+    def advance_with_no_worker(self, seconds, broker_forgets):
+        self.promises.on_setback(seconds)
+        self.world.clock.at += seconds
+        if broker_forgets:
+            self.world.messages.clear()
+
+    # Faults inside a task
+
+    def strike(self, market, trap):
+        """Brings a job along to walk into the trap, and stops the moment that it has."""
+        times = trap.times
+        self.world.traps.append(trap)
+        if len(self._unfinished()) < 4:
+            self.add(market, 25 if "checkpoint" in trap.point else 1)
+        self.world.work(POLL_S / 2, until=lambda: trap.times < times)
+
+    @rule(market=markets, point=st.sampled_from(AROUND_CALLS + AROUND_COMMITS))
+    def crash(self, market, point):
+        self.strike(market, Trap(point, "crash"))
+
+    @rule(market=markets, point=st.sampled_from(AROUND_CALLS + BETWEEN_COMMITS), seconds=freezes)
+    def freeze(self, market, point, seconds):
+        self.strike(market, Trap(point, "freeze", seconds))
+
+    @rule(market=markets, point=st.sampled_from(AROUND_COMMITS))
+    def fail_a_commit(self, market, point):
+        self.strike(market, Trap(point, "fail"))
+
+    @rule(market=markets, point=st.sampled_from(AROUND_CALLS), times=st.sampled_from([1, 3]))
+    def fail_a_call(self, market, point, times):
+        """Before the call it is a 500; after it, a lost reply."""
+        self.strike(market, Trap(point, "fail", times=times))
+
+    @rule(market=markets, call=st.sampled_from([c for c in CALLS if c.startswith("provider")]))
+    def rate_limit(self, market, call):
+        self.strike(market, Trap(f"before {call}", "refuse"))
+
+    @rule(
+        market=markets,
+        point=st.sampled_from(AT_THE_TILL),
+        action=st.sampled_from(["freeze", "fail", "crash"]),
+    )
+    def strike_at_the_till(self, market, point, action):
+        """The points where money moves deserve more than their even share."""
+        self.strike(market, Trap(point, action, 60 if action == "freeze" else 0))
+
+    # Markets and machines
+
+    @rule(market=markets, seconds=st.sampled_from([GRACE_S / 2, 60]), reply_lost=st.booleans())
+    def list_late(self, market, seconds, reply_lost):
+        self.world.markets[market].next_lag_s = seconds
+        self.promises.on_setback(seconds)
+        if reply_lost:
+            self.strike(market, Trap("after provider.create", "fail"))
+
+    @rule(market=markets, offer=st.sampled_from("12"), price=st.sampled_from([DEAR, PRICE]))
+    def reprice(self, market, offer, price):
+        self.world.markets[market].prices[offer] = price
+
+    @precondition(lambda self: self._boxes())
+    @rule(index=picks, how=st.sampled_from(["preempt", "vanish", "cut off"]))
+    def harm(self, index, how):
+        box = _pick(self._boxes(), index)
+        self.promises.harmed.add(box)
+        if how == "cut off":
+            box.reachable = False
+            self.promises.on_setback(self.world.runtime.settings.last_fetch)
+        else:
+            box.halt(self.world.clock(), for_good=how == "vanish")
+
+    @precondition(lambda self: any(box.commands for box in self._boxes()))
+    @rule(index=picks, code=st.sampled_from([0, 1]))
+    def exit_now(self, index, code):
+        commands = [each for box in self._boxes() for each in box.commands.values()]
+        _pick(commands, index).end(self.world.clock(), code)
+
+    @invariant()
+    def promises_hold(self):
+        self.promises.on_pause()
+
+    def check_quiescence(self):
+        """With no more faults, everything ends."""
+        self.world.traps.clear()
+        for _ in range(100):
+            if self.promises.is_quiet():
+                break
+            self.world.work(POLL_S)
+            if self.promises.daily_budget and not self._boxes() and not self.world.frozen:
+                self.world.clock.at += 86400
+        self.promises.check_the_end()
+
+    def teardown(self):
+        if self.promises:
+            try:
+                if sys.exception() is None:
+                    self.check_quiescence()
+            finally:
+                self.world.close()
+
+
+def search(examples, *, shrink=False):
+    chosen = settings(
+        max_examples=examples,
+        stateful_step_count=20,
+        derandomize=True,
+        deadline=None,
+        database=None,
+        phases=[Phase.generate, *[Phase.shrink] * shrink],
+        report_multiple_bugs=False,
+        suppress_health_check=list(HealthCheck),
+    )
+    run_state_machine_as_test(Lifecycle, settings=chosen)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--examples", type=int, default=300)
+    parser.add_argument("--break", dest="guard", choices=GUARDS, help="disable a guard first")
+    parser.add_argument("--shrink", action="store_true", help="reduce a failure, which is slow")
+    options = parser.parse_args()
+    isolate()
+    logging.disable(logging.WARNING)
+    if options.guard:
+        setattr(*GUARDS[options.guard])
+    search(options.examples, shrink=options.shrink)
+    print(f"The promises held in {options.examples} examples.")

@@ -1,0 +1,54 @@
+from contextlib import contextmanager
+
+import pytest
+
+from benchmarks.faults.guards import GUARDS
+from gpusched.store.models import Job
+from tests.faults.machine import Lifecycle, search
+
+
+def test_the_promises_hold_whatever_happens():
+    search(examples=18)
+
+
+@contextmanager
+def lifecycle():
+    machine = Lifecycle()
+    machine.begin()
+    try:
+        yield machine
+    finally:
+        machine.teardown()
+
+
+PROVOCATIONS = {
+    "fence": (lambda m: m.freeze("runpod", "begin commit launch._buy", 60), "bought twice"),
+    "create-once": (lambda m: m.fail_a_call("runpod", "after provider.create", 1), "bought twice"),
+    "confirm-teardown": (
+        lambda m: m.fail_a_call("runpod", "before provider.terminate", 1),
+        "closed while its machine lives",
+    ),
+}
+
+
+@pytest.mark.parametrize("guard", GUARDS)
+def test_a_broken_guard_is_noticed(guard, monkeypatch):
+    provoke, complaint = PROVOCATIONS[guard]
+    with lifecycle() as machine:
+        provoke(machine)
+
+    monkeypatch.setattr(*GUARDS[guard])
+    with pytest.raises(AssertionError, match=complaint), lifecycle() as machine:
+        provoke(machine)
+
+
+@pytest.mark.parametrize("side", ["begin", "before", "after"])
+def test_outputs_are_kept_when_the_commit_that_records_them_fails(side):
+    with lifecycle() as machine:
+        machine.fail_a_commit("runpod", f"{side} commit fetching._fetch_outputs")
+        assert not machine.world.traps
+        machine.check_quiescence()
+        (job,) = machine.promises.rows(Job)
+
+    assert job.status == "completed"
+    assert job.outputs
