@@ -25,6 +25,7 @@ $(BIN)/python:
 
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) -e .
+	$(BIN)/python -m compileall -q gpusched workers
 	touch $@
 
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python

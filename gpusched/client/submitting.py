@@ -9,9 +9,9 @@ from urllib.parse import urlsplit
 
 from gpusched.client.views import View, usd
 from gpusched.errors import InputError
-from gpusched.lifecycle.limits import max_runtime_s
 from gpusched.lifecycle.origin import TOOLCHAIN, Origin, store_environment
 from gpusched.lifecycle.runtime import Runtime
+from gpusched.market.budgets import max_runtime_s
 from gpusched.settings import Settings
 from gpusched.spec import JobSpec, parse_job, read_job_file
 from gpusched.spec.fields import pairs

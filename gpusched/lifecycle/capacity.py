@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from gpusched.lifecycle import funding
-from gpusched.lifecycle.endings import FLEETING, HOST_AT_FAULT, OFFER_AT_FAULT
+from gpusched.lifecycle.endings import FLEETING, HOST_AT_FAULT, OFFER_AT_FAULT, End
 from gpusched.lifecycle.runtime import Runtime
 from gpusched.market.matching import Capacity
 from gpusched.store import Session, markets, orders
@@ -51,6 +51,9 @@ def read(
         unseen_since = rental and end in FLEETING and ended_at >= scanned_at.get(provider, 0)
         if unseen_since or end in OFFER_AT_FAULT:
             capacity.resting_offers.add(f"{provider}/{offer_id}/{kind}")
-        if host_id and end in HOST_AT_FAULT:
+        pool_said_no = not rental and end == End.OFFER_GONE and provider != "local"
+        if host_id and (end in HOST_AT_FAULT or pool_said_no):
             capacity.resting_hosts.add((provider, host_id))
+        elif pool_said_no:  # a cluster at its submit limit, or whose login node is down
+            paused.setdefault(provider, "it took no job a moment ago")
     return capacity

@@ -1,8 +1,9 @@
 """How an order can end, and what each ending means for its job."""
 
+import math
 from enum import StrEnum
 
-from gpusched.market.budgets import OWN
+from gpusched.market.budgets import OWN, max_runtime_s
 from gpusched.spec import JobSpec
 from gpusched.store import Session, events, jobs, orders
 from gpusched.store.models import Job, Order
@@ -63,10 +64,12 @@ def release(session: Session, order: Order, now: float, max_losses: int) -> None
 
     if end == End.COMPLETED:
         finish(session, job, "completed", detail, now)
+    elif end != End.CANCELLED and is_last(job, order, spec):
+        finish(session, job, "failed", detail, now)
     elif End.CANCELLED in (end, order.stop_reason):
         finish(session, job, "cancelled", "cancelled", now)
-    elif is_last(job, order, spec):
-        finish(session, job, "failed", detail, now)
+    elif job.runtime_s >= (max_runtime_s(spec, job.created_at, rental=order.rental) or math.inf):
+        finish(session, job, "failed", f"max_runtime is used up; {detail}", now)
     elif job.losses >= max_losses:
         reason = f"gave up after {job.losses} orders without progress; the last: {detail}"
         finish(session, job, "failed", reason, now)

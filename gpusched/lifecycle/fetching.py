@@ -7,14 +7,13 @@ from contextlib import contextmanager, suppress
 from gpusched.errors import ServiceError
 from gpusched.lifecycle import runs
 from gpusched.lifecycle.endings import End, is_last
-from gpusched.lifecycle.turn import Turn, open_host
+from gpusched.lifecycle.turn import Turn, brief, open_host
 from gpusched.remote.errors import Hostile, RemoteError
-from gpusched.remote.text import one_line
 from gpusched.store import jobs
 
 
 def save_running_checkpoint(turn: Turn) -> bool:
-    """Whether a new one was saved. Failing to is no reason to stop the job."""
+    """Whether the store now has the folder's state. Failing is no reason to stop the job."""
     try:
         return _save_checkpoint(turn, settled=False)
     except (RemoteError, ServiceError) as error:
@@ -29,7 +28,7 @@ def _save_checkpoint(turn: Turn, *, settled: bool) -> bool:
     )
     order.bytes_out += pulled.bytes
     if pulled.pointer is None:
-        return False
+        return not pulled.busy
     order.progressed = True
     turn.note("checkpoint", f"checkpoint saved ({pulled.bytes / 1e6:.1f} MB moved)")
     with turn.commit(lock_queue=True) as session:
@@ -64,10 +63,12 @@ def _fetch_outputs(turn: Turn) -> None:
         give_up(turn, error)
         return
     order.bytes_out += fetched.bytes
-    order.fetch_pending = False
+    if fetched.refused:
+        left = f"not fetched, being links out of the folder or devices: {fetched.refused[:5]}"
+        order.end_detail = brief(f"{order.end_detail}; {left}")
     if fetched.missing and order.end_reason == End.COMPLETED:
         order.end_reason = End.OUTPUTS_LOST
-        order.end_detail = one_line(f"exit code 0, but no output {', '.join(fetched.missing)}")
+        order.end_detail = brief(f"exit code 0, but no output {', '.join(fetched.missing)}")
     if fetched.pointer:
         turn.note("fetched", f"outputs stored ({fetched.bytes / 1e6:.1f} MB)")
         with turn.commit(lock_queue=True) as session:
@@ -80,7 +81,7 @@ def give_up(turn: Turn, cause: Exception | str) -> None:
     order.fetch_pending = False
     if order.end_reason == End.COMPLETED:
         order.end_reason = End.OUTPUTS_LOST
-        order.end_detail = one_line(f"outputs lost: the command succeeded, but {cause}")
+        order.end_detail = brief(f"outputs lost: the command succeeded, but {cause}")
     else:
         turn.note("warning", f"the last fetch was given up: {cause}")
 

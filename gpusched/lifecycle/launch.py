@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from gpusched.lifecycle import limits, meter, sighting
 from gpusched.lifecycle.endings import End
 from gpusched.lifecycle.turn import LAUNCH, MONITOR, READY, Next, Superseded, Turn
-from gpusched.lifecycle.watch import could_be_its_machine, reopen
+from gpusched.lifecycle.watch import came_in_time, looks_like, reopen
 from gpusched.providers.base import (
     BadKey,
     Created,
@@ -36,6 +36,9 @@ def launch_job(turn: Turn) -> Next:
         return turn.end_as_asked()
     if turn.spec.secrets and (unset := sorted(set(turn.spec.secrets) - job_secrets().keys())):
         return turn.end(End.INVALID, f"{SECRET_PREFIX}{unset[0]} is not set on the worker")
+    if turn.origin.gcp_project not in (None, turn.settings.gcp_project):
+        theirs = turn.settings.gcp_project
+        return turn.end(End.INVALID, f"project_name: the workers' GPUSCHED_GCP_PROJECT is {theirs}")
     try:
         return _confirm_price(turn) or _buy(turn)
     except RateLimited as error:
@@ -155,6 +158,9 @@ def _find(turn: Turn) -> Next:
     """The create went out and we have no id. It is never sent again; the listing decides."""
     order, began = turn.order, turn.now()
     order.create_done_at = order.create_done_at or began
+    if order.machine_id:  # handed over by the worker that bought it
+        _adopt(turn, order.machine_id, order.create_done_at)
+        return Next(READY)
     try:
         found = _candidates(turn, turn.provider.machines())
     except ProviderError as error:
@@ -180,6 +186,7 @@ def _find(turn: Turn) -> Next:
 
 def _candidates(turn: Turn, listed: Sequence[Machine]) -> list[Machine]:
     order = turn.order
-    if turn.provider.labels or order.machine_id:
-        return [m for m in listed if m.label == order.label or m.id == order.machine_id][:1]
-    return [m for m in listed if could_be_its_machine(turn.settings, order, turn.spec.image, m)]
+    if turn.provider.labels:
+        return [machine for machine in listed if machine.label == order.label][:1]
+    alike = [machine for machine in listed if looks_like(order, turn.spec, machine)]
+    return [machine for machine in alike if came_in_time(turn.settings, order, machine)]

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from gpusched.errors import ServiceError
 from gpusched.store import orders
 from gpusched.store.database import Database
 
@@ -46,7 +45,7 @@ class Leases:
             if held := self._held.copy():
                 try:
                     self._renew(held)
-                except ServiceError as error:
+                except Exception as error:  # without this thread no long step could ever end
                     log.warning("leases were not renewed: %s", error)
 
     def _renew(self, held: dict[tuple[str, int], Lease]) -> None:

@@ -2,16 +2,7 @@
 
 from gpusched.lifecycle.funding import budget_stop_at
 from gpusched.lifecycle.turn import Turn
-from gpusched.market.budgets import OWN
-from gpusched.spec import JobSpec
-
-DEFAULT_RENTAL_RUNTIME_S = 24 * 3600
-
-
-def max_runtime_s(spec: JobSpec, created_at: float, *, rental: bool) -> float | None:
-    if spec.max_runtime is not None or not rental:
-        return spec.max_runtime
-    return max(DEFAULT_RENTAL_RUNTIME_S, (spec.deadline or 0) - created_at)
+from gpusched.market.budgets import OWN, max_runtime_s
 
 
 def runtime_left_s(turn: Turn) -> float | None:

@@ -17,7 +17,6 @@ from gpusched.lifecycle.wants import want_key, want_of
 from gpusched.market.matching import Assignment, Line, match
 from gpusched.market.ranking import Board
 from gpusched.providers import registry
-from gpusched.providers.local import slot_offers
 from gpusched.settings import MARKETS
 from gpusched.spec import JobSpec
 from gpusched.store import Session, events, jobs, markets, orders, spending
@@ -110,7 +109,7 @@ def _board(runtime: Runtime, stock: Stock, key: str, job: Job) -> Board:
                 for offer in runtime.provider(origin.pool).offers([]).offers
             ]
             if origin.pool
-            else slot_offers(origin.host or "", origin.slots)
+            else origin.slot_offers()
         )
         stock.private_boards[key] = make_board(runtime.settings, offers, stock.memory)
     return stock.private_boards[key]

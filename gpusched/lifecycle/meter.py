@@ -68,21 +68,30 @@ def start(order: Order, provider: Provider, at: float) -> None:
     order.rent_from, order.rent_until = at if provider.bills_while_booting else None, None
 
 
+def start_unseen(order: Order, at: float) -> None:
+    """For a machine that nobody saw boot, which is taken to have billed in full from the start."""
+    order.held_from = order.rent_from = at
+    order.held_until = order.rent_until = None
+
+
 def follow(order: Order, machine: Machine, changed_at: float) -> None:
     """Bring the order's billing up to date with what the provider says of its machine."""
     billing = "none" if machine.state in ("gone", "queued") else machine.billing
-    if order.rent_from is None and order.rent_until is None:
-        if machine.billed_from is not None:
-            order.rent_from = machine.billed_from
-        elif billing == "full":
-            order.rent_from = changed_at
+    if machine.billed_from is not None and not order.earlier_rent_usd:
+        order.rent_from = machine.billed_from
+    elif billing == "full" and order.rent_from is None and order.rent_until is None:
+        order.rent_from = changed_at
     if billing != "full" and machine.state not in ("booting", "queued"):
         ended_at = machine.billed_until or order.terminate_sent_at or changed_at
         order.rent_until = order.rent_until or ended_at
         if machine.state == "gone":
             order.held_until = order.held_until or ended_at
     if machine.usd_per_hour and machine.usd_per_hour > order.usd_per_hour + RATE_TOLERANCE:
-        order.rent_usd_per_hour = machine.usd_per_hour.quantize(MICRO) - order.disk_usd_per_hour
+        rent = machine.usd_per_hour.quantize(MICRO) - order.disk_usd_per_hour
+        if order.started_at is None:
+            order.rent_usd_per_hour = rent  # never what was quoted
+        elif order.rent_until is None:
+            change_rent(order, rent, changed_at)
     if machine.billed_usd is not None:
         order.billed_usd = machine.billed_usd
 

@@ -6,7 +6,6 @@ import threading
 
 import psutil
 
-from gpusched.errors import ServiceError
 from gpusched.lifecycle import scan
 from gpusched.lifecycle.runtime import Runtime
 from gpusched.store import Session, coordination, orders
@@ -54,8 +53,8 @@ class Presence:
         while not self._leaving.wait(self._period_s):
             try:
                 self._announce()
-            except ServiceError as error:
-                log.warning("%s", error)
+            except Exception as error:  # without this thread the host's jobs would be abandoned
+                log.warning("the worker could not announce itself: %s", error)
 
     def _announce(self) -> None:
         runtime = self._runtime

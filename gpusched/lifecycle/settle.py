@@ -6,7 +6,7 @@ from gpusched.errors import ServiceError
 from gpusched.lifecycle import endings, fetching, meter, runs, sighting
 from gpusched.lifecycle.endings import End
 from gpusched.lifecycle.match import match_jobs
-from gpusched.lifecycle.turn import SETTLE, Next, Turn, WrongAccount
+from gpusched.lifecycle.turn import SETTLE, Next, Turn, WrongAccount, brief
 from gpusched.market.memory import run_subject
 from gpusched.providers.base import Declined, ProviderError, RateLimited
 from gpusched.remote.errors import RemoteError
@@ -53,7 +53,7 @@ def _fetch(turn: Turn) -> Next | None:
         order.fetch_pending = False
     except (RemoteError, ServiceError) as error:
         if turn.now() < give_up_at and not turn.lease.abort.is_set() and _still_there(turn):
-            return Next(SETTLE, turn.retry(error).delay_s, transfer=True, trouble=str(error))
+            return Next(SETTLE, turn.retry(error).delay_s, transfer=True, trouble=brief(str(error)))
         fetching.give_up(turn, error)
     return None
 
@@ -75,7 +75,8 @@ def _keep_for_inspection(turn: Turn) -> Next | None:
         return None
     if order.trouble is None:
         turn.note("kept", f"the machine is kept for {left_s:.0f} s: gpusched ssh {order.job_id}")
-    return Next(SETTLE, left_s, trouble="kept for inspection; cancel ends it")
+    look_s = min(left_s, turn.settings.max_look_interval)
+    return Next(SETTLE, look_s, trouble="kept for inspection; cancel ends it")
 
 
 def _tear_down(turn: Turn) -> bool:
@@ -84,8 +85,11 @@ def _tear_down(turn: Turn) -> bool:
     assert order.machine_id is not None
     if not provider.lists:
         return provider.terminate(order.machine_id)
-    # An earlier try may have worked; and a running total is lost with the machine.
-    if order.rental and (order.terminate_sent_at or order.billed_usd is not None):
+    if order.held_from is None:  # handed over by a worker that had lost the order
+        meter.start_unseen(order, order.create_done_at or order.create_sent_at or turn.now())
+    # An earlier try may have worked; and the state and running total are lost with the machine.
+    is_unknown = order.rent_from is None or order.billed_usd is not None
+    if order.rental and (order.terminate_sent_at or is_unknown):
         with suppress(ProviderError):
             if _is_gone(turn):
                 return True
@@ -97,7 +101,8 @@ def _tear_down(turn: Turn) -> bool:
     except Declined:
         order.terminate_sent_at = earlier
         raise
-    order.terminate_sent_at = turn.now()  # the call may have waited for its turn
+    # Finding nothing means that the earlier try worked. Else this one, after waiting its turn.
+    order.terminate_sent_at = earlier if proven and earlier else turn.now()
     return proven or _is_gone(turn)
 
 

@@ -3,7 +3,7 @@
 import logging
 import random
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -39,6 +39,10 @@ class Superseded(Exception):
     """Another worker has taken this order over."""
 
 
+class NotSaved(Exception):
+    """The database failed in a commit. No step can go on, since its row is no longer known."""
+
+
 class WrongAccount(Declined):
     pass
 
@@ -49,6 +53,10 @@ class Next:
     delay_s: float = 0
     transfer: bool = False
     trouble: str | None = None
+
+
+def brief(text: str) -> str:
+    return one_line(text[:LONGEST_REASON], LONGEST_REASON)
 
 
 def open_host(runtime: Runtime, order: Order, lease: Lease | None = None) -> Host:
@@ -101,7 +109,7 @@ class Turn:
 
     def note(self, kind: str, message: str) -> None:
         """Add an event to the job's history, with the next commit."""
-        self._events.append((self.now(), kind, one_line(message, LONGEST_REASON)))
+        self._events.append((self.now(), kind, brief(message)))
 
     def remember(self, what: What, value: float, subject: str = "") -> None:
         offer = self.offer
@@ -114,15 +122,18 @@ class Turn:
     @contextmanager
     def commit(self, *, lock_queue: bool = False) -> Iterator[Session]:
         order = self.order
-        with self.runtime.db.write() as session:
-            if lock_queue:
-                jobs.lock_queue(session)
-            if not orders.fence(session, order):
-                raise Superseded
-            for at, kind, message in self._events:
-                events.record(session, at, kind, message, order.job_id, order.id)
-            markets.remember(session, self._observations)
-            yield session
+        try:
+            with self.runtime.db.write() as session:
+                if lock_queue:
+                    jobs.lock_queue(session)
+                if not orders.fence(session, order):
+                    raise Superseded
+                for at, kind, message in self._events:
+                    events.record(session, at, kind, message, order.job_id, order.id)
+                markets.remember(session, self._observations)
+                yield session
+        except ServiceError as error:
+            raise NotSaved(error) from None
         for _, kind, message in self._events:
             level = logging.ERROR if kind == "stuck" else logging.INFO
             log.log(level, "%s: %s", kind, message, extra=_ids(order))
@@ -150,13 +161,13 @@ class Turn:
         if isinstance(trouble, RateLimited):
             # Spread out, or all that were refused together come back together.
             delay_s = trouble.retry_after_s + random.uniform(0, delay_s)
-        return Next(self.order.step, delay_s, trouble=one_line(str(trouble), LONGEST_REASON))
+        return Next(self.order.step, delay_s, trouble=brief(str(trouble)))
 
     def end(self, reason: End | str, detail: str, *, reachable: bool = True) -> Next:
         """Every way out leads to settle_cost."""
         order, spec = self.order, self.spec
         if order.end_reason is None:
-            order.end_reason, order.end_detail = reason, one_line(detail, LONGEST_REASON)
+            order.end_reason, order.end_detail = reason, brief(detail)
             order.ended_at = self.now()
             wanted = (spec.checkpoint and reason != End.COMPLETED) or (
                 spec.outputs and is_last(self.job, order, spec)
@@ -187,11 +198,12 @@ def take_turn(runtime: Runtime, name: str, step: Step, order_id: str, token: int
             _hand_on(turn, step(turn))
         except Superseded:
             log.warning("%s was taken over by another worker", name, extra=ids)
-        except ServiceError:
-            raise
+        except (NotSaved, ServiceError) as error:
+            log.warning("%s: %s", name, error, extra=ids)  # it runs again when its lease ends
         except Exception as error:
             log.exception("%s crashed", name, extra=ids)
-            _recover(Turn(runtime, _reread(runtime, order_id, token), job, lease, stack), error)
+            with suppress(Superseded, NotSaved):
+                _recover(Turn(runtime, _reread(runtime, order_id, token), job, lease, stack), error)
 
 
 def _reread(runtime: Runtime, order_id: str, token: int) -> Order:
@@ -207,6 +219,8 @@ def _recover(turn: Turn, error: Exception) -> None:
     trouble = f"{turn.order.step} crashed with {type(error).__name__}; see the worker's log"
     if turn.order.closed_at is not None:
         return
+    if turn.order.trouble != trouble:
+        turn.order.setbacks = 0
     if turn.order.setbacks >= MOST_CRASHES and turn.order.step != SETTLE:
         _hand_on(turn, turn.end(End.ERROR, trouble, reachable=False))
     else:

@@ -105,16 +105,17 @@ def _reap(
             owners = [order] if (order := orders.by_label(session, machine.label or "")) else []
         elif order := orders.by_machine(session, provider.name, machine.id):
             owners = [order]
-        elif machine.offer_id in being_found or not (
-            owners := _unlabelled_owners(runtime.settings, session, provider, machine)
-        ):
+        elif machine.offer_id in being_found:
             continue
-        is_ambiguous = (
-            not provider.labels
-            and owners[0].machine_id is None
-            and (sum(other.offer_id == machine.offer_id for other in strays) > 1)
-        )
-        if not owners or is_ambiguous:
+        else:
+            suspects = _suspects(session, provider, machine)
+            if not suspects:
+                continue
+            is_alone = sum(other.offer_id == machine.offer_id for other in strays) == 1
+            owners = [
+                o for o in suspects if is_alone and came_in_time(runtime.settings, o, machine)
+            ]
+        if not owners:
             orphans.append(machine)
         elif (closed_at := owners[0].closed_at) is not None and closed_at < began:
             order = orders.locked(session, owners[0].id)
@@ -123,32 +124,30 @@ def _reap(
     return hints
 
 
-def _unlabelled_owners(
-    settings: Settings, session: Session, provider: Provider, machine: Machine
-) -> list[Order]:
+def _suspects(session: Session, provider: Provider, machine: Machine) -> list[Order]:
     return [
         order
         for order in orders.tombstones(session, provider.name, machine.offer_id or "")
-        if could_be_its_machine(
-            settings,
-            order,
-            JobSpec.model_validate(jobs.get(session, order.job_id).spec).image,
-            machine,
-        )
+        if looks_like(order, JobSpec.model_validate(jobs.get(session, order.job_id).spec), machine)
     ]
 
 
-def could_be_its_machine(settings: Settings, order: Order, image: str, machine: Machine) -> bool:
-    """Without labels: new on that server, with our image, and made when our create was out."""
-    sent_at, made_at = order.create_sent_at or 0, machine.created_at
-    last_chance_at = (order.create_done_at or sent_at) + settings.listing_grace
+def looks_like(order: Order, spec: JobSpec, machine: Machine) -> bool:
+    """Without labels: on that server, with our image, and new since our create went out."""
+    sent_at = order.create_sent_at or 0
     return (
         machine.state != "gone"
         and machine.offer_id == order.offer_id
-        and machine.image in (None, image)
+        and machine.image in (None, spec.image)
         and machine.id not in (order.earlier_machines or ())
-        and (made_at is None or sent_at - CLOCK_SKEW_S <= made_at <= last_chance_at + CLOCK_SKEW_S)
+        and (machine.created_at or sent_at) >= sent_at - CLOCK_SKEW_S
     )
+
+
+def came_in_time(settings: Settings, order: Order, machine: Machine) -> bool:
+    """One made much later may be the user's own, so it is reported and not claimed."""
+    done_at = order.create_done_at or order.create_sent_at or 0
+    return (machine.created_at or 0) <= done_at + settings.listing_grace + CLOCK_SKEW_S
 
 
 def reopen(
@@ -161,7 +160,7 @@ def reopen(
 ) -> Hint:
     """Send a closed order back to its teardown, since it has a machine after all."""
     if order.held_from is None:
-        meter.start(order, provider, created_at or order.create_sent_at or now)
+        meter.start_unseen(order, created_at or order.create_sent_at or now)
     if order.machine_state in (None, "gone", "running"):
         order.rent_until = None
     order.machine_id, order.account, order.seen_at = machine_id, provider.account, now

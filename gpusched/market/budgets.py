@@ -1,10 +1,19 @@
-"""How long money lasts, and when to stop so that a cap holds."""
+"""How long a job may run, how long money lasts, and when to stop so that a cap holds."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 
+from gpusched.spec import JobSpec
+
 OWN, GROUP, DAILY = "max_cost", "group budget", "daily budget"
+DEFAULT_RENTAL_RUNTIME_S = 24 * 3600
+
+
+def max_runtime_s(spec: JobSpec, created_at: float, *, rental: bool) -> float | None:
+    if spec.max_runtime is not None or not rental:
+        return spec.max_runtime
+    return max(DEFAULT_RENTAL_RUNTIME_S, (spec.deadline or 0) - created_at)
 
 
 @dataclass(frozen=True)

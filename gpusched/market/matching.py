@@ -12,6 +12,7 @@ from gpusched.market.ranking import Candidate
 from gpusched.spec import JobSpec
 
 PRIORITIES = ("urgent", "high", "normal", "low")
+USEFUL_RUN_S = 300
 Place = tuple[str, str]  # a provider, and a claim or host there
 
 
@@ -173,7 +174,9 @@ class _Shopper(Generic[Job]):
         # A machine that only boots before the money ends is a waste, but a job's own small cap
         # still buys it one try.
         first_try = funding.tightest == OWN and not line.spent_usd
-        least_s = min(candidate.launch_s + capacity.wind_down_s, capacity.reserve_ahead_s / 2)
+        useful_s = min(candidate.compute_s or USEFUL_RUN_S, USEFUL_RUN_S)
+        overhead_s = candidate.launch_s + capacity.wind_down_s
+        least_s = min(overhead_s + useful_s, capacity.reserve_ahead_s / 2)
         if funding.seconds > (0 if first_try else least_s):
             return None
         if funding.tightest == OWN:

@@ -7,7 +7,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Engine, create_engine, event, make_url, text
 from sqlalchemy.dialects import postgresql, sqlite
-from sqlalchemy.exc import ArgumentError, InterfaceError, OperationalError
+from sqlalchemy.exc import ArgumentError, DBAPIError, InterfaceError, OperationalError
 from sqlalchemy.exc import TimeoutError as PoolTimeout
 from sqlalchemy.orm import Session
 
@@ -65,7 +65,10 @@ class Database:
 def explained() -> Iterator[None]:
     try:
         yield
-    except (OperationalError, InterfaceError, PoolTimeout) as error:
+    except (DBAPIError, PoolTimeout) as error:
+        is_outage = isinstance(error, OperationalError | InterfaceError | PoolTimeout)
+        if not is_outage and not getattr(error, "connection_invalidated", False):
+            raise
         cause = str(getattr(error, "orig", error)).strip().partition("\n")[0]
         raise ServiceError(f"the database is not available: {cause}") from None
 

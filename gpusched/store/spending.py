@@ -10,10 +10,11 @@ from sqlalchemy.orm import InstrumentedAttribute, Session
 from gpusched.store.models import Group, Job, MicroDollars, Order
 
 _BOOKED = Order.rent_usd + Order.disk_usd + Order.traffic_usd + Order.fees_usd
-# Budgets count an open order's reservation, and the higher of our figure and the provider's.
+# Budgets count an open order's reservation; then the higher of our figure and the provider's,
+# until the provider's is final.
 _COMMITTED = case(
     (Order.closed_at.is_(None), Order.reserved_usd),
-    (Order.billed_usd > _BOOKED, Order.billed_usd),
+    (Order.bill_final | (Order.billed_usd > _BOOKED), Order.billed_usd),
     else_=_BOOKED,
 )
 

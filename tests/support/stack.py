@@ -35,6 +35,7 @@ def isolated_environment():
     kept = ("GPUSCHED_REFERENCE_DIR", "GPUSCHED_TEST_")
     return {
         **{k: v for k, v in os.environ.items() if not is_ours(k) or k.startswith(kept)},
+        "PYTHONDONTWRITEBYTECODE": "",  # or each of the many processes compiles the package
         **{f"GPUSCHED_{market.upper()}_URL": NOWHERE for market in (*MARKETS, "gcp_billing")},
         "GPUSCHED_ENV_FILE": os.devnull,
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",

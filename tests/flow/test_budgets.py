@@ -1,0 +1,87 @@
+"""Caps on spending, and the books. $36/h is a cent a second."""
+
+import csv
+import io
+
+import pytest
+
+from tests.support.waiting import until
+
+ON_TERM = "trap 'echo last > saved/state; exit 0' TERM"
+
+
+def test_max_cost_saves_the_checkpoint_then_ends(world):
+    world.vast.add("36.00")
+    command = f"{ON_TERM}; echo first > saved/state; {world.held}"
+    job_id = world.add(command, max_price=40, max_cost=0.12, checkpoint="saved", kind="on-demand")
+
+    job = world.ends(job_id, "failed", "budget")
+
+    assert "max_cost" in job["reason"]
+    assert float(world.ledger.billed()) > 0.12 / 2
+    world.client.fetch(job_id, world.stack.work, checkpoint=True)
+    assert (world.stack.work / "state").read_text() == "last\n"
+
+    world.let_go()
+    world.client.retry(job_id, max_cost=50)
+    world.ends(job_id, "completed")
+
+
+def test_fifty_jobs_matched_at_once_cannot_all_pass_the_daily_budget(make_world):
+    world = make_world(start=False, production=True, max_concurrent_jobs=50, daily_budget_usd=1.02)
+    for _ in range(50):
+        world.vast.add("0.50")
+    ids = [world.add(world.held) for _ in range(50)]
+    world.stack.start(), world.stack.worker()
+
+    world.started(2)
+    world.reason(ids[2], "today's budget")
+    world.rounds("search")
+    assert len(world.ledger.rentals()) == 2
+
+    world.client.cancel(ids[0])
+    world.started(3)
+    assert len(world.ledger.live()) == 2
+
+
+def test_a_shared_budget_is_renewed_until_spent_and_then_fails_the_rest(make_world):
+    world = make_world(reserve_ahead=8, stop_grace=0.5)
+    world.vast.add("36.00")
+    group = world.add(world.held + " # {n}", sweep={"n": [1, 2]}, max_price=40, group_max_cost=0.16)
+
+    first, second = world.stack.ended(group)["jobs"]
+
+    order = world.ends(first["id"], "failed")["orders"][0]
+    assert order["end_reason"] == "budget"
+    assert order["held_s"] > 8  # past its first reservation
+    assert "group's budget" in second["reason"]
+    assert float(world.ledger.billed()) < 0.16 + 0.05
+
+
+def test_a_kept_machine_ends_with_its_budget(world):
+    world.vast.add("36.00")
+
+    job_id = world.add("exit 1", max_price=40, max_cost=0.08, keep_on_failure="1h")
+
+    assert "kept" in [event["kind"] for event in world.ends(job_id, "failed", "failed")["events"]]
+
+
+def test_costs_have_their_parts_and_the_providers_bill(world):
+    world.vast.add("36.00", disk_price="0.18", download_price=5, upload_price=5)
+    world.vast.billing_delay_s = 1
+    job_id = world.add("true", name="=1+1", max_price=50)
+    world.ends(job_id, "completed")
+    bill = world.ledger.rentals()[0].bill()
+
+    until(lambda: world.client.costs()["rows"][0]["billed_usd"])
+    (row,) = world.stack.json("costs")["rows"]
+
+    assert row["billed_usd"] == pytest.approx(float(bill.total), abs=0.001)
+    assert row["rent_usd"] == pytest.approx(float(bill.rent), abs=0.02)
+    assert row["disk_usd"] == pytest.approx(float(bill.disk), abs=0.002)
+    assert row["traffic_usd"] == pytest.approx(float(bill.download + bill.upload), rel=0.1)
+    for by in ("group", "provider", "day"):
+        assert world.client.costs(by)["total_usd"] == row["cost_usd"]
+    (line,) = csv.DictReader(io.StringIO(world.stack.cli("costs", "--csv").stdout))
+    assert line["name"] == "'=1+1"
+    assert float(line["cost_usd"]) == row["cost_usd"]
