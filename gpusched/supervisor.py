@@ -56,7 +56,8 @@ def supervise(commands: Sequence[Sequence[str]], *, until_done: bool = False) ->
             child.send_signal(signal.SIGKILL if impatient else signal.SIGTERM)
 
     for each in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        signal.signal(each, stop)
+        if each != signal.SIGHUP or signal.getsignal(each) != signal.SIG_IGN:  # as under nohup
+            signal.signal(each, stop)
     keepers = [threading.Thread(target=keep, args=(slot,)) for slot in range(len(commands))]
     for keeper in keepers:
         keeper.start()

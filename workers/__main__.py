@@ -2,15 +2,52 @@
 
 import os
 import sys
+from pathlib import Path
+from typing import Any
 
 from gpusched.errors import GpuschedError, InputError
+
+FLOWER_DEFAULTS = {
+    "FLOWER_TASKS_COLUMNS": "name,state,kwargs,received,runtime,worker",  # kwargs has the job's id
+    "FLOWER_MAX_TASKS": "20000",
+    "FLOWER_PURGE_OFFLINE_WORKERS": "300",  # a restarted worker has a new name
+}
+
+
+def prepare_flower() -> None:
+    """A producer's own `task-sent` event carries a job's fields, so they are dropped on arrival."""
+    from flower.events import EventsState
+
+    from workers.tasks import HIDDEN
+
+    record = EventsState.event
+
+    def record_discreetly(state: Any, event: dict[str, Any]) -> None:
+        if event.get("name") == "gpusched.launch":
+            event |= {"args": HIDDEN, "kwargs": HIDDEN}
+        record(state, event)
+
+    EventsState.event = record_discreetly
+    os.environ.update(FLOWER_DEFAULTS | dict(os.environ))
+
+
+def show_life(role: str, home: Path) -> None:
+    """Touch a file at each turn of the main loop, for a probe that costs next to nothing."""
+    from celery import signals
+
+    pulse = signals.heartbeat_sent if role == "worker" else signals.after_task_publish
+    pulse.connect(lambda **_: (home / f"{role}.alive").touch(), weak=False)
 
 
 def main(role: str, *arguments: str) -> None:
     from workers.app import app, runtime
 
-    if role != "flower":
+    if role == "flower":
+        prepare_flower()
+    else:
         runtime.require_schema()
+    if role in ("worker", "beat"):
+        show_life(role, runtime.settings.home)
     if role == "embedded":
         from workers.embedded import start_beat_and_exit_watch
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from celery import signals
+from celery.worker import control
 
 from gpusched import logs
 from gpusched.lifecycle.broker import QUEUE, TRANSFER_QUEUE, host_queue
@@ -28,6 +29,15 @@ app.conf.update(
         )
     },
 )
+
+
+def _conf_without_urls(state: Any, **options: Any) -> dict[str, Any]:
+    """For Flower's page of a worker. Celery masks the password in one of the broker's URLs only."""
+    shown = control.conf(state, **options)
+    return {name: value for name, value in shown.items() if not name.endswith("_url")}
+
+
+control.inspect_command(name="conf")(_conf_without_urls)
 
 
 def _set_up_logging(**_: Any) -> None:

@@ -1,20 +1,27 @@
 """The long-running processes, each alone or all under `start`."""
 
+import logging
 import os
 import shlex
+import signal
+import socket
+import sys
 import tempfile
-from ipaddress import ip_address
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
 import click
 
+from gpusched import logs
 from gpusched.cli.common import client, json_option, remark, report, say
-from gpusched.errors import InputError
+from gpusched.errors import ServiceError
 from gpusched.supervisor import module_command, supervise
+from gpusched.web import listening
 
 LOOPBACK = "127.0.0.1"
 FLOWER_PORT, WEB_PORT = 5555, 8265
+FLOWER_LOGIN = "FLOWER_BASIC_AUTH"
 PORT = click.IntRange(0, 65535)
 
 
@@ -23,15 +30,66 @@ def _become(role: str, *arguments: str) -> NoReturn:
     os.execv(argv[0], argv)
 
 
-def require_login(address: str, login: str | None, variable: str) -> None:
+def _flower_logins() -> str | None:
+    """Flower reads only the environment, so a login in `.env` is moved there."""
+    from dotenv import dotenv_values
+
+    from gpusched.settings import env_file, load_settings
+
+    load_settings()  # says what is wrong with the file, if anything
+    from_file = dotenv_values(env_file(), encoding="utf-8-sig", interpolate=False)
+    if logins := os.environ.pop(FLOWER_LOGIN, None) or from_file.get(FLOWER_LOGIN):
+        os.environ[FLOWER_LOGIN] = logins
+    return logins
+
+
+def _web_logins() -> str | None:
+    from gpusched.settings import load_settings
+
+    logins = load_settings().web_basic_auth
+    return logins.get_secret_value() if logins else None
+
+
+def _listen(name: str, address: str, port: int, port_option: str) -> socket.socket:
+    if name == "flower":
+        listening.require_login(address, _flower_logins(), FLOWER_LOGIN)
+    else:
+        listening.require_login(address, _web_logins(), "GPUSCHED_WEB_BASIC_AUTH")
+    return listening.listen(address, port, port_option)
+
+
+def _announce(what: str, listener: socket.socket) -> None:
+    from gpusched.settings import load_settings
+
+    logs.configure(as_json=load_settings().log_json)
+    logging.getLogger(__name__).info("%s is at %s", what, listening.url_of(listener))
+
+
+def _hang_up() -> None:
+    """Close the shared SSH connections, which would idle on for a while after their worker."""
+    from gpusched.lifecycle import presence, runtime, turn
+    from gpusched.settings import load_settings
+    from gpusched.store import statistics
+
+    services = runtime.Runtime(load_settings())
+    with suppress(ServiceError):
+        with services.db.read() as session:
+            in_use = presence.workers_are_up(services, session, here=True)
+            held = () if in_use else statistics.open_orders(session)
+        for order in held:
+            if order.access:
+                turn.open_host(services, order).close()
+
+
+def _page_server(name: str, address_variable: str, port: int) -> list[list[str]]:
+    """Its command, or none if its port is taken: jobs matter more than the view of them."""
+    address = os.environ.get(address_variable) or LOOPBACK
     try:
-        is_loopback = address == "localhost" or ip_address(address).is_loopback
-    except ValueError:
-        is_loopback = False
-    if login and not all(all(each.partition(":")) for each in login.split(",")):
-        raise InputError(f"{variable}: write it as user:password")
-    if not is_loopback and not login:
-        raise InputError(f"address: {address!r} is open to others; set {variable}=user:password")
+        with _listen(name, address, port, f"--{name}-port") as listener:
+            return [module_command("gpusched", name, f"--port={listener.getsockname()[1]}")]
+    except listening.PortTaken as error:
+        remark(f"{name} is not started: {error}")
+        return []
 
 
 @click.command()
@@ -48,12 +106,13 @@ def start(
         os.environ["GPUSCHED_SCAN_INTERVAL"] = interval
     client().migrate()
     commands = [module_command("gpusched", "worker"), module_command("gpusched", "beat")]
-    for name, wanted, port in (("flower", with_flower, flower_port), ("web", with_web, web_port)):
-        if wanted:
-            commands.append(module_command("gpusched", name, f"--port={port}"))
-            remark(f"{name}: http://{LOOPBACK}:{port}")
+    if with_flower:
+        commands += _page_server("flower", "FLOWER_ADDRESS", flower_port)
+    if with_web:
+        commands += _page_server("web", "GPUSCHED_WEB_ADDRESS", web_port)
     remark("running; Ctrl-C stops the workers, and leaves jobs and rentals as they are")
     supervise(commands)
+    _hang_up()
 
 
 @click.command()
@@ -77,7 +136,9 @@ def beat() -> None:
 @click.option("--port", default=FLOWER_PORT, type=PORT, envvar="FLOWER_PORT", show_default=True)
 def flower(address: str, port: int) -> None:
     """Run Flower, read-only. Any address but loopback needs FLOWER_BASIC_AUTH."""
-    require_login(address, os.environ.get("FLOWER_BASIC_AUTH"), "FLOWER_BASIC_AUTH")
+    with _listen("flower", address, port, "--port") as listener:
+        address, port = listener.getsockname()[:2]
+        _announce("Flower", listener)
     _become("flower", f"--address={address}", f"--port={port}", "--read_only=true")
 
 
@@ -88,12 +149,13 @@ def web(address: str, port: int) -> None:
     """Serve the dashboard and /metrics. Any address but loopback needs GPUSCHED_WEB_BASIC_AUTH."""
     from gpusched.lifecycle.runtime import Runtime
     from gpusched.settings import load_settings
-    from gpusched.web import serve
+    from gpusched.web.app import serve
 
-    settings = load_settings()
-    login = settings.web_basic_auth
-    require_login(address, login and login.get_secret_value(), "GPUSCHED_WEB_BASIC_AUTH")
-    serve(Runtime(settings), address, port)
+    listener = _listen("web", address, port, "--port")
+    _announce("the dashboard", listener)
+    # As a container's first process, it would otherwise ignore the signal.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    serve(Runtime(load_settings()), listener)
 
 
 @click.command()

@@ -1,0 +1,132 @@
+"""The geometry of the charts. templates/charts.html draws it as SVG."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from decimal import Decimal
+from itertools import groupby
+from typing import NamedTuple
+
+from gpusched.lifecycle.funding import DAY_S
+
+Step = tuple[float, Decimal | None]  # a time, and the price from then on; None is out of stock
+HEIGHT, LEFT, RIGHT_MARGIN, TOP, BOTTOM = 200, 58, 16, 14, 176
+LABEL_HEIGHT = 14
+
+
+class Tick(NamedTuple):
+    at: float
+    label: str
+
+
+class Rule(NamedTuple):
+    """A limit, drawn across the chart."""
+
+    y: float
+    label_y: float
+    label: str
+    style: str
+
+
+class Bar(NamedTuple):
+    x: float
+    y: float
+    width: float
+    height: float
+    provider: str
+    usd: Decimal
+
+
+@dataclass(frozen=True)
+class Frame:
+    """Maps times and dollars to a place in the picture."""
+
+    width: int
+    start: float
+    end: float
+    low: float
+    high: float
+    tick_usd: float
+    height = HEIGHT
+    left = LEFT
+    bottom = BOTTOM
+
+    @classmethod
+    def around(cls, width: int, start: float, end: float, amounts: Sequence[Decimal]) -> "Frame":
+        low, high = float(min(amounts)), float(max(amounts))
+        spread = max(high - low, high / 5, 0.004)
+        magnitude = 10.0 ** math.floor(math.log10(spread / 4))
+        tick = next(magnitude * m for m in (1, 2, 5, 10) if magnitude * m >= spread / 4)
+        low = max(math.floor((low - spread / 10) / tick), 0) * tick
+        high = math.ceil((high + spread / 10) / tick) * tick
+        return cls(width, start, max(end, start + 1), low, high, tick)
+
+    @property
+    def right(self) -> int:
+        return self.width - RIGHT_MARGIN
+
+    def x(self, at: float) -> float:
+        return round(LEFT + (at - self.start) / (self.end - self.start) * (self.right - LEFT), 1)
+
+    def y(self, usd: Decimal | float) -> float:
+        return round(BOTTOM - (float(usd) - self.low) / (self.high - self.low) * (BOTTOM - TOP), 1)
+
+    def usd_ticks(self) -> list[Tick]:
+        count, digits = round((self.high - self.low) / self.tick_usd), 2 + (self.tick_usd < 0.01)
+        amounts = (self.low + index * self.tick_usd for index in range(count + 1))
+        return [Tick(self.y(usd), f"${usd:,.{digits * (self.tick_usd < 1)}f}") for usd in amounts]
+
+    def time_ticks(self) -> list[Tick]:
+        span_s = self.end - self.start
+        pattern = "%b %d" if span_s > 4 * DAY_S else "%a %H:%M" if span_s > 600 else "%H:%M:%S"
+        times = (self.start + span_s * eighth / 8 for eighth in (1, 3, 5, 7))
+        return [Tick(self.x(at), _day_and_time(at, pattern)) for at in times]
+
+    def path(self, steps: Sequence[Step], until: float) -> str:
+        """A stepped line with gaps while out of stock."""
+        moves, drawing = [], False
+        for x, price in self._thinned(steps):
+            if drawing:
+                moves.append(f"H{x}")
+            if price is not None:
+                moves.append(f"V{self.y(price)}" if drawing else f"M{x} {self.y(price)}")
+            drawing = price is not None
+        return "".join(moves) + (f"H{self.x(max(until, steps[-1][0]))}" if drawing else "")
+
+    def _thinned(self, steps: Sequence[Step]) -> list[tuple[int, Decimal | None]]:
+        """Of each pixel's steps, the last, and before it the lowest, so that no dip is lost."""
+        kept: list[tuple[int, Decimal | None]] = []
+        for x, column in groupby(steps, lambda step: round(self.x(step[0]))):
+            prices = [price for _, price in column]
+            lowest = min((price for price in prices if price is not None), default=None)
+            kept += [(x, price) for price in dict.fromkeys([lowest, prices[-1]])]
+        return kept
+
+    def rules(self, limits: Sequence[tuple[Decimal, str, str]]) -> list[Rule]:
+        """Each (amount, label, style), with labels moved apart where they would overlap."""
+        rules: list[Rule] = []
+        for usd, label, style in sorted(limits, reverse=True):
+            y = self.y(usd)
+            free_y = rules[-1].label_y + LABEL_HEIGHT if rules else 0
+            # Below the rule where there is room, since prices are mostly above a limit.
+            label_y = y + LABEL_HEIGHT if y + LABEL_HEIGHT < BOTTOM else y - 5
+            rules.append(Rule(y, max(label_y, free_y), label, style))
+        return rules
+
+    def bars(self, days: Mapping[float, Mapping[str, Decimal]]) -> list[Bar]:
+        bars, slot = [], self.x(self.start + DAY_S) - LEFT
+        for midnight, sums in days.items():
+            x, below = self.x(midnight) + slot * 0.15, Decimal(0)
+            for provider, usd in sorted(sums.items()):
+                top = self.y(below + usd)
+                bars.append(Bar(x, top, slot * 0.7, self.y(below) - top, provider, usd))
+                below += usd
+        return bars
+
+    def day_ticks(self, midnights: Sequence[float]) -> list[Tick]:
+        return [Tick(self.x(at + DAY_S / 2), _day_and_time(at, "%b %d")) for at in midnights]
+
+
+def _day_and_time(at: float, pattern: str) -> str:
+    return datetime.fromtimestamp(at, UTC).strftime(pattern)

@@ -1,0 +1,57 @@
+"""Template filters: amounts, times and users' text."""
+
+import json
+from collections.abc import Callable
+from datetime import UTC, datetime
+from decimal import Decimal
+from typing import Any
+
+from gpusched.remote.text import printable
+
+NOTHING = "\N{EN DASH}"
+
+
+def usd(amount: float | Decimal | None) -> str:
+    if amount is None:
+        return NOTHING
+    return f"${amount:.4f}" if 0 < amount < 0.1 else f"${amount:,.2f}"
+
+
+def hourly(amount: float | Decimal | None) -> str:
+    return NOTHING if amount is None else f"${amount:,.3f}".removesuffix("0") + "/h"
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60} h {minutes % 60} min".removesuffix(" 0 min")
+    return f"{minutes} min {rest} s".removeprefix("0 min ").removesuffix(" 0 s")
+
+
+def clock(at: float | str | None) -> str:
+    """Views give times as ISO text, and rows as Unix seconds."""
+    if at is None:
+        return NOTHING
+    moment = datetime.fromisoformat(at) if isinstance(at, str) else datetime.fromtimestamp(at, UTC)
+    return moment.strftime("%Y-%m-%d %H:%M:%S")
+
+
+def text(value: object) -> str:
+    """Without control and direction characters, which escaping leaves in."""
+    return NOTHING if value is None else printable(str(value))
+
+
+def field(value: object) -> str:
+    """A job's field, much as its file has it."""
+    return text(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+
+
+FILTERS: dict[str, Callable[[Any], str]] = {
+    "usd": usd,
+    "hourly": hourly,
+    "duration": duration,
+    "clock": clock,
+    "text": text,
+    "field": field,
+    "number": "{:,}".format,
+}

@@ -1,0 +1,112 @@
+"""Prometheus metrics, read from the database and the broker at each scrape.
+
+They describe the whole installation, so any one dashboard gives them all.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from decimal import Decimal
+from typing import SupportsFloat
+
+from kombu.exceptions import ChannelError, OperationalError
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from gpusched.lifecycle import broker
+from gpusched.lifecycle.runtime import Runtime
+from gpusched.lifecycle.turn import LAUNCH, MONITOR, PROBE, READY, SETTLE
+from gpusched.store import Session, coordination, jobs, markets, orders, statistics
+from gpusched.web import spend
+
+STEPS = (LAUNCH, READY, PROBE, MONITOR, SETTLE)
+
+
+def _gauge(name: str, meaning: str, value: SupportsFloat) -> Metric:
+    return GaugeMetricFamily(f"gpusched_{name}", meaning, float(value))
+
+
+def _by(
+    label: str,
+    name: str,
+    meaning: str,
+    values: Mapping[str, SupportsFloat],
+    kind: type[GaugeMetricFamily | CounterMetricFamily] = GaugeMetricFamily,
+) -> Metric:
+    family = kind(f"gpusched_{name}", meaning, labels=[label])
+    for key, value in values.items():
+        family.add_metric([key], float(value))
+    return family
+
+
+class Metrics(Collector):
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+
+    def collect(self) -> Iterable[Metric]:
+        runtime, now = self._runtime, self._runtime.now()
+        with runtime.db.read() as session:
+            workers = coordination.workers(session, now)
+            found = [
+                _gauge("workers", "Workers that have lately said they are alive", len(workers)),
+                *_work(session, now),
+                *_money(session, now, runtime.settings.daily_budget_usd),
+                *_providers(session, now),
+            ]
+        own_queues = sorted({broker.host_queue(worker.host) for worker in workers})
+        lengths = _queue_lengths(runtime, [broker.QUEUE, broker.TRANSFER_QUEUE, *own_queues])
+        return [
+            *found,
+            _gauge("broker_up", "Whether the broker answers", bool(lengths)),
+            _by("queue", "queue_length", "Messages that no worker has taken", lengths),
+        ]
+
+
+def _work(session: Session, now: float) -> Iterator[Metric]:
+    yield _by("status", "jobs", "Jobs, but for removed ones", jobs.counts(session))
+    at_step = dict.fromkeys(STEPS, 0) | statistics.orders_by_step(session)
+    yield _by("step", "open_orders", "Orders that have not closed", at_step)
+    due_since = statistics.longest_due(session, now)
+    lag = {step: now - due_since.get(step, now) for step in STEPS}
+    yield _by("step", "step_lag_seconds", "The longest wait of a due step for a worker", lag)
+    stuck = len(orders.troubled(session))
+    yield _gauge("stuck_teardowns", "Machines that could not be ended in time", stuck)
+    orphans = len(markets.orphans(session))
+    yield _gauge("orphans", "Machines that look like ours and have no order", orphans)
+
+
+def _money(session: Session, now: float, budget: Decimal | None) -> Iterator[Metric]:
+    zeros = dict.fromkeys((state.name for state in markets.states(session) if state.listed_at), 0)
+    rates = {name: each.usd_per_hour for name, each in statistics.holdings(session).items()}
+    yield _by("provider", "usd_per_hour", "The rates of open orders", zeros | rates)
+    today = spend.today(session, now)
+    yield _by("provider", "spent_today_usd", "Spent since midnight UTC", zeros | today)
+    if budget is not None:
+        yield _gauge("daily_budget_usd", "GPUSCHED_DAILY_BUDGET_USD", budget)
+
+
+def _providers(session: Session, now: float) -> Iterator[Metric]:
+    states = [state for state in markets.states(session) if state.private_pool is None]
+    ages = {state.name: now - state.scanned_at for state in states if state.scanned_at}
+    yield _by("provider", "scan_age_seconds", "Since the last scan that succeeded began", ages)
+    errors = {state.name: state.errors for state in states}
+    yield _by(
+        "provider", "provider_errors", "Failed scans and listings", errors, CounterMetricFamily
+    )
+    paused = {state.name: state.paused_until > now for state in states}
+    yield _by("provider", "provider_paused", "Whether buying there is paused", paused)
+
+
+def _queue_lengths(runtime: Runtime, queues: Iterable[str]) -> dict[str, int]:
+    """Empty when the broker is down."""
+    lengths = {}
+    with runtime.celery.connection_for_read() as connection:
+        try:
+            connection.ensure_connection(max_retries=0)
+            for queue in queues:
+                try:
+                    found = connection.default_channel.queue_declare(queue, passive=True)
+                    lengths[queue] = found.message_count
+                except ChannelError:  # Redis has no key for an empty list
+                    lengths[queue] = 0
+        except (OperationalError, *connection.connection_errors):
+            return {}
+    return lengths

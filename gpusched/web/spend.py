@@ -1,0 +1,39 @@
+"""What was spent on each day and by each group: the figures of `gpusched costs`, summed in SQL."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from decimal import Decimal
+
+from gpusched.lifecycle import meter
+from gpusched.lifecycle.funding import DAY_S
+from gpusched.store import Session, statistics
+
+
+def by_day(session: Session, now: float, days: int) -> dict[float, dict[str, Decimal]]:
+    """For the midnight that begins each of the last UTC days, each provider's sum."""
+    midnights = [(now // DAY_S - back) * DAY_S for back in reversed(range(days))]
+    spent = {
+        midnight: statistics.booked_within(session, midnight, midnight + DAY_S)
+        for midnight in midnights
+    }
+    to_split = list(statistics.open_orders(session))
+    for midnight in midnights:
+        to_split += statistics.carried_into(session, midnight, midnight + DAY_S)
+    for order in to_split:
+        total = meter.cost(order, now).total
+        for midnight, sums in spent.items():
+            if share := meter.share_between(order, midnight, midnight + DAY_S, now):
+                sums[order.provider] = sums.get(order.provider, Decimal(0)) + total * share
+    return spent
+
+
+def today(session: Session, now: float) -> dict[str, Decimal]:
+    (sums,) = by_day(session, now, 1).values()
+    return sums
+
+
+def by_group(session: Session, now: float, group_ids: Collection[str]) -> dict[str | None, Decimal]:
+    spent = defaultdict(Decimal, statistics.booked_by_group(session, group_ids))
+    for order in statistics.open_orders(session, group_ids):
+        spent[order.group_id] += meter.cost(order, now).total
+    return spent
