@@ -35,5 +35,6 @@ def configure(*, as_json: bool) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Json() if as_json else _Text())
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    logging.captureWarnings(True)
     for name in ("gpusched", "workers"):
         logging.getLogger(name).setLevel(logging.INFO)

@@ -4,6 +4,7 @@ It imports only the standard library, since each embedded start waits for it.
 """
 
 import fcntl
+import logging
 import signal
 import subprocess
 import sys
@@ -14,6 +15,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from gpusched.errors import ServiceError
+
+log = logging.getLogger(__name__)
 
 SUPERVISOR_LOCK, ATTACHED_LOCK, LOG = "supervisor.lock", "attached.lock", "workers.log"
 LONGEST_PAUSE_S = 30
@@ -46,7 +49,7 @@ def supervise(commands: Sequence[Sequence[str]], *, until_done: bool = False) ->
                     0.5 if time.monotonic() - began > 10 else min(pause_s * 2, LONGEST_PAUSE_S)
                 )
                 what = " ".join(commands[slot][3:])
-                print(f"`{what}` exited with {child.returncode}; restarting", file=sys.stderr)
+                log.warning("`%s` exited with %s; restarting", what, child.returncode)
                 stopping.wait(pause_s)
 
     def stop(_signal: int, _frame: object) -> None:
@@ -75,10 +78,10 @@ def is_held(path: Path) -> bool:
 
 
 def _spawn(home: Path, environment: Mapping[str, str]) -> subprocess.Popen[bytes]:
-    log = home / LOG
-    if log.exists() and log.stat().st_size > MOST_LOG_BYTES:
-        log.replace(log.with_suffix(".log.1"))
-    with log.open("ab") as output:
+    path = home / LOG
+    if path.exists() and path.stat().st_size > MOST_LOG_BYTES:
+        path.replace(path.with_suffix(".log.1"))
+    with path.open("ab") as output:
         return subprocess.Popen(
             module_command("gpusched.supervisor", str(home)),
             env=environment,

@@ -14,10 +14,12 @@ from typing import NoReturn
 import click
 
 from gpusched import logs
-from gpusched.cli.common import client, json_option, remark, report, say
+from gpusched.cli.common import client, json_option, report, say
 from gpusched.errors import ServiceError
 from gpusched.supervisor import module_command, supervise
 from gpusched.web import listening
+
+log = logging.getLogger(__name__)
 
 LOOPBACK = "127.0.0.1"
 FLOWER_PORT, WEB_PORT = 5555, 8265
@@ -58,11 +60,10 @@ def _listen(name: str, address: str, port: int, port_option: str) -> socket.sock
     return listening.listen(address, port, port_option)
 
 
-def _announce(what: str, listener: socket.socket) -> None:
+def _start_logging() -> None:
     from gpusched.settings import load_settings
 
     logs.configure(as_json=load_settings().log_json)
-    logging.getLogger(__name__).info("%s is at %s", what, listening.url_of(listener))
 
 
 def _hang_up() -> None:
@@ -88,7 +89,7 @@ def _page_server(name: str, address_variable: str, port: int) -> list[list[str]]
         with _listen(name, address, port, f"--{name}-port") as listener:
             return [module_command("gpusched", name, f"--port={listener.getsockname()[1]}")]
     except listening.PortTaken as error:
-        remark(f"{name} is not started: {error}")
+        log.warning("%s is not started: %s", name, error)
         return []
 
 
@@ -104,13 +105,14 @@ def start(
     """Migrate, then keep a worker, beat, Flower and the dashboard running."""
     if interval is not None:
         os.environ["GPUSCHED_SCAN_INTERVAL"] = interval
+    _start_logging()
     client().migrate()
     commands = [module_command("gpusched", "worker"), module_command("gpusched", "beat")]
     if with_flower:
         commands += _page_server("flower", "FLOWER_ADDRESS", flower_port)
     if with_web:
         commands += _page_server("web", "GPUSCHED_WEB_ADDRESS", web_port)
-    remark("running; Ctrl-C stops the workers, and leaves jobs and rentals as they are")
+    log.info("running; Ctrl-C stops the workers, and leaves jobs and rentals as they are")
     supervise(commands)
     _hang_up()
 
@@ -136,9 +138,10 @@ def beat() -> None:
 @click.option("--port", default=FLOWER_PORT, type=PORT, envvar="FLOWER_PORT", show_default=True)
 def flower(address: str, port: int) -> None:
     """Run Flower, read-only. Any address but loopback needs FLOWER_BASIC_AUTH."""
+    _start_logging()
     with _listen("flower", address, port, "--port") as listener:
         address, port = listener.getsockname()[:2]
-        _announce("Flower", listener)
+        log.info("Flower is at %s", listening.url_of(listener))
     _become("flower", f"--address={address}", f"--port={port}", "--read_only=true")
 
 
@@ -151,8 +154,9 @@ def web(address: str, port: int) -> None:
     from gpusched.settings import load_settings
     from gpusched.web.app import serve
 
+    _start_logging()
     listener = _listen("web", address, port, "--port")
-    _announce("the dashboard", listener)
+    log.info("the dashboard is at %s", listening.url_of(listener))
     # As a container's first process, it would otherwise ignore the signal.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     serve(Runtime(load_settings()), listener)
