@@ -3,7 +3,18 @@
 # Elsewhere each test that lacks one is skipped with its name, or fails when CI=true.
 set -eu
 packages="redis-server postgresql openssh-server openssh-client iproute2 munge slurmctld slurmd
-    slurm-client gridengine-master gridengine-exec gridengine-client chromium systemd curl"
+    slurm-client gridengine-master gridengine-exec gridengine-client chromium systemd curl
+    prometheus sqlite3"
+
+# These two check the files in deploy/. Debian has no kustomize, and only Compose 1.
+tools="$(cd "$(dirname "$0")/.." && pwd)/.venv-tools"
+if [ ! -x "$tools/bin/kustomize" ] || [ ! -x "$tools/bin/docker-compose" ]; then
+    if command -v micromamba >/dev/null; then
+        micromamba create --quiet --yes --prefix "$tools" -c conda-forge kustomize docker-compose
+    else
+        echo "No micromamba: tests look for kustomize and docker-compose on PATH."
+    fi
+fi
 
 if ! command -v dpkg-query >/dev/null; then
     echo "Not Debian: tests that need a missing server are skipped. They use:" $packages

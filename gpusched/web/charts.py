@@ -11,7 +11,7 @@ from typing import NamedTuple
 from gpusched.lifecycle.funding import DAY_S
 
 Step = tuple[float, Decimal | None]  # a time, and the price from then on; None is out of stock
-HEIGHT, LEFT, RIGHT_MARGIN, TOP, BOTTOM = 200, 58, 16, 14, 176
+HEIGHT, LEFT, RIGHT_MARGIN, TOP, BOTTOM = 220, 50, 124, 10, 196
 LABEL_HEIGHT = 14
 
 
@@ -109,9 +109,7 @@ class Frame:
         for usd, label, style in sorted(limits, reverse=True):
             y = self.y(usd)
             free_y = rules[-1].label_y + LABEL_HEIGHT if rules else 0
-            # Below the rule where there is room, since prices are mostly above a limit.
-            label_y = y + LABEL_HEIGHT if y + LABEL_HEIGHT < BOTTOM else y - 5
-            rules.append(Rule(y, max(label_y, free_y), label, style))
+            rules.append(Rule(y, max(y + 4, free_y), label, style))
         return rules
 
     def bars(self, days: Mapping[float, Mapping[str, Decimal]]) -> list[Bar]:

@@ -225,7 +225,7 @@ def spending() -> str:
         totals=totals,
         providers=sorted({name for sums in days.values() for name in sums if sums[name]}),
         frame=frame,
-        rules=frame.rules([(each, f"daily budget {usd(each)}", "limit") for each in budgets]),
+        rules=frame.rules([(each, f"{usd(each)} budget", "limit") for each in budgets]),
     )
 
 

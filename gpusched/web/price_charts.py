@@ -47,6 +47,10 @@ def machines(session: Session, lines: Sequence[tuple[Job, int]]) -> list[Machine
     return sorted(found, key=lambda each: (-each.waiting.total(), not each.alerts, each.gpu_count))
 
 
+def _plain(usd: Decimal) -> str:
+    return hourly(usd).removesuffix("/h")
+
+
 def chart(session: Session, machine: Machine, since: float, now: float) -> dict[str, Any]:
     histories = [
         (series, prices.history(session, series.id, since))
@@ -57,9 +61,9 @@ def chart(session: Session, machine: Machine, since: float, now: float) -> dict[
     if not amounts:
         return {"machine": machine, "frame": None}
     limits = [
-        (usd, f"{count:,} waiting at {hourly(usd)}", "limit")
+        (usd, f"{count:,} waiting, {_plain(usd)}", "limit")
         for usd, count in machine.waiting.most_common(MOST_LIMITS)
-    ] + [(usd, f"alert at {hourly(usd)}", "alert") for usd in sorted(machine.alerts)[:MOST_LIMITS]]
+    ] + [(usd, f"alert, {_plain(usd)}", "alert") for usd in sorted(machine.alerts)[:MOST_LIMITS]]
     # A limit far above every price would flatten the lines, so it is only named.
     ceiling = 3 * max(amounts)
     drawn = [limit for limit in limits if limit[0] <= ceiling]

@@ -39,7 +39,7 @@ def test_spend_is_split_at_midnight_as_costs_does(make_stack, production, dashbo
     reported = sorted((row["id"], row["cost_usd"]) for row in stack.client.costs("day")["rows"])
     assert totals == pytest.approx([usd for _, usd in reported[1:]], abs=0.01)
     page = dashboard(stack).get("/spend").text
-    assert "<b>$28.00</b>" in page and "daily budget $30.00" in page
+    assert "<b>$28.00</b>" in page and "$30.00 budget" in page
 
 
 def test_metrics_show_lag_alarms_and_queues(make_stack, production, dashboard):
@@ -136,7 +136,7 @@ def test_a_job_that_was_refused_has_a_page(make_stack, dashboard):
 
 
 def test_a_line_breaks_while_sold_out_and_keeps_a_dip_narrower_than_a_pixel():
-    frame = Frame(width=174, start=0, end=1000, low=0, high=2, tick_usd=1)
+    frame = Frame(width=274, start=0, end=1000, low=0, high=2, tick_usd=1)
     one, half = Decimal(1), Decimal("0.5")
     steps = [(0, one), (200, None), (400, one), (600, half), (601, one)]
-    assert frame.path(steps, until=900) == "M58 95.0H78M98 95.0H118V135.5H118V95.0H148.0"
+    assert frame.path(steps, until=900) == "M50 103.0H70M90 103.0H110V149.5H110V103.0H140.0"

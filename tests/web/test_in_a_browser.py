@@ -109,7 +109,7 @@ def test_limits_are_drawn_to_the_scale_of_the_prices(page):
     assert box(".limit path")[0] == pytest.approx(at_50 + 2 * ten_cents, abs=0.5)
     assert box(".alert path")[0] == pytest.approx(at_50 + 2.5 * ten_cents, abs=0.5)
     labels = page.locator(".rule text").all_text_contents()
-    assert labels == ["2 waiting at $0.30/h", "alert at $0.25/h"]
+    assert labels == ["2 waiting, $0.30", "alert, $0.25"]
 
 
 def test_follows_the_colour_scheme_and_fits_a_phone(page, run):
