@@ -4,7 +4,7 @@ import os
 import pytest
 
 from gpusched.sandbox import Sandbox
-from tests.queue.support import running_lab
+from tests.queue.support import running_lab, start_workers
 from tests.support.stack import Stack
 
 # As mle-scheduler's users write them: it makes EXP_DIR/STEM/ and leaves its results there.
@@ -41,7 +41,7 @@ def served(lab, sandbox, tmp_path_factory):
     (folder / ".ssh/config").write_text(lab.servers.config_file.read_text())
     env = sandbox.env("gcp") | {"PATH": lab.path(), "HOME": str(folder)}
     with Stack(folder, env) as stack:
-        stack.start()
+        start_workers(stack)
         yield stack
 
 
@@ -67,7 +67,7 @@ def project(served, tmp_path, monkeypatch):
     """This process becomes a user's script, in its folder."""
     made = Project(tmp_path / "my $(project)")
     monkeypatch.chdir(made.folder)
-    for name, value in served.own_env.items():
+    for name, value in served.env.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setenv("MINE", os.fspath(tmp_path))
     return made

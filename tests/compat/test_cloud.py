@@ -70,11 +70,10 @@ def test_another_project_than_the_workers_is_never_billed(
 def test_embedded_workers_get_the_project_and_code_comes_from_the_bucket(
     project, sandbox, gcp, make_stack, monkeypatch
 ):
-    stack = make_stack(gcp_max_price="0.40")
-    monkeypatch.delenv("GPUSCHED_GCP_PROJECT")
+    stack = make_stack(sandbox.env("gcp"), gcp_max_price="0.40")
     for name, value in stack.env.items():
-        if not name.endswith("_URL"):
-            monkeypatch.setenv(name, value)
+        monkeypatch.setenv(name, value)
+    monkeypatch.delenv("GPUSCHED_GCP_PROJECT")
 
     for name in ("train.py", "good.v1.yaml"):
         fsspec.filesystem("gs").pipe(f"lab/code/{name}", (project.folder / name).read_bytes())
@@ -84,4 +83,4 @@ def test_embedded_workers_get_the_project_and_code_comes_from_the_bucket(
 
     assert project.seen("good", 1)["argv"][0] == "train.py"
     assert not sandbox.ledger.live()
-    assert not stack.running()
+    assert [job["status"] for job in stack.client.status()["jobs"]] == ["completed"]

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from tests.pools.support import login, program
-from tests.queue.support import running_lab, write_pools
+from tests.queue.support import running_lab, start_workers, write_pools
 from tests.support.stack import Stack
 
 # The real sbatch, whose answer is lost once if the file `lose-answer` is there.
@@ -37,7 +37,7 @@ def served(lab, tmp_path_factory):
             slurm={"type": "slurm", **runs},
             sge={"type": "sge", "host": "127.0.0.1", **remote},
         )
-        stack.start()
+        start_workers(stack)
         yield stack
 
 

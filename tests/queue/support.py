@@ -44,6 +44,12 @@ def write_pools(stack, **pools):
     (stack.home / "config.toml").write_text("".join(lines))
 
 
+def start_workers(stack):
+    """Returns once they serve, so that no caller starts embedded ones beside them."""
+    stack.start()
+    stack.ended(stack.add(providers="local", gpu_count=0))
+
+
 def wait_for(path):
     """A shell command that ends once the file is there."""
     return f"until [ -e {quote(str(path))} ]; do sleep 0.05; done"
