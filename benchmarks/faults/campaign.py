@@ -1,12 +1,15 @@
 """One stack's run: the storm of jobs and faults, the calm after it, and a drill in that calm."""
 
 import os
+import sys
 import threading
 import time
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from random import Random
+
+import psutil
 
 from benchmarks.faults import halting, scene, strikes, verdict
 from benchmarks.faults.crew import Crew
@@ -40,7 +43,17 @@ def run_campaign(plan, folder):
         run.settle()
         run.drill_late_rentals()
         run.settle()
-        return verdict.judge(run) | {"wall_s": round(time.monotonic() - began)}
+        took = {"wall_s": round(time.monotonic() - began), "cpu_s": round(_cpu_s())}
+        return verdict.judge(run) | took
+
+
+def _cpu_s():
+    """Of this process and those below it. Detached ones, such as the runners, are left out."""
+    total, this = 0, psutil.Process()
+    for process in (this, *this.children(recursive=True)):
+        with suppress(psutil.Error):
+            total += sum(process.cpu_times()[:4])
+    return total
 
 
 def _patiently(call):
@@ -109,6 +122,8 @@ class Run:
                     if added < plan.jobs and unfinished < plan.at_once:
                         self.add(self.random)
                         added += 1
+                        if added % 100 == 0:
+                            print(f"{plan.stack}: {added} jobs added", file=sys.stderr)
                     progress = (added + ended) / (2 * plan.jobs) / FAULTS_END_AT
                     for _ in range(2):
                         if (index := len(struck)) < min(progress, 1) * len(deck):

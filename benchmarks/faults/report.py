@@ -35,7 +35,7 @@ def _counted(counts):
 def lines(results):
     for stack, result in results.items():
         faults = {kind: sum(hits.values()) for kind, hits in result["faults"].items()}
-        yield f"== {stack}: {result['wall_s']} s"
+        yield f"== {stack}: {result['wall_s']} s, with at least {result['cpu_s']} s of CPU"
         yield f"{sum(result['jobs'].values())} jobs: {_counted(result['jobs'])}"
         yield f"{sum(result['rentals'].values())} rentals: {_counted(result['rentals'])}"
         yield f"{sum(faults.values())} faults that hit:"

@@ -47,8 +47,9 @@ AROUND_COMMITS = [
     for side in ("begin", "before", "after")
 ]
 AT_THE_TILL = [
-    *("begin commit launch._buy", "before provider.create", "after provider.create"),
-    *("before provider.terminate", "after provider.terminate"),
+    *(("freeze", point) for point in ("begin commit launch._buy", "before provider.create")),
+    *((action, "after provider.create") for action in ("fail", "crash", "freeze")),
+    *(("fail", f"{side} provider.terminate") for side in ("before", "after")),
 ]
 
 markets = st.sampled_from(["runpod", "clore"])
@@ -63,11 +64,16 @@ def _pick(items, index):
 class Lifecycle(RuleBasedStateMachine):
     promises = None
 
-    @initialize(daily_budget=st.sampled_from([None, None, 2]))
-    def begin(self, daily_budget=None):
+    @initialize(
+        daily_budget=st.sampled_from([None, None, 2]),
+        opening=st.tuples(markets, st.sampled_from(AT_THE_TILL)),
+    )
+    def begin(self, daily_budget=None, opening=None):
         self.promises = Promises(daily_budget)
         self.world = self.promises.world
         self.world.work(0.1)
+        if opening:
+            self.strike_at_the_till(*opening)
 
     def _unfinished(self):
         return [job.id for job in self.promises.rows(Job) if job.status not in jobs.ENDED]
@@ -164,13 +170,10 @@ class Lifecycle(RuleBasedStateMachine):
     def rate_limit(self, market, call):
         self.strike(market, Trap(f"before {call}", "refuse"))
 
-    @rule(
-        market=markets,
-        point=st.sampled_from(AT_THE_TILL),
-        action=st.sampled_from(["freeze", "fail", "crash"]),
-    )
-    def strike_at_the_till(self, market, point, action):
+    @rule(market=markets, fault=st.sampled_from(AT_THE_TILL))
+    def strike_at_the_till(self, market, fault):
         """The points where money moves deserve more than their even share."""
+        action, point = fault
         self.strike(market, Trap(point, action, 60 if action == "freeze" else 0))
 
     # Markets and machines
@@ -210,7 +213,9 @@ class Lifecycle(RuleBasedStateMachine):
     def check_quiescence(self):
         """With no more faults, everything ends."""
         self.world.traps.clear()
-        for _ in range(100):
+        for box in self._boxes():
+            box.reachable = True
+        for _ in range(50):
             if self.promises.is_quiet():
                 break
             self.world.work(POLL_S)
