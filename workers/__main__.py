@@ -5,9 +5,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from gpusched import logs
 from gpusched.errors import GpuschedError, InputError
 
 FLOWER_DEFAULTS = {
+    "FLOWER_LOGGING": "none",  # leaves ours in place
     "FLOWER_TASKS_COLUMNS": "name,state,kwargs,received,runtime,worker",  # kwargs has the job's id
     "FLOWER_MAX_TASKS": "20000",
     "FLOWER_PURGE_OFFLINE_WORKERS": "300",  # a restarted worker has a new name
@@ -42,6 +44,7 @@ def show_life(role: str, home: Path) -> None:
 def main(role: str, *arguments: str) -> None:
     from workers.app import app, runtime
 
+    logs.configure(as_json=runtime.settings.log_json)  # Celery warns before it sets logging up
     if role == "flower":
         prepare_flower()
     else:
