@@ -30,7 +30,7 @@ from pydantic_settings import (
 )
 
 from gpusched.errors import InputError
-from gpusched.spec.pools import Pool
+from gpusched.spec.pools import Pool, slot_devices
 from gpusched.spec.units import parse_duration, parse_money
 
 MARKETS = ("vast", "runpod", "clore", "shadeform", "gcp")
@@ -63,7 +63,8 @@ def _key_field(market: str) -> Any:
 
 
 Seconds = Annotated[float, BeforeValidator(parse_duration), Field(gt=0)]
-Dollars = Annotated[Decimal, BeforeValidator(parse_money)]
+Rate = Annotated[Decimal, BeforeValidator(parse_money)]
+Total = Annotated[Decimal, BeforeValidator(lambda value: parse_money(value, hourly=False))]
 Words = Annotated[tuple[str, ...], NoDecode, _split(r"\s")]
 Names = Annotated[tuple[str, ...], NoDecode, _split(r"\s,")]
 Origin = Annotated[str, AfterValidator(_origin_only)]
@@ -103,14 +104,14 @@ class Settings(BaseSettings):
         "common-cu129-ubuntu-2404-nvidia-580"
     )
     gcp_access_token: Key | None = None
-    gcp_max_price: Dollars | None = None
+    gcp_max_price: Rate | None = None
 
     providers: Names = ()
     local_gpus: Words = ()
     pools: dict[str, Pool] = Field(default_factory=dict)
 
     max_concurrent_jobs: int = Field(3, ge=0)
-    daily_budget_usd: Dollars | None = None
+    daily_budget_usd: Total | None = None
     bid_margin: float = Field(0.1, ge=0, le=10)
     max_losses: int = Field(5, ge=1)
     notify_urls: Words = Field((), repr=False)
@@ -159,6 +160,13 @@ class Settings(BaseSettings):
     @classmethod
     def _absolute(cls, home: Path) -> Path:
         return home.expanduser().absolute()
+
+    @field_validator("local_gpus")
+    @classmethod
+    def _slots(cls, slots: tuple[str, ...]) -> tuple[str, ...]:
+        for slot in () if slots == ("auto",) else slots:
+            slot_devices(slot)
+        return slots
 
     @field_validator("pools")
     @classmethod

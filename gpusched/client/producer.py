@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 from celery import Celery, Task, states
+from celery.backends.base import DisabledBackend
 from celery.exceptions import TimeoutError as CeleryTimeout
 from celery.result import AsyncResult
 
@@ -23,8 +24,21 @@ _STATES = {
 _CANVAS = ("link", "link_error", "chord", "chain")
 _TIMING = ("countdown", "eta", "expires")
 
+
+def _refusal(feature: str) -> InputError:
+    return InputError(
+        f"{feature}: would fire when the job is queued, not when it ends; "
+        "give the later job after=[this job's id]"
+    )
+
+
+class _NoChords(DisabledBackend):  # type: ignore[misc]
+    def ensure_chords_allowed(self) -> None:
+        raise _refusal("chord")
+
+
 # Never configured or connected: a job goes to the database, which then tells the broker.
-_app = Celery("gpusched.producer", set_as_current=False, fixups=[])
+_app = Celery("gpusched.producer", set_as_current=False, fixups=[], backend=f"{__name__}:_NoChords")
 
 
 @cache
@@ -99,10 +113,7 @@ class Launch(Task):  # type: ignore[misc]
     ) -> JobResult:
         """Check and store the job before returning."""
         if used := [name for name in _CANVAS if options.get(name)]:
-            raise InputError(
-                f"{used[0]}: would fire when the job is queued, not when it ends; "
-                "give the later job after=[this job's id]"
-            )
+            raise _refusal(used[0])
         if used := [name for name in _TIMING if options.get(name)]:
             raise InputError(f"{used[0]}: a job is queued at once; use max_price or deadline")
         if args:

@@ -176,7 +176,9 @@ def _find(turn: Turn) -> Next:
         return turn.retry(trouble)
     if found:
         machine = found[0]
-        _adopt(turn, machine.id, machine.created_at or order.create_done_at)
+        # The provider's clock may be off, or count whole seconds.
+        made_at = max(machine.created_at or order.create_done_at, order.create_sent_at or 0)
+        _adopt(turn, machine.id, min(made_at, turn.now()))
         sighting.record(turn, machine)
         return Next(READY)
     if not sighting.stays_missing(turn, began):

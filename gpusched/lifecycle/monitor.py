@@ -130,6 +130,9 @@ def _watch(turn: Turn, machine: Machine | None) -> Next:
         return Next(MONITOR) if more_log else _exited(turn, look)
     if machine and (ending := sighting.verdict(turn, machine)):
         return ending
+    if look.phase == "lost" and turn.access.scheduled and not order.stop_reason:
+        # The batch job ends with its runner, and only then does the cluster say why.
+        return _ask_for_verdict(turn) or turn.retry("waiting for the cluster's word")
     if look.phase == "lost" or (look.phase == "new" and order.elapsed_s):  # or its disk was wiped
         return _ask_for_verdict(turn) or turn.end(
             End.LOST, "the command died and left no exit code"

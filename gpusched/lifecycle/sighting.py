@@ -63,8 +63,10 @@ def _changed_at(turn: Turn, machine: Machine, now: float) -> float:
         last_seen = max(last_seen, state.listed_at or 0)  # or that listing would have said so
     if order.started_at:
         last_seen = max(last_seen, order.started_at + order.elapsed_s, order.ended_at or 0)
-    moment = meter.moment_of_change(min(last_seen, now), now, turn.settings.poll_interval)
-    return last_seen if machine.state == "running" and moment == now else moment
+    poll_s = turn.settings.poll_interval
+    if machine.state == "running" and now - last_seen > 1.5 * poll_s:
+        return last_seen  # looks were missed, so it may have billed all along
+    return meter.moment_of_change(min(last_seen, now), now, poll_s)
 
 
 def verdict(turn: Turn, machine: Machine) -> Next | None:
@@ -81,7 +83,7 @@ def verdict(turn: Turn, machine: Machine) -> Next | None:
         return turn.end(End.FAILED, f"{order.provider} ended the job{words}", reachable=reachable)
     if order.rental and _is_out_of_funds(turn):
         return turn.end(End.NO_FUNDS, pause_for_funds(turn), reachable=False)
-    if machine.state == "stopped":
+    if machine.state == "stopped" or "preempted" in machine.detail.lower():
         if order.rental and order.rent_from is not None:
             turn.remember("preempted", (order.rent_until or turn.now()) - order.rent_from)
         return turn.end(End.PREEMPTED, f"preempted on {order.provider}{words}", reachable=reachable)

@@ -1,0 +1,188 @@
+import json
+import signal
+
+import pytest
+
+from gpusched import Client
+from gpusched.settings import load_settings
+from tests.support.waiting import until
+
+JOB = ("add", "--command", "true")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ((*JOB, "--max-prise", "1"), "--max-price"),
+        ((*JOB, "--max-price", "-1"), "max_price: cannot be negative"),
+        ((*JOB, "--max-price", "NaN"), "max_price"),
+        ((*JOB, "--max-price", "cheap"), "max_price"),
+        ((*JOB, "--inputs", "absent.py"), "absent.py"),
+        ((*JOB, "--providers", "vsat"), "did you mean vast?"),
+        ((*JOB, "--providers", "vast"), "max_price"),
+        ((*JOB, "--gpu", "RTX 4099"), "gpu: 'RTX 4099'"),
+        ((*JOB, "--deadline", "2h"), "compute_s"),
+        ((*JOB, "--after", "abc"), "after: no job"),
+        ((*JOB, "--max-running", "2"), "sweep"),
+        (("add",), "command: is required"),
+        (("add", "absent.toml"), "absent.toml"),
+        (("run", "--command", "true", "--max-price", "x", "--sandbox"), "max_price"),
+        (("show", "%"), "no job or group"),
+        (("status", "--only", "done"), "choose from"),
+        (("costs", "--since", "lately"), "since:"),
+        (("alert", "add", "4090"), "max_price"),
+        (("alert", "remove", "x"), "names 0 alerts"),
+        (("backtest",), "no prices are stored"),
+        (("stats",), "status"),
+    ],
+)
+def test_a_mistake_is_one_line_and_queues_nothing(here, command, arguments, words):
+    stack = here()
+
+    code, out, errors = command(*arguments)
+
+    assert (code, out, errors.count("\n")) == (2, "", 1), errors
+    assert words in errors
+    assert stack.client.status()["jobs"] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "words"),
+    [
+        ("GPUSCHED_RETENTION", "long", "GPUSCHED_RETENTION"),
+        ("GPUSCHED_DAILY_BUDGET_USD", "5/h", "GPUSCHED_DAILY_BUDGET_USD"),
+        ("GPUSCHED_PROVIDERS", "vast,aws", "'aws'"),
+        ("GPUSCHED_VAST_URL", "http://127.0.0.1:9/api/v0", "without a path"),
+        ("GPUSCHED_DATABASE_URL", "mysql://127.0.0.1/x", "postgresql://"),
+        ("GPUSCHED_LOCAL_GPUS", "0 one", "GPUSCHED_LOCAL_GPUS"),
+        ("VAST_API_KEY", "two words", "VAST_API_KEY"),
+        ("GPUSCHED_BROKER_URL", "redis://127.0.0.1:9", "GPUSCHED_DATABASE_URL is not"),
+    ],
+)
+def test_a_bad_setting_is_named(here, command, name, value, words):
+    here({name: value})
+
+    code, _, errors = command(*JOB)
+
+    assert (code, errors.count("\n")) == (2, 1), errors
+    assert words in errors
+    assert "two words" not in errors
+
+
+def test_settings_come_from_the_environment_then_dotenv_then_config(here, monkeypatch):
+    stack = here(scan_interval=None, poll_interval=7)
+    monkeypatch.delenv("GPUSCHED_ENV_FILE")
+    dotenv = (
+        '\ufeffexport VAST_API_KEY="k3y" \r\nGPUSCHED_SCAN_INTERVAL=2m\r\nGPUSCHED_POLL_INTERVAL=1'
+    )
+    (stack.work / ".env").write_text(dotenv)
+    (stack.home / "config.toml").write_text('scan_interval = 5\ndaily_budget_usd = "$20"')
+
+    settings = load_settings()
+
+    assert settings.vast_api_key.get_secret_value() == "k3y"
+    assert (settings.poll_interval, settings.scan_interval, settings.daily_budget_usd) == (
+        7,
+        120,
+        20,
+    )
+
+
+def test_a_file_flags_and_python_make_the_same_job(here, command):
+    stack = here()
+    (stack.work / "job.toml").write_text(
+        'command = "a b"\ngpu = ["4090", "L4"]\nmax_price = 0.35\nmax_runtime = "90m"\n'
+        'env = {A = "1,2", B = "x=y"}\n[placement]\nmin_cuda = 12.1\nrequire_verified = true'
+    )
+    flags = "--gpu 4090 --gpu L4 --max-price $0.35/h --max-runtime 1h30m --env A=1,2 --env B=x=y"
+    flags += " --min-cuda 12.1 --require-verified --json"
+    ids = [
+        json.loads(command("add", "job.toml", "--json")[1])["jobs"][0]["id"],
+        json.loads(command("add", "--command", "a b", *flags.split())[1])["id"],
+        Client().add("job.toml", env={"B": "x=y"}, placement={"min_cuda": 12.1})["id"],
+    ]
+
+    first, *others = (stack.client.show(each)["spec"] for each in ids)
+
+    assert others == [first, first]
+    assert first["env"] == ["A", "B"]
+    assert "max_cost none, max_runtime 24 h" in command(*JOB, "--max-price", "1")[1]
+
+
+def test_the_life_of_a_job_with_no_worker(here, command):
+    here()
+    job_id = json.loads(command(*JOB, "--name", "a\033[2Jb", "--json")[1])["id"]
+
+    assert "no worker is up" in command("status")[1]
+    assert "\033" not in command("show", job_id[:6])[1]
+    assert command("wait", job_id, "--timeout", "0.1")[0] == 1
+    assert command("fetch", job_id)[0] == 2
+    assert command("cancel", job_id)[1] == f"cancelled {job_id}\n"
+    assert command("wait", job_id)[0] == 1
+    assert json.loads(command("retry", job_id, "--json")[1]) == {"retried": [job_id]}
+    assert json.loads(command("status", "--json")[1])["counts"]["pending"] == 1
+    assert command("remove", job_id)[0] == 0
+    assert command("show", job_id)[0] == 2
+
+
+def test_offers_prices_and_doctor_need_no_worker_and_buy_nothing(here, command, markets):
+    here(markets.env("vast", "runpod") | {"CLORE_API_KEY": "unreachable"})
+    vast = markets.market("vast")
+    cheap, dear = vast.add("0.30", spot="0.20"), vast.add("0.50")
+    vast.add("0.10", gpu="Novel X1")
+
+    offers = json.loads(command("offers", "--gpu", "4090", "--max-price", "0.35", "--json")[1])
+    assert [(o["offer_id"], o["kind"]) for o in offers["admitted"]] == [(cheap.id, "on-demand")]
+    assert any(o["offer_id"] == dear.id and "limit" in o["reason"] for o in offers["rejected"])
+    assert any("clore" in note for note in offers["notes"])
+    assert "SOURCE" in command("offers", "--gpu", "4090", "--max-price", "0.35")[1]
+
+    rows = {row["gpu"]: row for row in json.loads(command("prices", "--json")[1])["prices"]}
+    assert rows["RTX 4090"]["spot_usd_per_hour"] == 0.20
+    assert (rows["RTX 4090"]["on_demand_usd_per_hour"], rows["RTX 4090"]["on_demand_stock"]) == (
+        0.3,
+        2,
+    )
+    assert command(*JOB, "--gpu", "novel x1", "--max-price", "1")[0] == 0  # seen, so rentable
+
+    code, out, _ = command("doctor", "--json")
+    results = {check["name"]: check["result"] for check in json.loads(out)["checks"]}
+    assert code == 1
+    assert (results["vast"], results["clore"], results["gcp"]) == ("ok", "failed", "skipped")
+    assert results["database"] == results["broker"] == results["ssh"] == "ok"
+    assert {call.method for call in markets.ledger.calls() if call.operation != "search"} == {"GET"}
+
+
+def test_ctrl_c_detaches_and_two_runs_share_the_embedded_workers(make_stack, markets):
+    stack = make_stack(markets.env("vast"))
+    for _ in range(2):
+        markets.market("vast").add("0.30")
+    gate = stack.folder / "gate"
+    job = ("--max-price", "1", "--command", f"echo up; until [ -e {gate} ]; do sleep .1; done")
+    runs = [stack.spawn("gpusched", "run", *job) for _ in range(2)]
+    until(lambda: all("up\n" in run.log.read_text() for run in runs), what=stack.logs)
+
+    runs[0].send_signal(signal.SIGINT)
+    assert runs[0].wait() == 130
+    assert "gpusched cancel" in runs[0].log.read_text()
+    assert sum("embedded" in process.cmdline() for process in stack.running()) == 1
+
+    gate.touch()
+    assert runs[1].wait() == 0
+    until(lambda: not stack.running())
+    assert stack.client.status()["counts"]["completed"] == 2
+    assert not markets.ledger.live()
+
+
+def test_cancel_ends_a_rental_even_when_no_worker_is_up(make_stack, markets):
+    stack = make_stack(markets.env("vast"))
+    markets.market("vast").add("0.30")
+    worker, job_id = stack.start(), stack.add("sleep 999", max_price=1)
+    stack.event(job_id, "started")
+    worker.kill()
+    worker.wait()
+
+    stack.cli("cancel", job_id)
+
+    assert stack.ended(job_id)["status"] == "cancelled"
+    assert not markets.ledger.live()
