@@ -124,12 +124,10 @@ class Lifecycle(RuleBasedStateMachine):
             self.world.messages.append(Message(message.due_at, message.task, message.ids))
         self.world.deliver(message)
 
-    @rule()
-    def tick(self):
-        self.world.tick()
-
-    @rule(seconds=st.sampled_from([0.1, 1, 12]))
-    def work(self, seconds):
+    @rule(seconds=st.sampled_from([0.1, 1, 12]), extra_tick=st.booleans())
+    def tick_and_work(self, seconds, extra_tick):
+        if extra_tick:
+            self.world.tick()
         self.world.work(seconds)
 
     @rule(seconds=st.sampled_from([12, 100]), broker_forgets=st.booleans())
