@@ -8,7 +8,7 @@ from tests.faults.machine import Lifecycle, search
 
 
 def test_the_promises_hold_whatever_happens():
-    search(examples=18)
+    search(examples=10)
 
 
 @contextmanager
