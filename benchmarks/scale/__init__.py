@@ -1,0 +1,1 @@
+"""How much one installation holds, on Redis and PostgreSQL. docs/scale.md has the figures."""

@@ -1,0 +1,124 @@
+"""Hold many live orders and waiting jobs while machines are lost; this is also the soak."""
+
+import math
+import random
+import time
+from bisect import bisect_left
+from collections import Counter
+from statistics import median
+
+import psutil
+import redis
+
+from benchmarks.scale import seeding
+from benchmarks.scale.rig import Figure, cpu_s, exactly, installation, megabytes, under
+from gpusched.lifecycle.broker import QUEUE, TRANSFER_QUEUE
+
+SIZES = {"live": 5000, "waiting": 50_000, "seconds": 600, "losses": 120}
+CALM_S = 20  # without losses, at the start and at the end
+# Runpod publishes no quota, and the sandbox enforces none. This is the example in its manual.
+EXAMPLE_CALLS_PER_MINUTE = 60
+FLAT = {"worker MB": 20, "open files": 10, "messages held": 50, "steps 5 s overdue": 10}  # growth
+_STATE = """
+    SELECT (SELECT count(*) FROM orders WHERE live),
+           (SELECT count(*) FROM jobs WHERE status = 'pending'),
+           (SELECT count(*) FROM orders WHERE closed_at IS NULL
+            AND next_run_at < :now - 5 AND lease_until < :now)
+"""
+
+
+def run(live, waiting, seconds, losses):
+    chance = random.Random(1)
+    with installation(max_concurrent_jobs=live, daily_budget_usd=10**6) as rig:
+        spare = live // 50  # so that as many still wait at the end
+        orders = seeding.fill(rig, live, waiting + spare, chance)
+        lasting = [o for o in orders if o.elapsed_s < seeding.JOB_S - 2 * seconds]
+        doomed = [rig.market.rentals[o.machine_id] for o in chance.sample(lasting, losses)]
+        worker = psutil.Process(rig.start(simulated=True)[0].pid)
+
+        began, cpu_before, turns_before = time.time(), cpu_s(worker), _turns(rig)
+        psutil.cpu_percent()
+        moments = sorted(began + chance.uniform(CALM_S, seconds - CALM_S) for _ in doomed)
+        samples = _soak(rig, worker, began + seconds, list(zip(moments, doomed, strict=True)))
+        yield Figure("both cores busy", f"{psutil.cpu_percent():.0f}%")
+        yield Figure("worker CPU", f"{(cpu_s(worker) - cpu_before) / seconds:.0%} of a core")
+        yield Figure("steps", f"{(_turns(rig) - turns_before) / seconds:.1f} a second")
+
+        for name, least in (("live orders", live), ("waiting jobs", waiting)):
+            held = [sample[name] for sample in samples]
+            value = f"median {median(held):.0f}, least {min(held)}"
+            yield Figure(name, value, f"{least}", median(held) >= least)
+        yield from _losses(rig, doomed)
+        peak = max(sample["worker MB"] for sample in samples)
+        yield under(f"worker memory per order ({peak:.0f} MB at most)", peak / live, 0.5, "MB")
+        yield from _flatness(samples)
+        yield from _calls(rig, began, seconds)
+        yield from _aftermath(rig, losses)
+
+
+def _turns(rig):
+    return int(rig.one("SELECT sum(token) FROM orders"))
+
+
+def _soak(rig, worker, end_at, losses):
+    broker, samples = redis.Redis.from_url(rig.redis.url), []
+    ticks = [(at, None) for at in range(math.ceil(time.time()), int(end_at), 3)]
+    for at, rental in sorted(losses + ticks, key=lambda due: due[0]):
+        time.sleep(max(at - time.time(), 0))
+        if rental:
+            rig.market.vanish(rental)
+            continue
+        live, waiting, overdue = rig.rows(_STATE, now=rig.runtime.now())[0]
+        queued = broker.llen(QUEUE) + broker.llen(TRANSFER_QUEUE)
+        samples.append(
+            {
+                "live orders": live,
+                "waiting jobs": waiting,
+                "worker MB": megabytes(worker),
+                "open files": worker.num_fds(),
+                "messages held": queued + broker.hlen("unacked"),
+                "steps 5 s overdue": overdue,
+            }
+        )
+    return samples
+
+
+def _losses(rig, doomed):
+    noticed = dict(rig.rows("SELECT machine_id, ended_at FROM orders WHERE end_reason = 'lost'"))
+    delays = sorted(noticed.get(each.id, math.inf) - each.ended_at for each in doomed)
+    yield Figure(f"{len(delays)} losses", f"median {median(delays):.1f} s, most {delays[-1]:.1f} s")
+    yield under("a loss is noticed, p99", delays[math.ceil(0.99 * len(delays)) - 1], 15, "s")
+
+
+def _flatness(samples):
+    """The median of each fifth of the run. The first is the warm-up."""
+    fifth = len(samples) // 5
+    for name, allowed in FLAT.items():
+        values = [sample[name] for sample in samples]
+        medians = [median(values[n * fifth : (n + 1) * fifth]) for n in range(5)]
+        value = f"{', '.join(f'{each:.0f}' for each in medians)} (most {max(values):.0f})"
+        target = f"grows by at most {allowed} after the first fifth"
+        yield Figure(name, value, target, medians[-1] - medians[1] <= allowed)
+
+
+def _calls(rig, began, seconds):
+    calls = [call for call in rig.sandbox.ledger.calls() if call.at >= began]
+    kinds = Counter(call.operation for call in calls).most_common()
+    yield Figure("calls a minute", ", ".join(f"{k} {n * 60 / seconds:.1f}" for k, n in kinds))
+    watching = [call for call in calls if call.operation == "list"]
+    for name, some in (("listing", watching), ("all", calls)):
+        times = sorted(call.at for call in some)
+        busiest = max(bisect_left(times, at + 60) - n for n, at in enumerate(times))
+        target = f"at most {EXAMPLE_CALLS_PER_MINUTE}, Runpod's example quota"
+        met = busiest <= EXAMPLE_CALLS_PER_MINUTE
+        yield Figure(f"{name} calls in the busiest minute", str(busiest), target, met)
+
+
+def _aftermath(rig, losses):
+    ends = dict(rig.rows("SELECT end_reason, count(*) FROM orders WHERE NOT live GROUP BY 1"))
+    yield Figure("orders ended", str(ends))
+    yield exactly("orders ended as lost", ends.get("lost", 0), losses)
+    closed = {label for (label,) in rig.rows("SELECT label FROM orders WHERE closed_at > 0")}
+    leaked = sum(rental.label in closed for rental in rig.sandbox.ledger.live())
+    yield exactly("machines of closed orders", leaked, 0)
+    yield Figure("warnings logged", f"{len(rig.complaints())} {rig.complaints()[:3]}")

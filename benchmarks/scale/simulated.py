@@ -1,0 +1,54 @@
+"""The real worker, with a file in place of each machine: python -m ...simulated FOLDER.
+
+Only `Host` and the two probes are replaced. A lost machine's file goes on answering, so that
+nothing but the provider's listing can give the loss away.
+"""
+
+import json
+import runpy
+import sys
+import time
+from functools import partial
+from pathlib import Path
+
+from gpusched.lifecycle import turn
+from gpusched.remote import probes
+from gpusched.remote.host import Look
+
+
+def begin(folder, label, started_at, length_s):
+    (folder / label).write_text(json.dumps([started_at, length_s]))
+
+
+class SimulatedHost:
+    """Runs `sleep N`, and nothing else."""
+
+    def __init__(self, folder, access, label, *_):
+        self.folder, self.label = folder, label
+
+    def connect(self):
+        return "simulated"
+
+    def stage(self, run, *_):
+        self.length_s = float(run.command.split()[1])
+        return 0
+
+    def start(self, on_exit):
+        begin(self.folder, self.label, time.time(), self.length_s)
+
+    def look(self, log_offset, limit_s):
+        started_at, length_s = json.loads((self.folder / self.label).read_text())
+        if (elapsed_s := time.time() - started_at) < length_s:
+            return Look("running", elapsed_s=elapsed_s)
+        return Look("exited", 0, elapsed_s=length_s)
+
+    def close(self):
+        pass
+
+
+if __name__ == "__main__":
+    turn.Host = partial(SimulatedHost, Path(sys.argv[1]))
+    probes.probe_machine = lambda *_: probes.MachineReport({})
+    probes.probe_network = lambda *_: probes.NetworkReceipt(900, 900, 2_000_000, 1, "")
+    sys.argv = ["workers", "worker"]
+    runpy.run_module("workers", run_name="__main__")
