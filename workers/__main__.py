@@ -1,5 +1,6 @@
 """Starts one process: worker, embedded, beat or flower. Further arguments are Celery's."""
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -42,8 +43,11 @@ def show_life(role: str, home: Path) -> None:
 
 
 def main(role: str, *arguments: str) -> None:
-    from workers.app import app, runtime
+    gc.disable()  # loading makes no garbage, and looking for some is a fifth of the start
+    from workers.tasks import app, runtime
 
+    gc.freeze()
+    gc.enable()
     logs.configure(as_json=runtime.settings.log_json)  # Celery warns before it sets logging up
     if role == "flower":
         prepare_flower()
@@ -52,10 +56,10 @@ def main(role: str, *arguments: str) -> None:
     if role in ("worker", "beat"):
         show_life(role, runtime.settings.home)
     if role == "embedded":
-        from workers.embedded import start_beat_and_exit_watch
+        from workers.embedded import serve
 
-        start_beat_and_exit_watch()
-    if role in ("worker", "embedded"):
+        serve()
+    elif role == "worker":
         name = f"--hostname=gpusched-{os.getpid()}@%h"
         app.start(["--quiet", "worker", name, "--without-mingle", "--without-gossip", *arguments])
     else:

@@ -1,6 +1,7 @@
 """One process that is worker and beat, and that leaves once nobody needs it."""
 
 import os
+import sys
 import threading
 import time
 from contextlib import suppress
@@ -14,9 +15,16 @@ from gpusched.supervisor import ATTACHED_LOCK, is_held
 from workers.app import app, runtime, settings
 
 
-def start_beat_and_exit_watch() -> None:
+def serve() -> None:
+    """Without Celery's command line, which takes long to load."""
+    # Events cost more than a short step does. A Flower that joins turns them on again.
+    app.conf.update(worker_send_task_events=False, task_send_sent_event=False)
     EmbeddedService(app, thread=True).start()
     threading.Thread(target=_leave_when_idle, daemon=True).start()
+    name = f"gpusched-{os.getpid()}@{runtime.host}"
+    worker = app.Worker(hostname=name, quiet=True, without_mingle=True, without_gossip=True)
+    worker.start()
+    sys.exit(worker.exitcode)
 
 
 def _has_work() -> bool:

@@ -25,6 +25,8 @@ from gpusched.lifecycle import (
 )
 from workers.app import app, runtime
 
+__all__ = ["HIDDEN", "app", "runtime"]
+
 log = logging.getLogger(__name__)
 
 STORE_AGAIN_S = 3

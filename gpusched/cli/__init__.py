@@ -1,5 +1,7 @@
 """The command line. Commands import what they need when they run, so that `--help` is quick."""
 
+import atexit
+import gc
 import os
 import sys
 
@@ -23,6 +25,8 @@ for _module in (running, jobs, markets, processes):
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # loading makes no garbage, and looking for some slows each command
+    atexit.register(gc.freeze)
     try:
         sys.exit(gpusched.main(prog_name="gpusched", standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as error:

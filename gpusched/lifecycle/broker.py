@@ -31,6 +31,7 @@ def make_app(settings: Settings) -> Celery:
         task_serializer="json",
         accept_content=["json"],
         task_ignore_result=True,
+        result_backend_thread_safe=True,  # there is none, and each thread would look for it anew
         task_send_sent_event=True,
         worker_send_task_events=True,
         worker_hijack_root_logger=False,

@@ -72,6 +72,7 @@ def _fetch_outputs(turn: Turn) -> None:
     if fetched.pointer:
         turn.note("fetched", f"outputs stored ({fetched.bytes / 1e6:.1f} MB)")
         with turn.commit(lock_queue=True) as session:
+            order.fetch_pending = False
             if order.live:
                 jobs.change(session, order.job_id, outputs=fetched.pointer)
 

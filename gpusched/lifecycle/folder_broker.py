@@ -10,6 +10,7 @@ import select
 import time
 import uuid
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from queue import Empty
 from typing import Any
@@ -25,9 +26,14 @@ def transport_options(folder: Path) -> dict[str, str]:
     return {"data_folder_in": str(folder), "control_folder": str(folder / "control")}
 
 
+@lru_cache(maxsize=64)
+def _queue_folder(root: str, queue: str) -> Path:
+    return Path(root, "queues", queue.replace("/", "_"))
+
+
 class Channel(filesystem.Channel):  # type: ignore[misc]
     def folder(self, queue: str) -> Path:
-        return Path(self.data_folder_in, "queues", queue.replace("/", "_"))
+        return _queue_folder(self.data_folder_in, queue)
 
     def _new_queue(self, queue: str, **options: Any) -> None:
         self.folder(queue).mkdir(parents=True, exist_ok=True)
@@ -52,7 +58,7 @@ class Channel(filesystem.Channel):  # type: ignore[misc]
     def _ring(self, queue: str) -> bool:
         """Whether anyone listens."""
         try:
-            bell = os.open(self.folder(queue) / ".bell", os.O_WRONLY | os.O_NONBLOCK)
+            bell = os.open(f"{self.folder(queue)}/.bell", os.O_WRONLY | os.O_NONBLOCK)
         except OSError:
             return False
         with suppress(BlockingIOError, BrokenPipeError):

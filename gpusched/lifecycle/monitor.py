@@ -100,6 +100,8 @@ def _start(turn: Turn) -> Next:
         turn.note("submitted", f"waiting in the queue of {order.provider}")
     else:
         _note_start(turn)
+    if turn.order.provider == "local" and order.followed_until < turn.now():
+        return Next(MONITOR, 2 * turn.settings.poll_interval)  # its exit wakes it
     # A first look comes soon, since most broken commands fail at once.
     return Next(MONITOR, min(1, turn.settings.poll_interval))
 

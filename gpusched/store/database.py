@@ -1,8 +1,9 @@
 """Connections, transactions and the database's clock."""
 
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from sqlalchemy import Connection, Engine, create_engine, event, make_url, text
@@ -29,6 +30,8 @@ class Database:
         self.file = parsed.database if self.embedded else None
         self.engine = _sqlite(url) if self.embedded else _postgres(url, lease_s)
         self._reader = self.engine.execution_options(reading=True)
+        # SQLite makes a second writer sleep and try again; within a process, a lock is quicker.
+        self._writing = threading.RLock() if self.embedded else nullcontext()
         self._clock_offset = 0.0
         self._clock_synced_at = float("-inf")
 
@@ -37,6 +40,7 @@ class Database:
         """A transaction. Never hold one over a network call."""
         self.now()  # so that reading the clock inside needs no second connection
         with (
+            self._writing,
             explained(),
             Session(self.engine, expire_on_commit=False) as session,
             session.begin(),
