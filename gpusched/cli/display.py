@@ -70,6 +70,11 @@ def details(job: View) -> None:
             score = dollars(order["placement"]["score_usd"])
             say(f"\n{order['provider']} {order['offer_id']} won with a whole-run score of {score}")
             estimate(order["placement"])
+            for rival in order["placement"]["rivals"]:
+                say(
+                    f"also admitted: {rival['provider']} {rival['offer_id']}, {rival['kind']}, "
+                    f"{rate(rival['usd_per_hour'])}, score {dollars(rival['score_usd'])}"
+                )
     if job.get("events"):
         say()
         table(

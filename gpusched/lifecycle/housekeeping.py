@@ -1,6 +1,7 @@
 """What is not urgent: collecting bills, and deleting what has expired."""
 
 import logging
+import time
 from collections import defaultdict
 
 from gpusched.lifecycle.runtime import Runtime
@@ -24,6 +25,9 @@ def keep_house(runtime: Runtime) -> None:
     with runtime.duty("roll up", ROLL_UP_EVERY_S) as mine:
         if mine:
             _thin_history(runtime)
+    with runtime.duty(f"environments on {runtime.host}", ROLL_UP_EVERY_S) as mine:
+        if mine:
+            prune_environments(runtime)
 
 
 def collect_bills(runtime: Runtime) -> None:
@@ -66,6 +70,18 @@ def prune_job(runtime: Runtime, job_id: str) -> None:
     runtime.artifacts.remove_job(job_id)
     if inputs:
         runtime.artifacts.remove(inputs)
+
+
+def prune_environments(runtime: Runtime) -> None:
+    """Callers' environments may hold their tokens, so they go with the last job that used them."""
+    unused_since = time.time() - runtime.settings.retention
+    stored = (runtime.settings.home / "environments").glob("*")
+    if old := [path for path in stored if path.stat().st_mtime < unused_since]:
+        with runtime.db.read() as session:
+            in_use = jobs.environments_in_use(session)
+        for path in old:
+            if str(path) not in in_use:
+                path.unlink(missing_ok=True)
 
 
 def _thin_history(runtime: Runtime) -> None:

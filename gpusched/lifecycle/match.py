@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from decimal import Decimal
 from functools import partial
+from typing import Any
 
 from gpusched.lifecycle import capacity, deadlines, endings
 from gpusched.lifecycle.meter import MICRO
@@ -15,13 +16,14 @@ from gpusched.lifecycle.shelf import OFFER, Stock, is_fresh, make_board
 from gpusched.lifecycle.turn import LAUNCH
 from gpusched.lifecycle.wants import want_key, want_of
 from gpusched.market.matching import Assignment, Line, match
-from gpusched.market.ranking import Board
+from gpusched.market.ranking import Board, Candidate
 from gpusched.providers import registry
 from gpusched.settings import MARKETS
 from gpusched.spec import JobSpec
 from gpusched.store import Session, events, jobs, markets, orders, spending
 from gpusched.store.models import Job, Order, ProviderState
 
+RIVALS_KEPT = 3
 MOST_PER_ROUND = 250  # keeps the queue's lock short
 _one_at_a_time = threading.Lock()  # waiting here holds no database connection
 
@@ -42,9 +44,9 @@ def match_jobs(runtime: Runtime, asked_at: float | None = None) -> None:
         groups = jobs.groups(session, {line.group_id for line in lines if line.group_id})
         plan = match(lines, capacity.read(runtime, session, states, groups, now), MOST_PER_ROUND)
 
-        specs = {line.key: line.spec for line in lines}
+        by_key = {line.key: line for line in lines}
         made = [
-            _order(session, each, specs[each.job.shape], installation.id, now)
+            _order(session, each, by_key[each.job.shape], installation.id, now)
             for each in plan.assignments
         ]
         for job, reason in plan.broke:
@@ -54,7 +56,7 @@ def match_jobs(runtime: Runtime, asked_at: float | None = None) -> None:
     runtime.send_steps(map(orders.hint, made))
     if len(made) == MOST_PER_ROUND:
         runtime.ask_for_match()
-    for market in _not_yet_searched(runtime, states, [specs[key] for key in plan.reasons]):
+    for market in _not_yet_searched(runtime, states, [by_key[key].spec for key in plan.reasons]):
         runtime.send("scan_market", provider=market, early=True)
 
 
@@ -145,12 +147,11 @@ def _why_none(
 
 
 def _order(
-    session: Session, assignment: Assignment[Job], spec: JobSpec, installation_id: str, now: float
+    session: Session, assignment: Assignment[Job], line: Line[Job], installation_id: str, now: float
 ) -> Order:
     job, candidate, funding = assignment.job, assignment.candidate, assignment.funding
     offer, order_id = candidate.offer, secrets.token_hex(6)
     rent = candidate.rent_usd_per_hour.quantize(MICRO)
-    estimate = {"launch_s": candidate.launch_s, "compute_s": candidate.compute_s}
     order = Order(
         id=order_id,
         job_id=job.id,
@@ -165,7 +166,7 @@ def _order(
         claim="\n".join(offer.claims) or None,
         host_id=offer.host_id,
         worker_host=offer.worker_host,
-        placement=candidate.record() | estimate if offer.rental else {"why": "a free pool slot"},
+        placement=_why_it_won(candidate, line),
         created_at=now,
         step=LAUNCH,
         transfer=False,
@@ -174,7 +175,7 @@ def _order(
         next_run_at=now,
         hinted_at=now,
         rent_usd_per_hour=rent,
-        disk_usd_per_hour=offer.disk_usd_per_hour(spec.disk_gb).quantize(MICRO),
+        disk_usd_per_hour=offer.disk_usd_per_hour(line.spec.disk_gb).quantize(MICRO),
         reserved_usd=assignment.reserved_usd,
         funded_until=None if funding.seconds is None else now + funding.seconds,
         funded_by=funding.tightest,
@@ -186,6 +187,27 @@ def _order(
         session, now, "matched", f"matched {offer.provider} {offer.id}{price}", job.id, order_id
     )
     return order
+
+
+def _why_it_won(winner: Candidate, line: Line[Job]) -> dict[str, Any]:
+    if not winner.offer.rental:
+        return {"why": "a free pool slot"}
+    rivals = [each for each in line.candidates[: RIVALS_KEPT + 1] if each.offer != winner.offer]
+    return winner.record() | {
+        "launch_s": winner.launch_s,
+        "compute_s": winner.compute_s,
+        "admitted": len(line.candidates),
+        "rivals": [
+            {
+                "provider": each.offer.provider,
+                "offer_id": each.offer.id,
+                "kind": each.offer.kind,
+                "usd_per_hour": float(each.usd_per_hour),
+                "score_usd": each.score_usd,
+            }
+            for each in rivals[:RIVALS_KEPT]
+        ],
+    }
 
 
 def _not_yet_searched(

@@ -51,7 +51,9 @@ def store_environment(home: Path, environment: Mapping[str, str]) -> str:
     """In a private file on this host, since it may hold the user's tokens for other services."""
     text = json.dumps({k: v for k, v in sorted(environment.items()) if not is_ours(k)})
     path = home / "environments" / f"{hashlib.sha256(text.encode()).hexdigest()[:24]}.json"
-    if not path.exists():
+    try:
+        os.utime(path)  # keeps it from being pruned before its job is stored
+    except FileNotFoundError:
         path.parent.mkdir(mode=0o700, exist_ok=True)
         draft = path.with_suffix(f".{os.urandom(4).hex()}")
         draft.write_text(text)

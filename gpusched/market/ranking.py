@@ -44,6 +44,10 @@ class Candidate:
         """None if neither given nor remembered."""
         return _known(self._ranking.compute.known_s, self._row)
 
+    @property
+    def score_usd(self) -> float:
+        return self._ranking.score_usd(self._row)
+
     def record(self) -> dict[str, Any]:
         """Why it ranks where it does, as JSON. Parts that come to nothing are left out."""
         return self._ranking.record(self._row)
@@ -150,10 +154,13 @@ class Ranking(Sequence[Candidate]):
             return self._sorted(rows, *self._nearness(), estimate.score_usd)
         return self._sorted(rows, estimate.score_usd, *self._nearness())
 
+    def score_usd(self, row: int) -> float:
+        return round(at(self._kept_estimate.score_usd, row), 6)
+
     def record(self, row: int) -> dict[str, Any]:
         estimate, placement = self._kept_estimate, self._spec.placement
         record: dict[str, Any] = {
-            "score_usd": round(at(estimate.score_usd, row), 6),
+            "score_usd": self.score_usd(row),
             "parts": [
                 {
                     "name": part.name,

@@ -1,6 +1,8 @@
 """GPU slots on hosts that the user reaches by SSH."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
 from shlex import quote
 
@@ -50,6 +52,16 @@ class SshHosts(PoolProvider):
                 for offer in host_offers(self.name, address, host.slots or pool.slots)
             ]
         return Scan(offers)
+
+    def check(self) -> list[str]:
+        def log_in(address: tuple[str, str]) -> None:
+            shell = Shell(self._target(*address), None, "doctor", None)
+            with failing_as(ProviderError, address[0]), closing(shell):
+                shell.run(":", timeout_s=CALL_TIMEOUT_S).checked("logging in")
+
+        with ThreadPoolExecutor(16) as threads:
+            list(threads.map(log_in, self._hosts))
+        return ["every host answers"]
 
     def create(self, purchase: Purchase) -> Created:
         label = purchase.label

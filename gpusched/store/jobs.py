@@ -189,3 +189,8 @@ def unfinished_specs(session: Session) -> Sequence[Json]:
 
 def any_pending(session: Session) -> bool:
     return bool(session.scalar(select(select(Job.seq).where(*_READY).exists())))
+
+
+def environments_in_use(session: Session) -> set[str]:
+    query = select(Job.origin["environment_file"].as_string()).where(~Job.pruned).distinct()
+    return set(session.scalars(query))

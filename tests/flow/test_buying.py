@@ -35,6 +35,7 @@ def test_a_create_that_never_happened_is_given_up_and_the_next_offer_taken(world
 
     assert [order["offer_id"] for order in job["orders"]] == [first.id, second.id]
     assert job["orders"][0]["cost_usd"] == 0
+    assert f"also admitted: vast {second.id}" in world.stack.cli("show", job["id"]).stdout
 
 
 def test_a_cancel_during_the_create_ends_the_late_machine(make_world):

@@ -4,7 +4,9 @@ import signal
 import pytest
 
 from gpusched import Client
+from gpusched.lifecycle.housekeeping import prune_environments
 from gpusched.settings import load_settings
+from tests.support.sshd import ssh_servers
 from tests.support.waiting import until
 
 JOB = ("add", "--command", "true")
@@ -186,3 +188,30 @@ def test_cancel_ends_a_rental_even_when_no_worker_is_up(make_stack, markets):
 
     assert stack.ended(job_id)["status"] == "cancelled"
     assert not markets.ledger.live()
+
+
+def test_doctor_logs_in_to_each_host_of_a_pool(here, command):
+    stack = here()
+    with ssh_servers() as servers:
+        (stack.home / "config.toml").write_text(
+            f'[pools.lab]\ntype = "ssh"\nhosts = ["target"]\nssh_config = "{servers.config_file}"\n'
+            '[pools.down]\ntype = "ssh"\nhosts = ["127.0.0.1"]\nport = 9\n'
+        )
+        checks = {
+            check["name"]: check for check in json.loads(command("doctor", "--json")[1])["checks"]
+        }
+
+    assert "every host answers" in checks["lab"]["detail"]
+    assert checks["down"]["result"] == "failed"
+
+
+def test_a_callers_environment_is_deleted_after_the_last_job_that_used_it(here, command):
+    stack = here(retention=1e-6)
+    job_id = json.loads(command(*JOB, "--json")[1])["id"]
+    (stored,) = (stack.home / "environments").iterdir()
+
+    prune_environments(stack.client._runtime)
+    assert stored.exists()
+    command("remove", job_id)
+    prune_environments(stack.client._runtime)
+    assert not stored.exists()
