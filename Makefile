@@ -8,7 +8,7 @@ run: .venv/installed
 	$(BIN)/gpusched run examples/spirals/job.toml --sandbox
 
 test: .venv/installed-dev .venv-vastai/installed servers
-	GPUSCHED_TEST_VASTAI=$(CURDIR)/.venv-vastai/bin/vastai $(BIN)/pytest -q -n 3 --dist loadfile
+	GPUSCHED_TEST_VASTAI=$(CURDIR)/.venv-vastai/bin/vastai $(BIN)/pytest -q -n 4 --dist loadfile
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

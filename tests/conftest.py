@@ -1,10 +1,14 @@
 import os
+import signal
 
 import pytest
 
 from gpusched.sandbox import Sandbox
 from tests.support import servers
 from tests.support.stack import Stack, isolated_environment
+
+# A shell ignores SIGINT for what it runs in the background, and our children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -158,9 +158,9 @@ def _learn(turn: Turn) -> None:
     order = turn.order
     if order.started_at is not None and order.exit_code is None and order.rental:
         # The last look may be long past, and max_runtime must count what came after it.
-        order.elapsed_s = max(
-            order.elapsed_s, (order.rent_until or order.ended_at or 0) - order.started_at
-        )
+        known_end = order.rent_until if order.end_reason == End.PREEMPTED else None
+        ran_s = (known_end or order.ended_at or 0) - order.started_at
+        order.elapsed_s = max(order.elapsed_s, ran_s)
     if order.rental and order.end_reason in (End.COMPLETED, End.FAILED):
         turn.remember("worked", 1)
     if order.end_reason == End.COMPLETED and turn.offer.gpu:

@@ -2,9 +2,12 @@
 
 import csv
 import io
+from decimal import Decimal
 
 import pytest
 
+from gpusched.lifecycle import funding
+from gpusched.store import orders
 from tests.support.waiting import until
 
 ON_TERM = "trap 'echo last > saved/state; exit 0' TERM"
@@ -85,3 +88,32 @@ def test_costs_have_their_parts_and_the_providers_bill(world):
     (line,) = csv.DictReader(io.StringIO(world.stack.cli("costs", "--csv").stdout))
     assert line["name"] == "'=1+1"
     assert float(line["cost_usd"]) == row["cost_usd"]
+
+
+def test_a_renewal_moves_the_providers_timer_too(make_world):
+    world = make_world("shadeform", daily_budget_usd=5, reserve_ahead=20, dead_man_grace=4)
+    world.markets.market("shadeform").add("0.30")
+    job_id, rental = world.running()
+    first_end = rental.ends_at
+
+    until(lambda: rental.ends_at > first_end + 5)
+
+    assert first_end < rental.created_at + 30
+    world.let_go()
+    world.ends(job_id, "completed", "completed")
+
+
+def test_an_order_across_midnight_counts_in_each_utc_day(make_world):
+    world = make_world(daily_budget_usd=10)
+    world.vast.add("0.30")
+    (order,) = world.ends(world.add(), "completed")["orders"]
+    runtime = world.client._runtime
+    midnight = (runtime.now() // 86400 - 3) * 86400
+    with runtime.db.write() as session:
+        held = {"held_from": midnight - 3 * 3600, "held_until": midnight + 3600}
+        booked = {"rent_usd": Decimal(8), "disk_usd": Decimal(0), "traffic_usd": Decimal(0)}
+        orders.change(session, order["id"], closed_at=midnight + 3600, **held, **booked)
+
+        assert funding.daily_left(runtime, session, midnight + 7200) == 8
+        assert funding.daily_left(runtime, session, midnight + 86400) == 10
+    assert [row["cost_usd"] for row in world.client.costs("day")["rows"]] == [6, 2]

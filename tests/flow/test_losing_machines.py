@@ -24,6 +24,7 @@ def test_one_job_crosses_three_markets_through_a_bucket(make_world):
         world = make_world("vast", "clore", "shadeform", env=s3.env, storage_url=s3.url)
         for name, spot in (("vast", "0.10"), ("clore", "0.30"), ("shadeform", "0.60")):
             world.markets.market(name).add("0.99", spot=spot)
+        until(lambda: len(world.client.prices()["prices"]) == 3)
         long_run = {"compute_s": 36000}
         job_id = world.add(
             counting(world), kind="spot", outputs=["saved"], placement=long_run, **SAVING

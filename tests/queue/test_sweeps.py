@@ -128,7 +128,7 @@ def test_the_example_runs_and_its_three_files_mean_the_same(stack):
     ]
     assert meanings == [meanings[0]] * 3
 
-    done = stack.cli("run", "job.yaml", "--providers", "ssh")
+    done = stack.cli("run", "job.yaml", "--providers", "ssh", "--no-probe-gpu")
 
     assert "4/4: 4 completed" in done.stderr
     results = [json.loads(p.read_text()) for p in sorted(stack.work.glob("*/results/loss.json"))]

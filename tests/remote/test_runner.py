@@ -82,7 +82,7 @@ def test_failure_before_the_command_is_the_setups(orders, access, run):
 
 
 def test_stop_lets_children_save_before_it_reports(order):
-    child = "trap 'sleep 0.3; echo saved; exit' TERM; echo ready; sleep 300 & wait"
+    child = "trap 'sleep 0.3; echo saved; exit' TERM; echo ready; while :; do sleep 9 & wait; done"
     order.start(f'sh -c "{child}"; echo next step').wait_for(b"ready").host.stop()
     look = order.finish()
     assert (look.cause, look.killed, look.log) == ("stopped", False, b"ready\nsaved\n")
