@@ -240,9 +240,15 @@ def worker_environment(settings: Settings, overrides: Mapping[str, Any]) -> dict
             return to_json(value).decode()
         return " ".join(value) if isinstance(value, list | tuple) else str(value)
 
+    paths = {}
+    if settings.storage_url and "://" not in settings.storage_url:
+        paths["GPUSCHED_STORAGE_URL"] = str(Path(settings.storage_url).expanduser().absolute())
+    if relative := re.fullmatch(r"sqlite:///([^/].*)", settings.database):
+        paths["GPUSCHED_DATABASE_URL"] = f"sqlite:///{Path(relative[1]).absolute()}"
     return {
         **os.environ,
         **{_variable(name): text(value) for name, value in overrides.items() if value is not None},
+        **paths,
         "GPUSCHED_HOME": str(settings.home),
         "GPUSCHED_ENV_FILE": str(env_file()),
     }

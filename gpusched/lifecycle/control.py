@@ -74,6 +74,7 @@ def _revive(session: Session, job: Job, changes: Mapping[str, Any], now: float) 
         job.spec = spec.model_dump(mode="json", exclude_defaults=True)
         job.shape = f"changed-{job.id}-{now}"
     job.failures = job.losses = 0
+    job.outputs = None
     job.runtime_s, job.exit_code, job.pruned, job.warned_late = 0, None, False, False
     endings.requeue(session, job, "retried by the user", now)
 

@@ -60,7 +60,7 @@ def _fetch_outputs(turn: Turn) -> None:
     try:
         fetched = turn.host.pull_outputs(turn.runtime.artifacts, order.job_id, runs.describe(turn))
     except Hostile as error:
-        give_up(turn, error)
+        turn.give_up_fetching(error)
         return
     order.bytes_out += fetched.bytes
     if fetched.refused:
@@ -75,16 +75,6 @@ def _fetch_outputs(turn: Turn) -> None:
             order.fetch_pending = False
             if order.live:
                 jobs.change(session, order.job_id, outputs=fetched.pointer)
-
-
-def give_up(turn: Turn, cause: Exception | str) -> None:
-    order = turn.order
-    order.fetch_pending = False
-    if order.end_reason == End.COMPLETED:
-        order.end_reason = End.OUTPUTS_LOST
-        order.end_detail = brief(f"outputs lost: the command succeeded, but {cause}")
-    else:
-        turn.note("warning", f"the last fetch was given up: {cause}")
 
 
 @contextmanager

@@ -9,7 +9,8 @@ from gpusched.lifecycle.endings import End
 from gpusched.lifecycle.funding import budget_reached
 from gpusched.lifecycle.runtime import Runtime
 from gpusched.lifecycle.turn import MONITOR, Next, Turn
-from gpusched.providers.base import Machine, ProviderError
+from gpusched.providers.base import Declined, Machine, ProviderError
+from gpusched.remote.bucket import Missing
 from gpusched.remote.errors import Aborted, DiskFull, Hostile, HostKeyChanged, RemoteError
 from gpusched.remote.host import Look
 from gpusched.settings import SECRET_PREFIX
@@ -39,7 +40,8 @@ def monitor_order(turn: Turn) -> Next:
         )
     except RemoteError as error:
         return _unreachable(turn, error)
-    order.unreachable_since = None
+    if order.started_at is not None:  # before that, waiting for a transfer slot proves nothing
+        order.unreachable_since = None
     return following
 
 
@@ -57,7 +59,15 @@ def _ask_for_verdict(turn: Turn) -> Next | None:
 def _unreachable(turn: Turn, error: RemoteError) -> Next:
     """Unknown, for a bounded time: the job may be running well behind a broken link."""
     order = turn.order
-    if ending := _ask_for_verdict(turn):
+    try:
+        machine = sighting.sight(turn)
+    except ProviderError as failure:
+        machine = None
+        if order.rental and not order.stop_reason and not isinstance(failure, Declined):
+            # The broken link may be ours, and giving up would save nothing without the provider.
+            order.unreachable_since = None
+            return turn.retry(error)
+    if machine and (ending := sighting.verdict(turn, machine)):
         return ending
     order.unreachable_since = order.unreachable_since or turn.now()
     if order.stop_reason:
@@ -83,6 +93,8 @@ def _start(turn: Turn) -> Next:
     turn.lease.patience_s = 0
     try:
         order.bytes_in += turn.host.stage(run, runtime.artifacts, job.inputs, job.checkpoint)
+    except Missing as error:
+        return turn.end(End.INVALID, f"{error}; do all share one GPUSCHED_STORAGE_URL?")
     except ServiceError as error:
         if turn.now() - order.created_at > limits.start_within_s(turn):
             return turn.end(End.ERROR, str(error))

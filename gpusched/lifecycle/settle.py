@@ -6,7 +6,7 @@ from gpusched.errors import ServiceError
 from gpusched.lifecycle import endings, fetching, meter, runs, sighting
 from gpusched.lifecycle.endings import End
 from gpusched.lifecycle.match import match_jobs
-from gpusched.lifecycle.turn import SETTLE, Next, Turn, WrongAccount, brief
+from gpusched.lifecycle.turn import SETTLE, Next, Turn, WrongAccount
 from gpusched.market.memory import run_subject
 from gpusched.providers.base import Declined, ProviderError, RateLimited
 from gpusched.remote.errors import RemoteError
@@ -43,7 +43,7 @@ def _fetch(turn: Turn) -> Next | None:
     if not only_checks and not turn.may_transfer():
         if order.stop_asked_at is None or turn.now() < order.stop_asked_at + settings.last_fetch:
             return turn.queue_transfer()
-        fetching.give_up(turn, "no transfer slot came free in time")
+        turn.give_up_fetching("no transfer slot came free in time")
         return None
     # A fetch that moves may take long, unless a cancel or a budget asks for the machine's end.
     already_waited_s = max((order.ended_at or 0) - (order.stop_asked_at or turn.now()), 0)
@@ -53,8 +53,8 @@ def _fetch(turn: Turn) -> Next | None:
         order.fetch_pending = False
     except (RemoteError, ServiceError) as error:
         if turn.now() < give_up_at and not turn.lease.abort.is_set() and _still_there(turn):
-            return Next(SETTLE, turn.retry(error).delay_s, transfer=True, trouble=brief(str(error)))
-        fetching.give_up(turn, error)
+            return turn.retry(error)
+        turn.give_up_fetching(error)
     return None
 
 

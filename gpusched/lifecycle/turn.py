@@ -161,7 +161,10 @@ class Turn:
         if isinstance(trouble, RateLimited):
             # Spread out, or all that were refused together come back together.
             delay_s = trouble.retry_after_s + random.uniform(0, delay_s)
-        return Next(self.order.step, delay_s, trouble=brief(str(trouble)))
+        order = self.order
+        is_staging = order.step == MONITOR and order.started_at is None
+        transfer = order.transfer and (is_staging or order.fetch_pending)
+        return Next(order.step, delay_s, transfer, brief(str(trouble)))
 
     def end(self, reason: End | str, detail: str, *, reachable: bool = True) -> Next:
         """Every way out leads to settle_cost."""
@@ -175,6 +178,15 @@ class Turn:
             order.fetch_pending = bool(reachable and order.started_at is not None and wanted)
             self.note(reason if reason in (End.PREEMPTED, End.BUDGET) else "ending", detail)
         return Next(SETTLE, transfer=order.fetch_pending)
+
+    def give_up_fetching(self, cause: Exception | str) -> None:
+        order = self.order
+        order.fetch_pending = False
+        if order.end_reason == End.COMPLETED:
+            order.end_reason = End.OUTPUTS_LOST
+            order.end_detail = brief(f"outputs lost: the command succeeded, but {cause}")
+        else:
+            self.note("warning", f"the last fetch was given up: {cause}")
 
     def end_as_asked(self, *, reachable: bool = True) -> Next:
         order = self.order
@@ -216,15 +228,18 @@ def _reread(runtime: Runtime, order_id: str, token: int) -> Order:
 
 def _recover(turn: Turn, error: Exception) -> None:
     """A bug must not keep a machine billing: after a few tries, go on to the teardown."""
-    trouble = f"{turn.order.step} crashed with {type(error).__name__}; see the worker's log"
-    if turn.order.closed_at is not None:
+    order = turn.order
+    trouble = f"{order.step} crashed with {type(error).__name__}; see the worker's log"
+    if order.closed_at is not None:
         return
-    if turn.order.trouble != trouble:
-        turn.order.setbacks = 0
-    if turn.order.setbacks >= MOST_CRASHES and turn.order.step != SETTLE:
+    if order.trouble != trouble:
+        order.setbacks = 0
+    if order.setbacks >= MOST_CRASHES and order.step != SETTLE:
         _hand_on(turn, turn.end(End.ERROR, trouble, reachable=False))
-    else:
-        _hand_on(turn, turn.retry(trouble))
+        return
+    if order.setbacks >= MOST_CRASHES and order.fetch_pending:
+        turn.give_up_fetching(trouble)
+    _hand_on(turn, turn.retry(trouble))
 
 
 def _hand_on(turn: Turn, following: Next | None) -> None:

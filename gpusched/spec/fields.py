@@ -91,6 +91,16 @@ def _short_pairs(value: object) -> Mapping[Any, Any]:
     return pairs(value if isinstance(value, Mapping) else _split(value))
 
 
+def _pattern(value: str) -> str:
+    from pathspec import GitIgnoreSpec
+
+    try:
+        GitIgnoreSpec.from_lines([value])
+    except (ValueError, re.error):
+        raise InputError(f"{shown(value)} is not a .gitignore pattern") from None
+    return value
+
+
 def _identifier(value: object) -> str:
     name = text(value)
     if not (name.isascii() and name.isidentifier()):
@@ -173,7 +183,9 @@ _Unique = AfterValidator(_unique)
 Names = Annotated[tuple[Line, ...], BeforeValidator(_split), _Unique]
 Words = Annotated[tuple[Line, ...], BeforeValidator(_words), _Unique]
 Identifiers = Annotated[tuple[Identifier, ...], BeforeValidator(_words), _Unique]
-Patterns = Annotated[tuple[Filled, ...], BeforeValidator(listed)]
+Patterns = Annotated[
+    tuple[Annotated[Filled, AfterValidator(_pattern)], ...], BeforeValidator(listed)
+]
 Ports = Annotated[
     tuple[Annotated[str, BeforeValidator(_port)], ...], BeforeValidator(_words), _Unique
 ]

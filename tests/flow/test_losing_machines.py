@@ -1,5 +1,6 @@
 """Preemptions, lost hosts, dead workers and teardowns that fail."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -251,3 +252,31 @@ def test_the_readme_example_is_preempted_and_ends_with_the_same_weights(make_sta
     assert weights == (tmp_path / "out/weights.json").read_text()
     assert not stack.running()
     assert not list(stack.home.iterdir())
+
+
+def test_a_worker_that_is_offline_gives_up_no_machine(make_world):
+    world = make_world(unreachable_timeout=0.5)
+    world.vast.add("0.30")
+    job_id, rental = world.running()
+
+    offline = world.vast.fail("*", "lost", times=None, after=False)
+    world.vast.cut_off(rental)
+    world.rounds("get", count=6)
+    world.vast.reconnect(rental)
+    offline.clear()
+    world.let_go()
+
+    world.ends(job_id, "completed", "completed")
+
+
+def test_a_machine_that_goes_silent_during_the_upload_is_given_up(make_world):
+    world = make_world(unreachable_timeout=1, max_losses=1)
+    world.vast.add("0.30", real_mbps=8)
+    (world.stack.work / "data").write_bytes(os.urandom(30_000_000))
+    job_id = world.add(inputs=["data"], placement={"probe_transfer_mb": 0})
+    (rental,) = until(world.ledger.live)
+    until(lambda: rental.bytes_in > 500_000)
+
+    world.vast.cut_off(rental)
+
+    assert "unreachable" in world.ends(job_id, "failed", "lost")["reason"]

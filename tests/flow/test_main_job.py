@@ -59,3 +59,9 @@ def test_a_job_runs_in_place_on_a_local_gpu(make_stack, production):
     assert done.stdout.startswith("gpu 3\n")
     assert (stack.work / "here").read_text() == "gpu 3\n"
     assert not stack.running()
+
+
+def test_relative_paths_in_settings_mean_the_same_to_the_embedded_workers(make_stack):
+    stack = make_stack(local_gpus="0", database_url="sqlite:///jobs.db", storage_url="store")
+
+    assert stack.cli("run", "--command", "echo hi").stdout.startswith("hi\n")

@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 
 import pytest
 
@@ -140,3 +141,26 @@ def test_retention_and_remove_delete_files_and_keep_costs(make_world):
 
     assert world.client.status()["jobs"] == []
     assert world.client.costs()["total_usd"] == cost_usd > 0
+
+
+def test_inputs_that_the_workers_store_lacks_fail_at_once(make_world):
+    world = make_world(start=False)
+    world.vast.add("0.30")
+    (world.stack.work / "data").touch()
+    job_id = world.add(inputs=["data"])
+
+    world.stack.start(env={"GPUSCHED_STORAGE_URL": str(world.stack.folder / "elsewhere")})
+
+    assert "GPUSCHED_STORAGE_URL" in world.ends(job_id, "failed", "invalid")["reason"]
+
+
+def test_a_bug_in_the_last_fetch_does_not_keep_the_machine(make_world):
+    world = make_world(start=False)
+    world.vast.add("0.30")
+    broken = "from gpusched.remote.host import Host; Host.pull_outputs = None"
+    world.stack.spawn(sys.executable, "-c", f"{broken}; import workers.__main__", "worker")
+    world.stack.beat()
+
+    job = world.ends(world.add("touch out", outputs=["out"]), "failed", "outputs_lost")
+
+    assert "crashed with TypeError" in job["reason"]

@@ -26,6 +26,7 @@ JOB = ("add", "--command", "true")
         ((*JOB, "--deadline", "2h"), "compute_s"),
         ((*JOB, "--after", "abc"), "after: no job"),
         ((*JOB, "--max-running", "2"), "sweep"),
+        (("add", "bad-pattern.toml"), "not a .gitignore pattern"),
         (("add",), "command: is required"),
         (("add", "absent.toml"), "absent.toml"),
         (("run", "--command", "true", "--max-price", "x", "--sandbox"), "max_price"),
@@ -40,6 +41,7 @@ JOB = ("add", "--command", "true")
 )
 def test_a_mistake_is_one_line_and_queues_nothing(here, command, arguments, words):
     stack = here()
+    (stack.work / "bad-pattern.toml").write_text('command="x"\noutputs=[{src="o", exclude=["!"]}]')
 
     code, out, errors = command(*arguments)
 
