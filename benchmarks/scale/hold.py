@@ -36,13 +36,13 @@ def run(live, waiting, seconds, losses):
         doomed = [rig.market.rentals[o.machine_id] for o in chance.sample(lasting, losses)]
         worker = psutil.Process(rig.start(simulated=True)[0].pid)
 
-        began, cpu_before, turns_before = time.time(), cpu_s(worker), _turns(rig)
+        began, cpu_before, steps_before = time.time(), cpu_s(worker), rig.steps()
         psutil.cpu_percent()
         moments = sorted(began + chance.uniform(CALM_S, seconds - CALM_S) for _ in doomed)
         samples = _soak(rig, worker, began + seconds, list(zip(moments, doomed, strict=True)))
         yield Figure("both cores busy", f"{psutil.cpu_percent():.0f}%")
         yield Figure("worker CPU", f"{(cpu_s(worker) - cpu_before) / seconds:.0%} of a core")
-        yield Figure("steps", f"{(_turns(rig) - turns_before) / seconds:.1f} a second")
+        yield Figure("steps", f"{(rig.steps() - steps_before) / seconds:.1f} a second")
 
         for name, least in (("live orders", live), ("waiting jobs", waiting)):
             held = [sample[name] for sample in samples]
@@ -54,10 +54,6 @@ def run(live, waiting, seconds, losses):
         yield from _flatness(samples)
         yield from _calls(rig, began, seconds)
         yield from _aftermath(rig, losses)
-
-
-def _turns(rig):
-    return int(rig.one("SELECT sum(token) FROM orders"))
 
 
 def _soak(rig, worker, end_at, losses):

@@ -30,6 +30,9 @@ def run(series, sample):
 
         def live(count, start, end, step_s):
             for at in range(start, end, step_s):
+                if (at - start) % DAY == 0:
+                    with rig.runtime.db.write() as session:
+                        prices.repack(session)
                 rig.rows(_SCANS, start=at, end=at + step_s, series=count)
                 with rig.runtime.db.write() as session:
                     for series_id in range(1, count + 1):

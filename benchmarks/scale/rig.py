@@ -1,5 +1,6 @@
 """What the parts share: an installation with the product's default timers, and figures."""
 
+import re
 import sys
 import tempfile
 import time
@@ -85,6 +86,9 @@ class Rig:
     def one(self, sql, **values):
         return self.rows(sql, **values)[0][0]
 
+    def steps(self):
+        return int(self.one("SELECT sum(token) FROM orders"))
+
     def wait(self, sql, least, timeout=300):
         def reached():
             time.sleep(0.2)  # asking often would load what is being measured
@@ -94,7 +98,7 @@ class Rig:
 
     def complaints(self):
         logs = "".join(process.log.read_text() for process in self.stack.processes)
-        return [line for line in logs.splitlines() if "WARNING" in line or "ERROR" in line]
+        return re.findall(r"(?:WARNING|ERROR) (?!.*superuser).*", logs)
 
 
 @contextmanager

@@ -1,9 +1,11 @@
 """The Celery application's configuration, shared by producers and workers."""
 
+import ctypes
+import platform
 import re
 from typing import Any
 
-from celery import Celery
+from celery import Celery, bootsteps
 
 from gpusched.errors import InputError
 from gpusched.lifecycle import folder_broker
@@ -11,10 +13,19 @@ from gpusched.settings import Settings
 
 QUEUE = "gpusched"
 TRANSFER_QUEUE = "gpusched.transfer"
+M_ARENA_MAX = -8  # from glibc's malloc.h
 
 
 def host_queue(host: str) -> str:
     return f"gpusched.host.{re.sub(r'[^A-Za-z0-9._-]', '_', host)}"
+
+
+class _SharedHeap(bootsteps.Step):  # type: ignore[misc]
+    """glibc gives each thread a heap, and each keeps the room of the longest listing it read."""
+
+    def create(self, worker: Any) -> None:
+        if platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).mallopt(M_ARENA_MAX, 2)
 
 
 def make_app(settings: Settings) -> Celery:
@@ -41,6 +52,7 @@ def make_app(settings: Settings) -> Celery:
         beat_scheduler="celery.beat:Scheduler",  # ticks are idempotent, so none is remembered
         **_transport(settings),
     )
+    app.steps["worker"].add(_SharedHeap)
     return app
 
 

@@ -56,7 +56,7 @@ def renew(runtime: Runtime) -> None:
         shared = {(GROUP, key): usd for key, usd in group_left(session, groups).items()}
         if (today := daily_left(runtime, session, now)) is not None:
             shared[DAILY, ""] = today
-        caps = {order.job_id: spec["max_cost"] for order, spec in funded if "max_cost" in spec}
+        caps = {order.job_id: cap for order, cap in funded if cap is not None}
         committed = spending.committed_by_job(session, caps)
 
         for order, _ in funded:

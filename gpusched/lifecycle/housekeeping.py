@@ -25,6 +25,10 @@ def keep_house(runtime: Runtime) -> None:
     with runtime.duty("roll up", ROLL_UP_EVERY_S) as mine:
         if mine:
             _thin_history(runtime)
+    with runtime.duty("repack", prices.DAY) as mine:
+        if mine:
+            with runtime.db.write() as session:
+                prices.repack(session)
     with runtime.duty(f"environments on {runtime.host}", ROLL_UP_EVERY_S) as mine:
         if mine:
             prune_environments(runtime)

@@ -148,7 +148,7 @@ def submit(runtime: Runtime, submission: Submission) -> list[dict[str, str]]:
         if group_id:
             _add_group(session, submission, now)
         _add_jobs(session, rows, spec.after, now)
-        is_stuck_behind_others = bool(jobs.shape_reasons(session, [shape]))
+        is_stuck_behind_others = bool(jobs.shape_reason(session, shape))
     if not is_stuck_behind_others:
         runtime.ask_for_match()
     return [{"id": row["id"], "name": row["name"]} for row in rows]

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from sqlalchemy import ColumnElement, delete, func, insert, or_, select, update
+from sqlalchemy import ColumnElement, bindparam, delete, func, insert, or_, select, update
 from sqlalchemy.orm import Session
 
 from gpusched.store.database import insert_missing
@@ -11,7 +11,15 @@ from gpusched.store.models import Dependency, Group, Installation, Job, Json, Or
 
 ENDED = ("completed", "failed", "cancelled")
 _READY = (Job.status == "pending", Job.unfinished_parents == 0)
+# Building a statement costs more than running it, so those of every step and launch are built once.
 _LOCK = select(Installation).with_for_update()
+_ADD = insert(Job)
+_GET = select(Job).where(Job.id == bindparam("id"))
+_EXISTS = select(
+    select(Job.id).where(Job.id == bindparam("id")).exists()
+    | select(Group.id).where(Group.id == bindparam("id")).exists()
+)
+_SHAPE_REASON = select(Shape.reason).where(Shape.key == bindparam("key"))
 
 
 def lock_queue(session: Session) -> Installation:
@@ -24,20 +32,18 @@ def installation(session: Session) -> Installation:
 
 
 def add(session: Session, rows: Sequence[dict[str, Any]], parents: Collection[str]) -> None:
-    session.connection().execute(insert(Job), rows)
+    session.connection().execute(_ADD, rows)
     if parents:
         links = [{"job_id": row["id"], "parent_id": parent} for row in rows for parent in parents]
         session.connection().execute(insert(Dependency), links)
 
 
 def get(session: Session, job_id: str) -> Job:
-    return session.scalars(select(Job).where(Job.id == job_id)).one()
+    return session.scalars(_GET, {"id": job_id}).one()
 
 
 def exists(session: Session, job_or_group_id: str) -> bool:
-    return session.get(Group, job_or_group_id) is not None or bool(
-        session.scalar(select(func.count()).where(Job.id == job_or_group_id))
-    )
+    return bool(session.connection().scalar(_EXISTS, {"id": job_or_group_id}))
 
 
 def ids_starting(session: Session, prefix: str, limit: int) -> list[str]:
@@ -104,10 +110,12 @@ def line(session: Session, head: Job, length: int) -> Iterator[Job]:
         last, taken = page[-1], taken + len(page)
 
 
-def shape_reasons(session: Session, keys: Collection[str] | None = None) -> dict[str, str | None]:
-    query = select(Shape.key, Shape.reason)
-    rows = session.execute(query if keys is None else query.where(Shape.key.in_(keys)))
-    return dict(rows.all())
+def shape_reason(session: Session, key: str) -> str | None:
+    return session.connection().scalar(_SHAPE_REASON, {"key": key})
+
+
+def shape_reasons(session: Session) -> dict[str, str | None]:
+    return dict(session.execute(select(Shape.key, Shape.reason)).all())
 
 
 def replace_shape_reasons(session: Session, reasons: dict[str, str]) -> None:

@@ -8,7 +8,8 @@ from sqlalchemy.orm import Session
 from sqlalchemy.orm.attributes import set_committed_value
 
 from gpusched.store.jobs import among
-from gpusched.store.models import Job, Json, Order
+from gpusched.store.models import Job, Order
+from gpusched.store.spending import FOR_BUDGETS
 
 _OPEN = Order.closed_at.is_(None)
 _QUIET = {"synchronize_session": False}
@@ -157,10 +158,11 @@ def change(session: Session, order_id: str, **values: Any) -> None:
     session.connection().execute(update(Order).where(Order.id == order_id).values(values))
 
 
-def budgeted(session: Session, *, all_that_cost: bool) -> Sequence[tuple[Order, Json]]:
-    """Open orders that a budget applies to, oldest first, each with its job's spec."""
+def budgeted(session: Session, *, all_that_cost: bool) -> Sequence[tuple[Order, str | None]]:
+    """Open orders that a budget applies to, oldest first, each with its job's max_cost."""
     costs = Order.rent_usd_per_hour + Order.disk_usd_per_hour > 0
-    query = select(Order, Job.spec).join(Job, Job.id == Order.job_id).order_by(Order.created_at)
+    query = select(Order, Job.spec["max_cost"].as_string()).join(Job, Job.id == Order.job_id)
+    query = query.options(FOR_BUDGETS).order_by(Order.created_at)
     capped = costs if all_that_cost else Order.funded_until.is_not(None)
     return session.execute(query.where(_OPEN, capped)).all()
 

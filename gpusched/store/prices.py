@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
 
-from sqlalchemy import delete, func, select, update
+from sqlalchemy import delete, func, select, text, update
 from sqlalchemy.orm import Session, aliased
 
 from gpusched.store.models import Alert, PricePoint, PriceSeries
@@ -73,6 +73,14 @@ def roll_up(session: Session, series_id: int, now: float) -> None:
     )
     too_old = PricePoint.at < standing.scalar_subquery()
     session.connection().execute(delete(PricePoint).where(mine, too_old))
+
+
+def repack(session: Session) -> None:
+    """PostgreSQL never merges index pages, so thinning leaves a whole page to each old point."""
+    if session.get_bind().dialect.name == "postgresql":
+        session.execute(text("SET LOCAL lock_timeout = '2s'"))  # a backup may hold the table
+        session.execute(text(f"LOCK TABLE {PricePoint.__tablename__}"))
+        session.execute(text(f"REINDEX TABLE {PricePoint.__tablename__}"))
 
 
 def alerts(session: Session) -> Sequence[Alert]:

@@ -5,7 +5,7 @@ from decimal import Decimal
 from typing import Any
 
 from sqlalchemy import ColumnElement, case, func, select, type_coerce
-from sqlalchemy.orm import InstrumentedAttribute, Session
+from sqlalchemy.orm import InstrumentedAttribute, Session, load_only
 
 from gpusched.store.models import Group, Job, MicroDollars, Order
 
@@ -16,6 +16,15 @@ _COMMITTED = case(
     (Order.closed_at.is_(None), Order.reserved_usd),
     (Order.bill_final | (Order.billed_usd > _BOOKED), Order.billed_usd),
     else_=_BOOKED,
+)
+# What an order's cost and funding are worked out from: budgets read thousands of rows at a time.
+FOR_BUDGETS = load_only(
+    *(Order.job_id, Order.group_id, Order.offer, Order.created_at, Order.closed_at),
+    *(Order.held_from, Order.held_until, Order.rent_from, Order.rent_until),
+    *(Order.rent_usd_per_hour, Order.disk_usd_per_hour, Order.earlier_rent_usd),
+    *(Order.bytes_in, Order.bytes_out, Order.billed_usd),
+    *(Order.rent_usd, Order.disk_usd, Order.traffic_usd, Order.fees_usd),
+    *(Order.reserved_usd, Order.funded_until, Order.funded_by, Order.stop_reason),
 )
 
 
@@ -50,7 +59,7 @@ def committed_since(session: Session, moment: float) -> Decimal:
 
 def open_across(session: Session, moment: float) -> Sequence[Order]:
     query = select(Order).where(_unfinished_at(moment), Order.held_from < moment)
-    return session.scalars(query).all()
+    return session.scalars(query.options(FOR_BUDGETS)).all()
 
 
 def ledger(session: Session, since: float) -> Iterable[tuple[Order, str, str | None]]:
