@@ -1,9 +1,12 @@
 """One machine's folder and processes."""
 
+import os
 import secrets
 import shutil
+import signal
 import subprocess
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from gpusched.sandbox.processes import MARKER, kill_marked
@@ -65,6 +68,11 @@ class Container:
         starts = {each.marker: each.active_since for each in containers if each.active_since}
         if starts:
             kill_marked(starts, min(starts.values()))
+        for each in containers:
+            # The search misses a child that onstart forked, and left behind, while it searched.
+            if each._onstart:
+                with suppress(ProcessLookupError, PermissionError):
+                    os.killpg(each._onstart.pid, signal.SIGKILL)
         for container in containers:
             container._reap()
 
