@@ -8,7 +8,7 @@ from pydantic import TypeAdapter
 
 from gpusched.market.memory import Memory
 from gpusched.market.offer import Offer
-from gpusched.market.ranking import Board, Candidate
+from gpusched.market.ranking import Board, Ranking
 from gpusched.settings import MARKETS, Settings
 from gpusched.spec import JobSpec
 from gpusched.store import Session, markets
@@ -36,12 +36,10 @@ class Stock:
     board: Board
     memory: Memory
     private_boards: dict[str, Board] = field(default_factory=dict)
-    rankings: dict[tuple[str, float | None], Sequence[Candidate]] = field(default_factory=dict)
+    rankings: dict[tuple[str, float | None], Ranking] = field(default_factory=dict)
     refusals: dict[str, str] = field(default_factory=dict)
 
-    def rank(
-        self, board: Board, key: str, spec: JobSpec, remaining_s: float | None
-    ) -> Sequence[Candidate]:
+    def rank(self, board: Board, key: str, spec: JobSpec, remaining_s: float | None) -> Ranking:
         if (key, remaining_s) not in self.rankings:
             self.rankings[key, remaining_s] = board.rank(spec, remaining_s)
         return self.rankings[key, remaining_s]

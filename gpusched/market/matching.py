@@ -8,7 +8,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from gpusched.market.budgets import DAILY, GROUP, OWN, Funding, fund
 from gpusched.market.offer import Offer
-from gpusched.market.ranking import Candidate
+from gpusched.market.ranking import Candidate, Ranking
 from gpusched.spec import JobSpec
 
 PRIORITIES = ("urgent", "high", "normal", "low")
@@ -31,7 +31,7 @@ class Line(Generic[Job]):
     key: str
     spec: JobSpec
     jobs: Iterator[Job]
-    candidates: Sequence[Candidate]
+    candidates: Ranking
     why_none: Callable[[], str]
     group_id: str | None = None
     spent_usd: Decimal = Decimal(0)  # by each of its jobs, on earlier orders
@@ -60,9 +60,10 @@ class Capacity:
     def obstacle(self, offer: Offer, spec: JobSpec) -> str | None:
         if offer.provider in self.paused:
             return f"{offer.provider} is paused: {self.paused[offer.provider]}"
+        for claim in offer.claims:
+            if (offer.provider, claim) in self.claims:
+                return "every offer that fits is in use" if offer.rental else "every slot is busy"
         host = (offer.provider, offer.host_id)
-        if any((offer.provider, claim) in self.claims for claim in offer.claims):
-            return "every offer that fits is in use" if offer.rental else "every slot is busy"
         if host in self.resting_hosts or offer.key in self.resting_offers:
             return "the offers that fit failed a moment ago"
         if offer.rental and spec.placement.distinct_hosts and host in self.busy_hosts:
@@ -124,8 +125,9 @@ class _Shopper(Generic[Job]):
 
     def __init__(self, line: Line[Job], capacity: Capacity) -> None:
         self.line, self.capacity = line, capacity
+        self.offers = line.candidates.offers()
         self.position = 0
-        self.passed: list[_Wait] = []
+        self.passed: dict[str, bool] = {}  # each reason, and whether it holds for ever
 
     def place(self, job: Job) -> Assignment[Job] | _Wait:
         line, capacity = self.line, self.capacity
@@ -142,32 +144,35 @@ class _Shopper(Generic[Job]):
                 )
             if line.time_it:
                 rest = (line.candidates[i] for i in range(self.position, len(line.candidates)))
-                timed = line.time_it([each for each in rest if not self._hindrance(each)])
+                timed = line.time_it([each for each in rest if self._is_usable(each)])
                 if isinstance(timed, str):
                     return _Wait(timed)
                 candidate = timed
         return self._take(Assignment(job, candidate, self._funding(candidate)))
 
     def _first_usable(self) -> Candidate | None:
-        while self.position < len(self.line.candidates):
-            candidate = self.line.candidates[self.position]
-            if not (hindrance := self._hindrance(candidate)):
+        while self.position < len(self.offers):
+            # Most are taken by other lines, which shows without pricing them.
+            if obstacle := self.capacity.obstacle(self.offers[self.position], self.line.spec):
+                self.passed[obstacle] = False
+            elif wait := self._lack_of_money(candidate := self.line.candidates[self.position]):
+                self.passed[wait.reason] = wait.for_ever and self.passed.get(wait.reason, True)
+            else:
                 return candidate
-            if hindrance not in self.passed:
-                self.passed.append(hindrance)
             self.position += 1
         return None
 
     def _why_waiting(self) -> _Wait:
         if not self.passed:
             return _Wait(self.line.why_none())
-        reasons = "; ".join(each.reason for each in self.passed)
-        return _Wait(reasons, all(each.for_ever for each in self.passed))
+        return _Wait("; ".join(self.passed), all(self.passed.values()))
 
-    def _hindrance(self, candidate: Candidate) -> _Wait | None:
+    def _is_usable(self, candidate: Candidate) -> bool:
+        obstacle = self.capacity.obstacle(candidate.offer, self.line.spec)
+        return not obstacle and not self._lack_of_money(candidate)
+
+    def _lack_of_money(self, candidate: Candidate) -> _Wait | None:
         line, capacity = self.line, self.capacity
-        if obstacle := capacity.obstacle(candidate.offer, line.spec):
-            return _Wait(obstacle)
         funding = self._funding(candidate)
         if funding.seconds is None:
             return None

@@ -91,6 +91,10 @@ class Ranking(Sequence[Candidate]):
     def __iter__(self) -> Iterator[Candidate]:
         return map(self._candidate, self._rows.tolist())
 
+    def offers(self) -> list[Offer]:
+        """In the same order, at a small part of the cost of their candidates."""
+        return [self._table.offers[row] for row in self._rows.tolist()]
+
     def _candidate(self, row: int) -> Candidate:
         spec, offer = self._spec, self._table.offers[row]
         rent = bids.opening_rent(offer, spec, self._bid_margin, self._table.on_demand_rent(offer))
@@ -195,7 +199,7 @@ class Board:
         self._table = OfferTable(in_order, memory)
         self._bid_margin = bid_margin
 
-    def rank(self, spec: JobSpec, remaining_s: float | None = None) -> Sequence[Candidate]:
+    def rank(self, spec: JobSpec, remaining_s: float | None = None) -> Ranking:
         return Ranking(self._table, spec, self._bid_margin, remaining_s)
 
     def _admission(

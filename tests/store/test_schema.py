@@ -35,9 +35,19 @@ def add_order(database, name, job_id, claim=None, **fields):
             session.flush()
         session.add(
             Order(
-                id=name, label=name, job_id=job_id, claim=claim, attempt=1,
-                provider="vast", rental=True, offer_id="1", kind="spot",
-                offer={}, placement={}, created_at=0, next_run_at=0,
+                id=name,
+                label=name,
+                job_id=job_id,
+                claim=claim,
+                attempt=1,
+                provider="vast",
+                rental=True,
+                offer_id="1",
+                kind="spot",
+                offer={},
+                placement={},
+                created_at=0,
+                next_run_at=0,
                 **money,
                 **fields,
             )
