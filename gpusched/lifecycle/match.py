@@ -8,7 +8,7 @@ from decimal import Decimal
 from functools import partial
 from typing import Any
 
-from gpusched.lifecycle import capacity, deadlines, endings
+from gpusched.lifecycle import capacity, deadlines, endings, hearing
 from gpusched.lifecycle.meter import MICRO
 from gpusched.lifecycle.origin import Origin
 from gpusched.lifecycle.runtime import Runtime
@@ -56,6 +56,8 @@ def match_jobs(runtime: Runtime, asked_at: float | None = None) -> None:
     runtime.send_steps(map(orders.hint, made))
     if len(made) == MOST_PER_ROUND:
         runtime.ask_for_match()
+    elif hearing.ASKING in plan.reasons.values():
+        runtime.send("match_jobs", delay_s=hearing.HEARING_S, asked_at=now + hearing.HEARING_S)
     for market in _not_yet_searched(runtime, states, [by_key[key].spec for key in plan.reasons]):
         runtime.send("scan_market", provider=market, early=True)
 
@@ -85,7 +87,9 @@ def _lines(
             group_id=head.group_id,
             spent_usd=spent_usd,
         )
-        if spec.deadline is not None:
+        if hearing.must_wait(runtime, states, head, spec):
+            line.time_it = lambda _: hearing.ASKING
+        elif spec.deadline is not None:
             line.time_it = partial(deadlines.choose, runtime, session, head, spec, spent_usd)
         lines.append(line)
     return lines

@@ -35,6 +35,7 @@ class Presence:
         """Also catches up at once, instead of waiting for beat's first tick."""
         runtime = self._runtime
         threading.Thread(target=self._stay, name="presence", daemon=True).start()
+        runtime.arrived_at = runtime.now()
         self._announce()
         with runtime.db.write() as session:
             # No worker was there to hear the exit of a local job, or to hold a countdown.

@@ -40,6 +40,7 @@ class Runtime:
         self.host = socket.gethostname()
         self.db = Database(settings.database, lease_s=settings.lease)
         self.now = self.db.now
+        self.arrived_at = 0.0  # when this process began to work, if it is a worker
         self.leases = Leases(self.db, settings.lease)
         self.shelf = Shelf(self.db, settings)
         # Half the threads stay free for teardowns, however many transfers are due.

@@ -5,6 +5,7 @@ from decimal import Decimal
 
 import pytest
 
+from gpusched.lifecycle.scan import scan_market
 from tests.flow.conftest import one_after_another
 from tests.support.waiting import until
 
@@ -289,3 +290,19 @@ def test_ports_are_shown_and_ssh_opens_the_jobs_folder(world):
 
     assert set(world.client.show(job_id)["ports"]) >= {"8080/tcp", "9000/udp"}
     assert "here" in world.stack.cli("ssh", job_id, input="cat mark; exit\n").stdout
+
+
+def test_the_first_market_to_answer_does_not_win_by_default(make_world):
+    world = make_world("vast", "shadeform", start=False)
+    runtime = world.client._runtime
+    world.vast.add("0.90")
+    cheap = world.markets.market("shadeform")
+    cheap.add("0.10")
+    job_id = world.add()
+    runtime.arrived_at = runtime.now() + 3600  # however slow this machine is, it has just arrived
+
+    scan_market(runtime, "vast")
+    assert world.client.show(job_id)["orders"] == []
+    scan_market(runtime, "shadeform")
+
+    assert [order["provider"] for order in world.client.show(job_id)["orders"]] == ["shadeform"]
