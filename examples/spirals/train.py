@@ -59,7 +59,7 @@ def main() -> None:
     for epoch in range(done + 1, options.epochs + 1):
         loss = train_epoch(units, epoch, options.rate)
         print(f"epoch {epoch:2}  loss {loss:.4f}", flush=True)
-        draft = checkpoint.with_suffix(".part")
+        draft = checkpoint.parent.with_name("state.part")
         draft.write_text(json.dumps([epoch, units]))
         draft.replace(checkpoint)
         time.sleep(options.pause)
