@@ -1,6 +1,7 @@
 """Vast.ai, on demand and by bid."""
 
 import contextlib
+import itertools
 import json
 import time
 from collections.abc import Iterator, Sequence
@@ -59,24 +60,39 @@ class Vast(Provider):
         self._api = _Api(self.name, url, {"Authorization": f"Bearer {key}"}, pacer, timeout_s)
         self.account = fingerprint(key)
         self.self_destruct = vast_scripts.self_destruct(self._api.base_url)
+        self._turns = itertools.count()
 
     def offers(self, wants: Sequence[Want]) -> Scan:
         names = self._gpu_names() if any(want.gpus for want in wants) else []
         found: dict[str, Offer] = {}
         notes: list[str] = []
+        turn = next(self._turns)
         for kind in SEARCH_TYPES:
-            unserved = list(wants)
-            for _ in range(SEARCHES_PER_KIND):
-                rows = self._search(kind, _filters(unserved, names))
-                scan = self._read_offers(rows, kind)
+            for scan in self._searches(kind, list(dict.fromkeys(wants)), names, turn):
                 found |= {offer.key: offer for offer in scan.offers}
                 notes += scan.notes
-                # There is no paging, so cheap cards can crowd out all that another job could use.
-                left = [want for want in unserved if not any(_serves(o, want) for o in scan.offers)]
-                if len(rows) < SEARCH_LIMIT or len(left) in (0, len(unserved)):
-                    break
-                unserved = left
         return Scan(list(found.values()), list(dict.fromkeys(notes)))
+
+    def _searches(
+        self, kind: Kind, unserved: list[Want], names: list[str], turn: int
+    ) -> Iterator[Scan]:
+        """There is no paging, so cheap hosts can crowd out all that some job could use."""
+        asking = unserved
+        for _ in range(SEARCHES_PER_KIND):
+            rows = self._search(kind, _filters(asking, names))
+            scan = self._read_offers(rows, kind)
+            yield scan
+            answered = set(asking if len(rows) < SEARCH_LIMIT or len(asking) == 1 else ())
+            left = [
+                want
+                for want in unserved
+                if want not in answered and not any(_serves(offer, want) for offer in scan.offers)
+            ]
+            if not left:
+                return
+            # Asking for the same wants again would give the same rows, so they take turns.
+            asking = left if len(left) < len(unserved) else [left[turn % len(left)]]
+            unserved = left
 
     def quote(self, offer: Offer) -> Offer:
         rows = self._search(offer.kind, {"ask_contract_id": {"eq": int(offer.id)}})
@@ -287,6 +303,12 @@ def _filters(wants: Sequence[Want], names: list[str]) -> dict[str, Any]:
         filters["gpu_name"] = {"in": sorted(spellings or wanted)}
     if all(want.regions for want in wants):
         filters["geolocation"] = {"in": sorted({code for want in wants for code in want.regions})}
+    elif blocked := set.intersection(*(set(want.blocked_countries) for want in wants)):
+        filters["geolocation"] = {"notin": sorted(blocked)}
+    if least_cpus := min(want.cpus or 0 for want in wants):
+        filters["cpu_cores_effective"] = {"gte": least_cpus}
+    if least_gb := min(want.memory_gb or 0 for want in wants):
+        filters["cpu_ram"] = {"gte": int(least_gb * 1000)}
     if least_gb := min(want.min_vram_gb or 0 for want in wants):
         filters["gpu_ram"] = {"gte": int(least_gb * 870)}  # ECC can hide an eighth
     return filters
@@ -298,5 +320,8 @@ def _serves(offer: Offer, want: Want) -> bool:
         (named or not want.gpus)
         and (offer.gpu_count or 0) >= want.gpu_count
         and (offer.country in want.regions or not want.regions)
+        and offer.country not in want.blocked_countries
+        and (offer.cpus or 0) >= (want.cpus or 0)
+        and (offer.memory_gb or 0) >= (want.memory_gb or 0)
         and (gpus.nominal_vram_gb(offer.gpu, offer.vram_gb) or 0) >= (want.min_vram_gb or 0)
     )

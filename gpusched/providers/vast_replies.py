@@ -122,9 +122,15 @@ class Instance(BaseModel):
     def condition(self) -> tuple[State, Billing]:
         status = self.actual_status
         starting = status in (None, "created", "loading")
-        if status in ("stopped", "exited"):
+        exited = status in ("stopped", "exited")
+        halted = self.cur_state == self.intended_status == self.next_state == "stopped"
+        # Nobody outbids an on-demand instance, so its host could not start it or keep it up.
+        broken = (starting and halted) or (exited and self.intended_status == "running")
+        if broken and self.is_bid is False:
+            return "failed", "disk"
+        if exited:
             return "stopped", "disk"
-        if self.cur_state == self.intended_status == self.next_state == "stopped":
+        if halted:
             return "stopped", "disk" if starting else "full"
         if starting:
             return "booting", "disk"

@@ -226,7 +226,7 @@ class VastWire(Wire):
         }
 
     def _instance(self, rental: Rental) -> dict[str, Any]:
-        goal = "stopped" if rental.state in ("stopped", "failed") else "running"
+        goal = "stopped" if rental.state == "stopped" else "running"
         proxy_only = "proxy_only" in self.market.quirks
         row = _machine(rental.host) | {
             "id": rental.number,

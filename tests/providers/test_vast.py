@@ -117,6 +117,35 @@ def test_cheap_cards_do_not_crowd_out_another_jobs(market, vast, monkeypatch):
     assert [offer.gpu for offer in offers] == ["RTX 4090"] * 3 + ["H100 SXM"]
 
 
+@pytest.mark.parametrize(
+    ("needs", "host"),
+    [
+        ({"cpus": 32}, {"cpus": 32}),
+        ({"memory_gb": 256}, {"memory_gb": 256}),
+        ({"blocked_countries": ("US",)}, {"country": "DE"}),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("others", [[], [Want()]], ids=["alone", "with another"])
+def test_cheap_hosts_do_not_hide_the_one_that_fits(market, vast, monkeypatch, needs, host, others):
+    monkeypatch.setattr(vast_module, "SEARCH_LIMIT", 3)
+    for _ in range(3):
+        market.add("0.30")
+    fitting = market.add("0.90", **host)
+    assert fitting.id in [offer.id for offer in vast.offers([Want(**needs), *others]).offers]
+
+
+def test_wants_with_nothing_in_common_are_searched_in_turn(sandbox, market, vast, monkeypatch):
+    monkeypatch.setattr(vast_module, "SEARCH_LIMIT", 3)
+    for _ in range(3):
+        market.add("0.30")
+    hosts = ({"gpu": "H100 SXM"}, {"gpu_count": 8}, {"country": "DE"}, {"cpus": 64})
+    fitting = {market.add("2.00", **host).id for host in hosts}
+    wants = [Want(gpus=("H100",)), Want(gpu_count=8), Want(regions=("DE",)), Want(cpus=64)]
+    assert fitting <= {offer.id for _ in wants for offer in vast.offers(wants).offers}
+    assert len(sandbox.ledger.calls("vast", "search")) <= 4 * len(wants)
+
+
 def test_both_kinds_claim_one_offer_priced_for_all_its_gpus(market, vast):
     host = market.add("1.20", spot="0.80", gpu_count=4)
     market.malformed_offers = 1
@@ -258,7 +287,7 @@ def test_a_listing_has_every_page_or_fails(market, vast):
 def test_each_state_says_what_it_bills(market, rent):
     held, rental = rent(host={"never_boots": True})
     seen = []
-    for state in ("booting", "running", "offline", "stopped", "ended"):
+    for state in ("booting", "running", "offline", "stopped", "failed", "ended"):
         market.change(rental, state)
         seen.append((held.now().state, held.now().billing))
     assert seen == [
@@ -266,8 +295,22 @@ def test_each_state_says_what_it_bills(market, rent):
         ("running", "full"),
         ("running", "none"),
         ("stopped", "disk"),
+        ("failed", "disk"),
         ("gone", "none"),
     ]
+
+
+@pytest.mark.parametrize(("actual", "goal"), [("created", "stopped"), ("exited", "running")])
+def test_a_container_that_cannot_run_is_a_failure_and_no_preemption(replay, actual, goal):
+    vast, replies = replay
+    row = {"id": 7, "actual_status": actual, "status_msg": "OCI runtime create failed"}
+    row |= dict.fromkeys(("cur_state", "intended_status", "next_state"), goal)
+    replies["/api/v0/instances/7/"] = {"instances": row | {"is_bid": False}}
+    machine = vast.machine("7")
+    assert (machine.state, machine.billing) == ("failed", "disk")
+    assert "OCI runtime" in machine.detail
+    replies["/api/v0/instances/7/"] = {"instances": row | {"is_bid": True}}
+    assert vast.machine("7").state == "stopped"
 
 
 @pytest.mark.parametrize("quirks", [set(), {"proxy_only"}], ids=str)
