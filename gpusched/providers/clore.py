@@ -33,6 +33,8 @@ CALL_GAP_S = 1.1
 CREATE_GAP_S = 5.5
 FEES_FRESH_S = 3600
 LEAST_RAISE = Decimal("1.01")
+RIVALS_KEPT_SCANS = 20
+MICRO = Decimal("1e-6")
 OFFER_GONE = (
     "server-already-rented",
     "currency-not-allowed",
@@ -50,14 +52,27 @@ class Clore(Provider):
         self.account = fingerprint(key)
         self._known_fees: replies.Fees | None = None
         self._fees_stale_at = 0.0
+        self._scans = 0
+        self._floors: dict[str, tuple[Decimal, int]] = {}  # by offer: the rent, and its last scan
 
     def offers(self, wants: Sequence[Want]) -> Scan:
+        """With the floors that quotes found, or a contested server would stay the best buy."""
+        scan = self._marketplace()
+        self._scans += 1
+
+        def contested(offer: Offer) -> Offer:
+            floor, last_scan = self._floors.get(offer.key, (ZERO, 0))
+            return _at_least(offer, floor) if self._scans <= last_scan else offer
+
+        return Scan(list(map(contested, scan.offers)), scan.notes)
+
+    def _marketplace(self) -> Scan:
         fees = self._fees()
         servers = self._get(replies.Marketplace, "marketplace").servers
         return read_offers(servers, lambda row: replies.Server.model_validate(row).offers(fees))
 
     def quote(self, offer: Offer) -> Offer:
-        current = next((each for each in self.offers([]).offers if each.key == offer.key), None)
+        current = next((each for each in self._marketplace().offers if each.key == offer.key), None)
         if current is None:
             raise OfferGone(f"clore server {offer.id} is no longer for rent")
         if offer.kind != "spot":
@@ -70,7 +85,8 @@ class Clore(Provider):
             raise OfferGone(f"this account already bids on clore server {offer.id}")
         if (floor := self._price_to_win(auction, current)) is None:
             raise OfferGone(f"clore server {offer.id} has a bid in a currency with no rate")
-        return dataclasses.replace(current, rent_usd_per_hour=max(floor, current.rent_usd_per_hour))
+        self._floors[offer.key] = floor, self._scans + RIVALS_KEPT_SCANS
+        return _at_least(current, floor)
 
     def create(self, purchase: Purchase) -> Created:
         offer, spec = purchase.offer, purchase.spec
@@ -89,8 +105,10 @@ class Clore(Provider):
             "autossh_entrypoint": True,
         }
         if offer.kind == "spot":
-            fee_percent = Decimal(offer.details["fee_percent"])
-            order["spotprice"] = float(per_day(purchase.rent_usd_per_hour, fee_percent))
+            rent = purchase.rent_usd_per_hour
+            if 0 < offer.rent_usd_per_hour - rent < MICRO:  # the floor, rounded when it was stored
+                rent = offer.rent_usd_per_hour
+            order["spotprice"] = float(per_day(rent, Decimal(offer.details["fee_percent"])))
         else:
             order["required_price"] = float(offer.details["day_price"])
             if purchase.end_within_s is not None:
@@ -206,3 +224,7 @@ class Clore(Provider):
             raise NoFunds(message)
         # After a database error, or one that we do not know, an order may exist.
         raise OfferGone(message) if outcome.error in OFFER_GONE else ProviderError(message)
+
+
+def _at_least(offer: Offer, rent: Decimal) -> Offer:
+    return dataclasses.replace(offer, rent_usd_per_hour=max(rent, offer.rent_usd_per_hour))

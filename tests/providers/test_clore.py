@@ -148,6 +148,32 @@ def test_a_spot_quote_beats_rivals_in_any_currency(market, clore, offer):
         clore.quote(stale)
 
 
+def test_later_scans_show_the_floor_that_a_quote_found(market, clore, offer, monkeypatch):
+    stale = offer("spot", rival_bid="0.80")
+
+    def scanned():
+        return {each.kind: each.rent_usd_per_hour for each in clore.offers([]).offers}
+
+    floor = clore.quote(stale).rent_usd_per_hour
+    assert scanned() == {"on-demand": Decimal("0.525"), "spot": floor}
+    market.set_price(market.hosts[stale.id], rival="0")
+    assert clore.quote(stale).rent_usd_per_hour == scanned()["spot"] == Decimal("0.405")
+
+    monkeypatch.setattr("gpusched.providers.clore.RIVALS_KEPT_SCANS", 0)
+    market.set_price(market.hosts[stale.id], rival="0.80")
+    clore.quote(stale)
+    assert scanned()["spot"] == Decimal("0.405")
+
+
+def test_a_bid_at_the_floor_survives_being_stored_in_micro_dollars(sandbox, market, clore):
+    market.add(spot=Decimal("9.87") / 24)  # $0.416390625/h with the fee
+    market.add(spot=Decimal("9.90") / 24)  # $0.41765625/h
+    for offer in clore.offers([]).offers:
+        stored = round(offer.rent_usd_per_hour, 6)
+        clore.create(dataclasses.replace(purchase_of(offer), rent_usd_per_hour=stored))
+        assert abs(sandbox.ledger.live()[-1].usd_per_hour - stored) <= Decimal("1e-6")
+
+
 def test_a_bid_that_cannot_be_converted_is_not_fought(replay):
     clore, replies = replay
     replies["/v1/spot_marketplace"] = {
