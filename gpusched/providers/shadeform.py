@@ -51,6 +51,7 @@ class _Configuration(BaseModel):
     memory_in_gb: float | None = None
     storage_in_gb: float | None = None
     vcpus: float | None = None
+    interconnect: str | None = None
     os_options: list[str] | None = None
 
 
@@ -195,15 +196,15 @@ class Shadeform(Provider):
 
     def machine(self, machine_id: str) -> Machine:
         response = self._call("GET", _path(machine_id, "info"))
-        if _not_found(response):
-            return Machine(id=machine_id, state="gone", billing="none")
-        return self._machine(self._read(_Instance, response))
+        if response.status_code != 404 or response.text.lstrip().startswith("<"):
+            return self._machine(self._read(_Instance, response))
+        # A moved route answers 404 in plain text too, so the listing must agree.
+        listed = (machine for machine in self.machines() if machine.id == machine_id)
+        return next(listed, Machine(id=machine_id, state="gone", billing="none"))
 
     def terminate(self, machine_id: str) -> bool:
         response = self._call("POST", _path(machine_id, "delete"), urgent=True)
-        if _not_found(response):
-            return True
-        if response.status_code in (400, 409):  # what a second delete answers is undocumented
+        if response.status_code in (400, 404, 409):  # what a second delete answers is undocumented
             state = self.machine(machine_id).state
             if state in ("stopped", "gone"):
                 return state == "gone"
@@ -277,11 +278,6 @@ def _path(instance_id: str, action: str) -> str:
     return f"/instances/{quote(instance_id, safe='')}/{action}"
 
 
-def _not_found(response: requests.Response) -> bool:
-    """Shadeform's own 404, as opposed to the web page of a proxy on the way."""
-    return response.status_code == 404 and not response.text.lstrip().startswith("<")
-
-
 def _auto_delete(within_s: float) -> dict[str, str]:
     moment = datetime.fromtimestamp(time.time() + within_s, UTC)
     return {"date_threshold": moment.strftime("%Y-%m-%dT%H:%M:%SZ")}
@@ -314,6 +310,14 @@ def _newest_cuda_image(options: Sequence[str]) -> tuple[float | None, str | None
     return float(f"{major}.{minor}"), image
 
 
+def _gpu_name(machine: _Configuration) -> str:
+    """With its form, for the cards that are sold in several under one `gpu_type`."""
+    form = re.match("sxm|pcie", machine.interconnect or "", re.IGNORECASE)
+    if form and re.fullmatch(r"[AHV]100(_\d+G)?", machine.gpu_type):
+        return f"{machine.gpu_type} {form[0].upper()}"
+    return machine.gpu_type
+
+
 def _offers(row: _Type) -> Iterator[Offer]:
     machine, boot = row.configuration, row.boot_time
     cuda, image = _newest_cuda_image(machine.os_options or [])
@@ -328,7 +332,7 @@ def _offers(row: _Type) -> Iterator[Offer]:
             provider=Shadeform.name,
             id=f"{row.cloud}:{row.shade_instance_type}:{entry.region}",
             kind="spot" if spot else "on-demand",
-            gpu=machine.gpu_type if machine.num_gpus else None,
+            gpu=_gpu_name(machine) if machine.num_gpus else None,
             gpu_count=machine.num_gpus,
             rent_usd_per_hour=rent,
             vram_gb=machine.vram_per_gpu_in_gb or None,

@@ -5,10 +5,13 @@ from decimal import Decimal
 
 import pytest
 
+from gpusched.market import gpus
 from gpusched.providers.base import BadKey, Declined, NoFunds, OfferGone, ProviderError, Refused
+from gpusched.providers.shadeform import Shadeform
 from tests.providers.clouds import answer_with, simulated
 from tests.support.contract import purchase_of
 from tests.support.needs import reference
+from tests.support.sandbox import replaying
 from tests.support.waiting import until
 
 
@@ -64,6 +67,15 @@ def test_recorded_types_that_were_out_of_stock_are_priced_right_too(cloud, monke
     assert rents["latitude:H100:dallas-usa-1"] == Decimal("1.99")
     assert rents["excesssupply:L40x8_2:casper-usa-2"] == 11
     assert rents["excesssupply:B300x8:is-reykjavik-1"] == 64
+
+
+def test_the_interconnect_tells_a_cards_form(cloud, monkeypatch):
+    types = json.loads(recording("instances_types.json"))
+    for row in types["instance_types"]:
+        row["availability"][0]["available"] = True
+    answer_with(monkeypatch, json.dumps(types).encode())
+    names = {gpus.canonical(offer.gpu, offer.vram_gb) for offer in cloud.offers() if offer.gpu}
+    assert names >= {"A100 80GB SXM", "H100 PCIe", "RTX A6000", "L40", "B300"}
 
 
 def test_recorded_account_and_errors(cloud, monkeypatch):
@@ -200,6 +212,22 @@ def test_a_deleted_instance_may_answer_404_and_lose_its_cost(cloud, host):
     assert held.now().state == "gone"
     assert cloud.provider.terminate(held.id) is True
     assert cloud.provider.billed([held.id], 0) == {}
+
+
+def test_a_404_is_not_gone_while_the_listing_has_the_instance(pacer):
+    with replaying({"/v1/instances": {"instances": [{"id": "a", "status": "active"}]}}) as url:
+        shadeform = Shadeform("secret", url, pacer, 60)
+        assert shadeform.machine("a").state == "running"
+        with pytest.raises(ProviderError):
+            shadeform.terminate("a")
+        assert (shadeform.machine("b").state, shadeform.terminate("b")) == ("gone", True)
+
+
+def test_a_404_for_every_path_proves_nothing(cloud, monkeypatch):
+    answer_with(monkeypatch, b"404 page not found", 404, "text/plain")
+    for call in (cloud.provider.machine, cloud.provider.terminate):
+        with pytest.raises(ProviderError):
+            call("a")
 
 
 def test_another_accounts_machine_is_never_called_gone(cloud, host):
