@@ -8,7 +8,7 @@ import numpy as np
 
 from gpusched.market import bids
 from gpusched.market.memory import Host, What
-from gpusched.market.nearness import RoundTrips, distance_km
+from gpusched.market.nearness import RoundTrips, distance_km, doubt_km
 from gpusched.market.offer import Offer
 from gpusched.market.table import Floats, Mask, OfferTable
 from gpusched.spec import JobSpec
@@ -160,6 +160,9 @@ class Admission:
             table.labels("verification").among(refused),
             lambda row: f"host is {offers[row].verification}",
         )
+        if placement.require_verified:  # unlike a floor, this cannot be checked on the machine
+            unjudged = self._rental & table.labels("verification").among([None])
+            yield Rule(unjudged, lambda _: "host is not verified by its market")
         if placement.blocked_hosts:
             rows = (row for host in placement.blocked_hosts for row in table.on_host(host))
             yield Rule(table.mask(rows), lambda _: "host is in blocked_hosts")
@@ -213,7 +216,9 @@ class Admission:
     def _nearness(self, check_rtt: bool) -> Iterator[Rule]:
         table, placement = self._table, self._placement
         if placement.max_distance_km is not None:
-            yield _cap("distance", distance_km(table, placement), placement.max_distance_km, "km")
+            doubt = doubt_km(table)
+            farthest = distance_km(table, placement) + doubt
+            yield _cap("distance", farthest, placement.max_distance_km, "km", rough=doubt > 0)
         if check_rtt and placement.max_rtt_ms is not None:
             yield _cap("round trip", RoundTrips(table, placement).ms, placement.max_rtt_ms, "ms")
 
@@ -257,11 +262,13 @@ def _floor(name: str, figures: Floats, floor: float, unit: str) -> Rule:
     )
 
 
-def _cap(name: str, figures: Floats, cap: float, unit: str) -> Rule:
+def _cap(name: str, figures: Floats, cap: float, unit: str, rough: Mask | None = None) -> Rule:
     """An unknown figure fails."""
 
     def reason(row: int) -> str:
         figure = "unknown" if np.isnan(figures[row]) else f"{figures[row]:.5g} {unit}"
+        if rough is not None and rough[row]:
+            figure = f"up to {figure} (only the country is known)"
         return f"{name} is {figure}, limit {cap:g} {unit}"
 
     return Rule(~(figures <= cap), reason)

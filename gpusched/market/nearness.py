@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from gpusched.market.countries import BOXES
 from gpusched.market.table import Floats, Mask, OfferTable
 from gpusched.spec import Placement
 
@@ -10,10 +11,34 @@ _EARTH_RADIUS_KM = 6371.0
 
 
 def distance_km(table: OfferTable, placement: Placement) -> Floats:
+    """To each host, or else to the middle of its country."""
     if placement.near_latitude is None or placement.near_longitude is None:
         return np.full(len(table.offers), np.nan)
-    here, there = np.radians(placement.near_latitude), np.radians(table.figures("latitude"))
-    east = np.radians(table.figures("longitude") - placement.near_longitude)
+    here = (placement.near_latitude, placement.near_longitude)
+    exact = _between(*here, table.figures("latitude"), table.figures("longitude"))
+    south, west, north, east = _country_edges(table)
+    return np.where(np.isnan(exact), _between(*here, (south + north) / 2, (west + east) / 2), exact)
+
+
+def doubt_km(table: OfferTable) -> Floats:
+    """How much farther than `distance_km` each host may be."""
+    south, west, north, east = _country_edges(table)
+    middle = ((south + north) / 2, (west + east) / 2)
+    corner = np.maximum(_between(*middle, south, west), _between(*middle, north, west))
+    return np.where(np.isnan(table.figures("latitude")), corner, 0)
+
+
+def _country_edges(table: OfferTable) -> Floats:
+    countries = table.labels("country")
+    boxes = [BOXES.get(country, (np.nan,) * 4) for country in countries.distinct]
+    return np.array(boxes, dtype=float).reshape(-1, 4)[countries.codes].T
+
+
+def _between(
+    latitude: Floats | float, longitude: Floats | float, to_latitude: Floats, to_longitude: Floats
+) -> Floats:
+    here, there = np.radians(latitude), np.radians(to_latitude)
+    east = np.radians(to_longitude - longitude)
     chord = np.sin((there - here) / 2) ** 2 + np.cos(here) * np.cos(there) * np.sin(east / 2) ** 2
     distance: Floats = 2 * _EARTH_RADIUS_KM * np.arcsin(np.sqrt(np.clip(chord, 0, 1)))
     return distance

@@ -6,7 +6,9 @@ from tests.market.build import DAY, HOUR, board, job, offer, ranked, seen, slot
 
 OSLO = {"near_latitude": 59.91, "near_longitude": 10.75}
 STOCKHOLM = {"latitude": 59.33, "longitude": 18.07}
+IN_OSLO = {"latitude": 59.9, "longitude": 10.7, "country": "NO"}
 LONDON = {"latitude": 51.5, "longitude": -0.13}
+VERIFIED = {"verification": "verified"}
 
 
 @pytest.mark.parametrize(
@@ -33,12 +35,16 @@ LONDON = {"latitude": 51.5, "longitude": -0.13}
         ({"min_dlperf": 50}, {}, {"dlperf": 9}, "DLPerf is 9"),
         ({"min_reliability": 0.98}, {}, {"reliability": 0.9}, "reliability is 0.9"),
         ({}, {"verification": "unverified"}, {"verification": "deverified"}, "deverified"),
-        ({"require_verified": True}, {}, {"verification": "unverified"}, "unverified"),
+        ({"require_verified": True}, VERIFIED, {"verification": "unverified"}, "unverified"),
+        ({"require_verified": True}, VERIFIED, {}, "not verified by its market"),
         ({"blocked_hosts": "12"}, {"host_id": "123"}, {"host_id": "12"}, "blocked_hosts"),
         ({"blocked_hosts": "vast/bad,clore/good"}, {}, {}, "blocked_hosts"),
         ({"compute_s": "2h"}, {"max_duration_s": DAY}, {"max_duration_s": HOUR}, "ends in 1 h"),
         ({"max_distance_km": 420, **OSLO}, STOCKHOLM, LONDON, "distance is 115"),
         ({"max_distance_km": 420, **OSLO}, STOCKHOLM, {}, "distance is unknown"),
+        ({"max_distance_km": 1700, **OSLO}, {"country": "DE"}, {"country": "FR"}, "is up to 2"),
+        ({"max_distance_km": 100, **OSLO}, IN_OSLO, {"country": "NO"}, "distance is up to"),
+        ({"max_distance_km": 9000, **OSLO}, {"country": "ES"}, {"country": "AQ"}, "unknown"),
         ({"max_rtt_ms": 50, "measured_rtt_ms_by_machine": "good=50"}, {}, {}, "trip is unknown"),
         ({}, {}, {"disk_usd_per_gb_hour": Decimal("0.04")}, "costs $1.10/h, limit $1.00"),
         ({}, {}, {"volume": "v"}, "tied to a volume"),
@@ -63,7 +69,9 @@ def test_a_checkpoint_lets_a_job_outlast_its_machine():
 
 def test_a_pool_passes_what_it_does_not_say_and_needs_no_limit():
     offers = [offer("rental"), slot("cluster", "2", gpu_count=None), slot("t4", gpu="T4")]
-    spec = job(max_price=None, gpu="4090", gpu_count=1, regions="US", kind="spot")
+    spec = job(
+        max_price=None, gpu="4090", gpu_count=1, regions="US", kind="spot", require_verified=True
+    )
     [candidate] = board(offers).rank(spec)
     assert (candidate.offer.id, candidate.gpu_count) == ("cluster", 1)
 

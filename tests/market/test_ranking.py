@@ -160,6 +160,12 @@ def test_interactive_jobs_rank_by_round_trip_then_country_then_distance():
     ]
 
 
+def test_a_host_that_names_only_its_country_is_placed_in_the_middle_of_it():
+    offers = [offer(code, country=code) for code in ("JP", "AQ", "US", "PL", "NL")]
+    in_paris = job(profile="interactive", near_latitude=48.9, near_longitude=2.3)
+    assert ranked(offers, in_paris) == ["NL", "PL", "US", "JP", "AQ"]
+
+
 def test_round_trips_are_measured_on_the_48_cheapest_hosts_only():
     offers = [offer(str(n), f"0.{n + 100}", address=f"h{n}:22") for n in range(60)]
     offers += [offer("no address", "0.01"), offer("same host", "0.12", host_id="5", address="h:22")]
