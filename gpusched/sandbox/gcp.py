@@ -4,7 +4,8 @@ A host is a machine type in one zone, and its price includes the public address.
 "zone/name". An account's `extra` holds its "firewalls", by name.
 
 Quirks: "slow-operations" (inserts stay RUNNING, with no VM, until the quirk is removed),
-"no-quota", "unreachable-zone", "short-pages", "no-firewall-permission", "rate-limit-as-403".
+"no-quota", "unreachable-zone", "short-pages", "no-firewall-permission", "rate-limit-as-403",
+"internal-error" (an insert fails, and leaves its VM).
 """
 
 import re
@@ -190,7 +191,7 @@ class GcpWire(Wire):
         rental.onstart_env = {"VM_KEY": rental.key}
         if limit := body["scheduling"].get("maxRunDuration"):
             self.market.set_timer(rental, time.time() + int(limit["seconds"]))
-        return None
+        return "INTERNAL_ERROR" if "internal-error" in self.market.quirks else None
 
     def _confined(self, script: str, user: str) -> str:
         """A startup script that finds no program but `sleep`, and powers off only its own VM."""

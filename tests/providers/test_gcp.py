@@ -159,6 +159,15 @@ def test_no_quota_is_a_done_operation_and_a_gone_offer(cloud, host):
     assert cloud.market.account.extra["firewalls"] == {}
 
 
+def test_an_internal_error_may_leave_a_vm(cloud, host):
+    cloud.market.quirks.add("internal-error")
+    purchase = purchase_of(cloud.offer())
+    with pytest.raises(ProviderError, match="INTERNAL_ERROR") as raised:
+        cloud.provider.create(purchase)
+    assert not isinstance(raised.value, Declined)
+    assert [machine.label for machine in cloud.provider.machines()] == [purchase.label]
+
+
 def test_a_late_stock_out_is_a_failed_machine_and_no_endless_boot(cloud, host):
     cloud.market.quirks.add("slow-operations")
     created = cloud.provider.create(purchase_of(cloud.offer()))

@@ -32,7 +32,7 @@ from gpusched.providers.http import fingerprint, read_offers
 from gpusched.providers.pacing import Pacer
 
 CATALOGUE_LIFE_S = 3 * 3600  # the Billing catalog is tens of megabytes, and changes daily at most
-TRY_ELSEWHERE = re.compile("RESOURCE_POOL_EXHAUSTED|QUOTA_EXCEEDED|STOCKOUT|INTERNAL_ERROR")
+TRY_ELSEWHERE = re.compile("RESOURCE_POOL_EXHAUSTED|QUOTA_EXCEEDED|STOCKOUT")
 PREEMPTED = "compute.instances.preempted"
 
 
@@ -227,8 +227,10 @@ class Gcp(Provider):
             with suppress(ProviderError):
                 operation = self._compute.read(_Operation, self._compute.call("POST", path))
         if failure := operation.failure:
-            error = OfferGone if TRY_ELSEWHERE.search(failure) else Refused
-            raise error(f"gcp: {self._compute.api.clean(failure)}")
+            message = f"gcp: {self._compute.api.clean(failure)}"
+            if "INTERNAL_ERROR" in failure:  # it may have got halfway
+                raise ProviderError(message)
+            raise OfferGone(message) if TRY_ELSEWHERE.search(failure) else Refused(message)
 
     def machines(self) -> list[Machine]:
         """In every zone, since a VM may outlive its zone's place in the settings."""
