@@ -1,5 +1,6 @@
 import os
 import signal
+from unittest import mock
 
 import pytest
 
@@ -20,6 +21,13 @@ def no_real_settings(tmp_path_factory):
             patch.delenv(name)
         for name, value in clean.items():
             patch.setenv(name, value)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def own_environment():
+    """A command that a test runs in this process may set variables for what it would start."""
+    with mock.patch.dict(os.environ):
         yield
 
 
