@@ -5,6 +5,7 @@ import os
 import re
 import stat
 import subprocess
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from gpusched.remote.files import ensure_content, read_or_empty
 from gpusched.remote.identity import Identity
 
 IDLE_CONNECTION_S = 90
+MOST_KEPT_OPEN = 200  # by one user on one host; each is a process of about 1.5 MB
 _KEY_ALIAS = "gpusched-machine"
 _NAME = re.compile(r"[\w:\[][\w.:@,\[\]\\-]*", re.ASCII)
 
@@ -62,7 +64,7 @@ class Connection:
         self._folder = Path(f"/tmp/gpusched-ssh-{os.getuid()}")
         login = (label, target, None if target.own_host else identity)
         name = hashlib.sha256(repr(login).encode()).hexdigest()[:24]
-        self._socket = self._folder / name
+        self._socket = self._folder / "open" / name
         self._config = self._folder / f"{name}.config"
         self._known_hosts = self._folder / f"{name}.key"
 
@@ -79,7 +81,7 @@ class Connection:
         argv = ["ssh", "-F", str(self._config)]
         if terminal:
             argv += ["-t"]  # on a connection of its own, which the order's end does not cut
-        else:
+        elif self._is_worth_keeping():
             argv += ["-S", str(self._socket), "-o", "ControlMaster=auto"]
             argv += ["-o", f"ControlPersist={IDLE_CONNECTION_S}"]
         if self._host_key and not target.own_host:
@@ -104,6 +106,24 @@ class Connection:
         self._config.unlink(missing_ok=True)
         self._known_hosts.unlink(missing_ok=True)
 
+    def _is_worth_keeping(self) -> bool:
+        """Not where the machine is called too seldom to find its connection still open."""
+        is_busy = self._was_called_lately(self._socket.name)
+        with suppress(FileNotFoundError):  # closed by another thread just now
+            os.utime(self._config)
+        if self._socket.exists():
+            return True
+        # A killed connection leaves its socket behind, so the idle ones are not counted.
+        others = filter(self._was_called_lately, os.listdir(self._socket.parent))
+        return is_busy and len(list(others)) < MOST_KEPT_OPEN
+
+    def _was_called_lately(self, name: str) -> bool:
+        try:
+            called_at = (self._folder / f"{name}.config").stat().st_mtime
+        except FileNotFoundError:
+            return False
+        return time.time() - called_at < IDLE_CONNECTION_S
+
     def _hang_up(self) -> None:
         if self._socket.exists():
             command = ["ssh", "-F", "/dev/null", "-S", str(self._socket), "-O", "exit", "machine"]
@@ -116,6 +136,7 @@ class Connection:
         found = self._folder.lstat()
         if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
             raise RemoteError(f"{self._folder} must be a folder of yours with mode 700")
+        self._socket.parent.mkdir(exist_ok=True)
 
     def _known_key(self) -> str | None:
         return " ".join(read_or_empty(self._known_hosts).decode().split()[1:3]) or None

@@ -17,7 +17,7 @@ from gpusched.remote.shell import Shell
 from tests.providers.clouds import simulated
 from tests.support.contract import PRIVATE_KEY, PUBLIC_KEY, start
 from tests.support.needs import need
-from tests.support.sshd import free_port
+from tests.support.servers import free_port
 from tests.support.waiting import until
 
 

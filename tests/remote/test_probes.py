@@ -8,7 +8,7 @@ from gpusched.market.offer import Offer
 from gpusched.remote.probes import ProbeFailed, measure_rtt_ms, probe_machine, probe_network
 from gpusched.spec import parse_job
 from tests.remote.conftest import program
-from tests.support.sshd import free_port
+from tests.support.servers import free_port
 
 HEALTHY = {
     "nvidia-smi": "echo '0, NVIDIA GeForce RTX 4090, 24564, 1, 0, 570.86, 8.9'",

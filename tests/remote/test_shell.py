@@ -6,12 +6,13 @@ import threading
 import psutil
 import pytest
 
-from gpusched.remote import channel, identity
+from gpusched.remote import channel, identity, openssh
 from gpusched.remote.access import SshTarget
 from gpusched.remote.errors import Aborted, Hostile, HostKeyChanged, RemoteError, Unreachable
 from gpusched.remote.shell import Shell
 from tests.support.needs import need
-from tests.support.sshd import free_port, ssh_servers
+from tests.support.servers import free_port
+from tests.support.sshd import ssh_servers
 from tests.support.waiting import until
 
 
@@ -55,6 +56,23 @@ def test_shells_of_one_label_share_a_connection_until_closed(shells):
         assert len(own.target.connections()) == len(own.jump.connections()) == 1
         shell.close()
         until(lambda: not own.target.connections() and not own.jump.connections())
+
+
+def test_no_connection_is_kept_past_the_cap_or_for_a_machine_seldom_called(shells, monkeypatch):
+    with ssh_servers() as own:
+        shell = shells(own.rental(), own.identity)
+        with monkeypatch.context() as patch:
+            patch.setattr(openssh, "MOST_KEPT_OPEN", 0)
+            assert say_hello(shell) == b"hello\n"
+            assert own.target.public_key.startswith(shell.pin_host_key())
+        until(lambda: not own.target.connections(), timeout=20)
+
+        os.utime(shell._connection._config, (0, 0))
+        assert say_hello(shell) == b"hello\n"
+        until(lambda: not own.target.connections(), timeout=20)
+
+        say_hello(shell)
+        assert len(own.target.connections()) == 1
 
 
 def test_host_key_is_pinned_per_order(shells):

@@ -10,7 +10,7 @@ from unittest import mock
 import requests
 import s3fs
 
-from tests.support.sshd import free_port
+from tests.support.servers import free_port
 from tests.support.waiting import until
 
 

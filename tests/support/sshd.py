@@ -3,7 +3,6 @@
 import getpass
 import os
 import shutil
-import socket
 import subprocess
 import tempfile
 from contextlib import ExitStack, contextmanager, suppress
@@ -15,13 +14,8 @@ import psutil
 from gpusched.remote import identity
 from gpusched.remote.access import SshTarget
 from tests.support.needs import need
+from tests.support.servers import free_port
 from tests.support.waiting import until
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 class Sshd:
