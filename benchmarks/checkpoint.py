@@ -60,15 +60,14 @@ def transfers(folder, artifacts, megabytes, rounds):
         plain += ["-o", "ProxyJump=none", "target"]
         before_mb = psutil.Process().memory_info().rss / 1e6
         for number in range(rounds):
-            with tempfile.TemporaryFile(dir=folder) as copy:
-                took, _ = timed(
-                    partial(subprocess.check_call, [*plain, "cat", weights], stdout=copy)
-                )
-            seconds["plain save"].append(took)
-            with weights.open("rb") as original:
-                upload = [*plain, f"cat >{folder}/copy"]
-                took, _ = timed(partial(subprocess.check_call, upload, stdin=original))
-            seconds["plain restore"].append(took)
+            # Each side restores from the copy that it saved, so both ask as much of the memory.
+            with tempfile.TemporaryFile(dir=folder) as saved:
+                download, upload = [*plain, "cat", weights], [*plain, f"cat >{folder}/copy"]
+                took, _ = timed(partial(subprocess.check_call, download, stdout=saved))
+                seconds["plain save"].append(took)
+                saved.seek(0)
+                took, _ = timed(partial(subprocess.check_call, upload, stdin=saved))
+                seconds["plain restore"].append(took)
             (folder / "copy").unlink()
 
             host.close()  # the plain copy pays for a new connection too
@@ -105,7 +104,7 @@ def local_job_cpu_ms(folder, artifacts):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, default=2000)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     folder = Path(tempfile.mkdtemp(prefix="checkpoint-"))
     try:

@@ -59,7 +59,7 @@ class Artifacts:
         if len(data) > room:
             data = data[:room] + _LOG_FULL
         key = f"{_job(job_id)}/log/{attempt}-{offset}-{offset + len(data)}"
-        self.bucket.write(key, [data])
+        self.bucket.write(key, [data], durable=False)  # not worth a wait for the disk at each look
 
     def read_log(
         self, job_id: str, cursor: Sequence[int] | None = None

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from gpusched.errors import GpuschedError, ServiceError
-from gpusched.remote.files import replacing
+from gpusched.remote.files import replacing, write_durably
 
 _FOLDER_READ = 1 << 20
 _REMOTE_BLOCK = 8 << 20
@@ -60,14 +60,19 @@ class Bucket:
             message = f"the artifact store {self._url} failed on {key}: {words}"
             raise kind(without_credentials(message)) from None
 
-    def write(self, key: str, chunks: Iterable[bytes], size: int = 0) -> None:
+    def write(
+        self, key: str, chunks: Iterable[bytes], size: int = 0, *, durable: bool = True
+    ) -> None:
         """If `chunks` raises, nothing is stored. `size` only guides the size of upload parts."""
         with self._guard(key):
             if self.folder:
                 path = self.folder / key
                 path.parent.mkdir(parents=True, exist_ok=True)
-                with replacing(path, 0o666) as file:
-                    file.writelines(chunks)
+                if durable:
+                    write_durably(path, chunks, 0o666)
+                else:
+                    with replacing(path, 0o666) as file:
+                        file.writelines(chunks)
                 return
             filesystem, name = self._locate(key)
             if not filesystem.async_impl:  # the object stores are asynchronous, and have no folders
@@ -92,6 +97,13 @@ class Bucket:
                 return (self.folder / key).read_bytes()
             filesystem, name = self._locate(key)
             return bytes(filesystem.cat_file(name))
+
+    @contextmanager
+    def open_file(self, key: str) -> Iterator[BinaryIO]:
+        """Only where the store is a folder."""
+        assert self.folder
+        with self._guard(key), (self.folder / key).open("rb") as file:
+            yield file
 
     def stream(self, key: str, start: int, size: int) -> Iterator[bytes]:
         with self._guard(key):

@@ -9,6 +9,7 @@ import subprocess
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import IO
@@ -86,21 +87,37 @@ class Channel:
 
     def write(self, data: bytes) -> int:
         """If the script has stopped reading, `data` is dropped and `finish` tells why."""
-        rest = memoryview(data)
-        while rest and not self._in.closed:
-            if self._pump(writing=True):
-                try:
-                    sent = os.write(self._in.fileno(), rest[:CHUNK])
-                except BlockingIOError:
-                    continue
-                except BrokenPipeError:
-                    self._in.close()
-                else:
-                    rest = rest[sent:]
-                    self._progress(sent)
-                    if rest:
-                        self._let_pipe_work()
+        view = memoryview(data)
+        self._feed(lambda pipe, at: os.write(pipe, view[at : at + CHUNK]), len(data))
         return len(data)
+
+    @property
+    def takes_files(self) -> bool:
+        """Only Linux sends a file to a pipe, and only Linux has wide ones."""
+        return self._wide
+
+    def write_file(self, file: IO[bytes], size: int) -> None:
+        """As `write`, without copying the bytes through this process."""
+        self._feed(lambda pipe, at: os.sendfile(pipe, file.fileno(), at, size - at), size)
+
+    def _feed(self, send: Callable[[int, int], int], size: int) -> None:
+        done = 0
+        while done < size and not self._in.closed:
+            if not self._pump(writing=True):
+                continue
+            try:
+                sent = send(self._in.fileno(), done)
+            except BlockingIOError:
+                continue
+            except BrokenPipeError:
+                self._in.close()
+                return
+            if not sent:
+                raise OSError("the object is shorter than recorded")
+            done += sent
+            self._progress(sent)
+            if done < size:
+                self._let_pipe_work()
 
     @property
     def listening(self) -> bool:

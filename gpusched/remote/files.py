@@ -2,10 +2,12 @@
 
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
+
+_WRITE_BACK_EVERY = 32 << 20
 
 
 @contextmanager
@@ -19,6 +21,25 @@ def replacing(path: Path, mode: int = 0o600) -> Iterator[BinaryIO]:
     except BaseException:
         partial.unlink(missing_ok=True)
         raise
+
+
+def write_durably(path: Path, chunks: Iterable[bytes], mode: int) -> None:
+    """Survives a power cut, since the only other copy goes with a machine that is ended next."""
+    with replacing(path, mode) as file:
+        written = handed_on = 0
+        for chunk in chunks:
+            written += file.write(chunk)
+            if written - handed_on >= _WRITE_BACK_EVERY and hasattr(os, "posix_fadvise"):
+                # Starts the disk on these pages now, which leaves little for fsync to wait for.
+                os.posix_fadvise(file.fileno(), handed_on, 0, os.POSIX_FADV_DONTNEED)
+                handed_on = written
+        file.flush()
+        os.fsync(file.fileno())
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
 
 
 def read_or_empty(path: Path) -> bytes:

@@ -2,12 +2,13 @@
 
 import tarfile
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from shlex import quote
+from typing import BinaryIO
 
 from gpusched.remote import trees
 from gpusched.remote.artifacts import Artifacts
-from gpusched.remote.channel import CHUNK
+from gpusched.remote.channel import CHUNK, Channel
 from gpusched.remote.run import Run, path_word
 from gpusched.remote.shell import Shell
 from gpusched.remote.trees import Entry, is_within, joined
@@ -63,46 +64,75 @@ def send(
         ]
     entries = list({entry.path: entry for entry in entries}.values())
 
-    def archive() -> Iterator[bytes]:
-        for entry, chunks in trees.read_tree(artifacts.bucket, entries):
-            mode = 0o755 if entry.executable or entry.kind != "file" else 0o644
-            yield from _member(entry, mode, chunks)
-        for name, content in control.items():
-            yield from _member(Entry(name, "file", len(content), mtime_ns=now_ns), 0o600, [content])
-        yield bytes(2 * tarfile.BLOCKSIZE)
-
-    sent = 0
     with shell.stream(script) as channel:
-        for block in _in_records(archive()):
+        archive = _Archive(channel)
+        for entry, chunks in trees.read_tree(artifacts.bucket, entries):
             if not channel.listening:
                 break
-            sent += channel.write(block)
+            mode = 0o755 if entry.executable or entry.kind != "file" else 0o644
+            if artifacts.bucket.folder and channel.takes_files and trees.has_own_blob(entry):
+                with artifacts.bucket.open_file(entry.blob) as file:
+                    archive.add_file(entry, mode, file)
+            else:
+                archive.add(entry, mode, chunks)
+        for name, content in control.items():
+            archive.add(Entry(name, "file", len(content), mtime_ns=now_ns), 0o600, [content])
+        archive.close()
         already_started = channel.finish().checked("staging")
-    return 0 if already_started else sent
+    return 0 if already_started else archive.size
 
 
-def _member(entry: Entry, mode: int, chunks: Iterable[bytes]) -> Iterator[bytes]:
+class _Archive:
+    """A tar stream in few and large writes. `tarfile` would copy every byte several times."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._held = bytearray()
+        self.size = 0
+
+    def add(self, entry: Entry, mode: int, chunks: Iterable[bytes]) -> None:
+        self._write(_header(entry, mode))
+        for chunk in chunks:
+            if not self._channel.listening:
+                return
+            self._write(chunk)
+        self._pad(tarfile.BLOCKSIZE)
+
+    def add_file(self, entry: Entry, mode: int, file: BinaryIO) -> None:
+        self._write(_header(entry, mode))
+        self._flush()
+        self._channel.write_file(file, entry.size)
+        self.size += entry.size
+        self._pad(tarfile.BLOCKSIZE)
+
+    def close(self) -> None:
+        self._write(bytes(2 * tarfile.BLOCKSIZE))
+        self._pad(tarfile.RECORDSIZE)
+        self._flush()
+
+    def _pad(self, unit: int) -> None:
+        self._write(bytes(-self.size % unit))
+
+    def _write(self, piece: bytes) -> None:
+        self.size += len(piece)
+        if len(piece) >= CHUNK:
+            self._flush()
+            self._channel.write(piece)
+            return
+        self._held += piece
+        if len(self._held) >= CHUNK:
+            self._flush()
+
+    def _flush(self) -> None:
+        self._channel.write(bytes(self._held))
+        self._held.clear()
+
+
+def _header(entry: Entry, mode: int) -> bytes:
     header = tarfile.TarInfo(entry.path)
     header.type, header.mode = _TYPES[entry.kind], mode
     header.size, header.linkname = entry.size, entry.target
     header.mtime, nanoseconds = divmod(entry.mtime_ns, 10**9)
     if nanoseconds:
         header.pax_headers = {"mtime": f"{header.mtime}.{nanoseconds:09d}"}
-    yield header.tobuf(tarfile.PAX_FORMAT)
-    yield from chunks
-    yield bytes(-entry.size % tarfile.BLOCKSIZE)
-
-
-def _in_records(pieces: Iterable[bytes]) -> Iterator[bytes]:
-    """Fewer and larger writes, padded at the end to a whole tar record."""
-    held, total = bytearray(), 0
-    for piece in pieces:
-        total += len(piece)
-        if not held and len(piece) >= CHUNK:
-            yield piece
-            continue
-        held += piece
-        if len(held) >= CHUNK:
-            yield bytes(held)
-            held.clear()
-    yield bytes(held) + bytes(-total % tarfile.RECORDSIZE)
+    return header.tobuf(tarfile.PAX_FORMAT)

@@ -31,6 +31,10 @@ def total_bytes(entries: Iterable[Entry]) -> int:
     return sum(entry.size for entry in entries)
 
 
+def has_own_blob(entry: Entry) -> bool:
+    return entry.size >= _OWN_BLOB_BYTES
+
+
 def is_within(path: str, folder: str) -> bool:
     return folder in (".", path) or path.startswith(folder + "/")
 
@@ -64,7 +68,7 @@ def store_contents(
     pack, pack_key = bytearray(), ""
     for number, entry in enumerate(files):
         key = f"{pointer}/{number}"
-        if entry.size >= _OWN_BLOB_BYTES:
+        if has_own_blob(entry):
             bucket.write(key, contents(entry), entry.size)
             entry = entry._replace(blob=key)
         elif entry.size:
@@ -93,7 +97,7 @@ def read_tree(bucket: Bucket, entries: Sequence[Entry]) -> Iterator[tuple[Entry,
     rank = {"folder": 0, "file": 1, "link": 2}
     pack, pack_key = b"", ""
     for entry in sorted(entries, key=lambda each: (rank[each.kind], each.blob, each.path)):
-        if entry.size >= _OWN_BLOB_BYTES:
+        if has_own_blob(entry):
             yield entry, bucket.stream(entry.blob, 0, entry.size)
             continue
         if entry.size and entry.blob != pack_key:

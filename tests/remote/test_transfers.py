@@ -6,6 +6,7 @@ import pytest
 from gpusched.errors import InputError, ServiceError
 from gpusched.remote import listing
 from gpusched.remote.artifacts import Artifacts
+from gpusched.remote.bucket import Missing
 from gpusched.remote.errors import Hostile, RemoteError
 from gpusched.spec import PathRule
 from tests.remote.conftest import AWKWARD_NAMES, contents, program
@@ -73,6 +74,15 @@ def test_a_broken_staging_leaves_nothing_to_start(orders, tmp_path):
         order.stage(inputs=inputs)
     with pytest.raises(RemoteError, match="nothing is staged"):
         order.host.start()
+
+
+def test_a_stored_file_that_is_gone_is_named(orders, tmp_path):
+    (tmp_path / "big").write_bytes(bytes(BIG))
+    order = orders("ssh")
+    inputs = order.artifacts.snapshot(tmp_path, [PathRule("big")], tmp_path / "home").pointer
+    (tmp_path / "store" / inputs / "0").unlink()
+    with pytest.raises(Missing, match=inputs):
+        order.stage(inputs=inputs)
 
 
 def test_checkpoint_moves_only_changes_and_resumes_elsewhere(order, orders, tmp_path):
