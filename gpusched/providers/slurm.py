@@ -5,6 +5,7 @@ import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from gpusched.providers.base import ProviderError, Purchase, State
 from gpusched.providers.cluster import BATCH_LOG, BatchJob, Cluster, time_limit_s
@@ -15,6 +16,7 @@ _ENDED = {"COMPLETED", "FAILED", "CANCELLED", "PREEMPTED", "NODE_FAIL", "BOOT_FA
 _WAITING = {"PENDING", "CONFIGURING", "RESV_DEL_HOLD"}
 _REQUEUED = {"REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "SPECIAL_EXIT"}
 _LAUNCH_FAILED = re.compile(r"JobLaunchFailure|launch.failed|user.env.retrieval.failed")
+_CLUSTERS = re.compile(r"(?:^| )(?:--clusters?[= ]|-M ?)(\S+)")
 _FAULT_IN_LOG = re.compile(r"DUE TO TIME LIMIT|oom.kill")
 
 # Fixed widths, since names and reasons may hold any separator.
@@ -27,10 +29,16 @@ class Slurm(Cluster[SlurmPool]):
     unanswered = re.compile(
         r"unable to contact|timed out|zero bytes|connection (refused|reset|failure)"
         r"|communication|message (send|receive) failure|unexpected (message|missing socket)"
-        r"|standby mode",
+        r"|standby mode|broken pipe|not connected",
         re.IGNORECASE,
     )
     over_quota = re.compile(r"MaxSubmitJob|GrpSubmitJob|temporarily unavailable")
+
+    @cached_property
+    def _where(self) -> str:
+        """Jobs that `options` send to another cluster must be listed and cancelled there."""
+        found = _CLUSTERS.findall(" ".join(self._pool.options))
+        return shlex.quote(f"--clusters={found[-1]}") if found else ""
 
     def _options(self, purchase: Purchase, root: str) -> list[str]:
         spec, job, pool = purchase.spec, purchase.spec.cluster, self._pool
@@ -63,14 +71,15 @@ class Slurm(Cluster[SlurmPool]):
         _, wanted = self._ask(
             f"client scontrol -- show hostnames {shlex.quote(','.join(included))}"
         )
-        _, known = self._ask("client sinfo --noheader --all --Node --format=%N")
-        return sorted(set(known.split()) - set(wanted.split()))
+        _, known = self._ask(f"client sinfo {self._where} --noheader --all --Node --format=%N")
+        return sorted({line.strip() for line in _lines(known)} - set(wanted.split()))
 
     def _list(self) -> tuple[str, list[BatchJob]]:
         root, table = self._ask(
-            f'client squeue --noheader --all --states=all --user="$me" --Format={_COLUMNS}'
+            f"client squeue {self._where} --noheader --all --states=all "
+            f'--user="$me" --Format={_COLUMNS}'
         )
-        rows = [_ROW.fullmatch(line) for line in table.split("\n") if line.strip()]
+        rows = [_ROW.fullmatch(line) for line in _lines(table)]
         # Later rows that do not fit are the rest of a job name with a line break in it.
         if rows and not any(rows):
             raise ProviderError(f"{self.name}: cannot read squeue's answer")
@@ -78,7 +87,7 @@ class Slurm(Cluster[SlurmPool]):
 
     def _aftermath(self, job: BatchJob) -> BatchJob:
         _, record = self._ask(
-            "client sacct --noheader --parsable2 --allocations --format=State "
+            f"client sacct {self._where} --noheader --parsable2 --allocations --format=State "
             f"--jobs={shlex.quote(job.number)} --name={job.name} 2>/dev/null | tail -n 1"
         )
         if words := record.split():
@@ -87,7 +96,12 @@ class Slurm(Cluster[SlurmPool]):
         return replace(job, detail=log or job.detail, job_fault=bool(_FAULT_IN_LOG.search(log)))
 
     def _cancel(self, label: str) -> None:
-        self._ask(f'client scancel --user="$me" --name={label}')
+        self._ask(f'client scancel {self._where} --user="$me" --name={label}')
+
+
+def _lines(table: str) -> list[str]:
+    """With --clusters a heading comes in spite of --noheader."""
+    return [line for line in table.split("\n") if line.strip() and not line.startswith("CLUSTER: ")]
 
 
 def _job(number: str, word: str, restarts: str, name: str, reason: str) -> BatchJob:

@@ -1,7 +1,8 @@
 import pytest
 
-from gpusched.providers.base import Refused
-from tests.pools.support import program, reaches
+from gpusched.providers.base import Declined, ProviderError, Refused
+from gpusched.providers.pools import open_pool
+from tests.pools.support import pool, program, reaches
 from tests.support.contract import finish
 
 
@@ -94,6 +95,30 @@ def test_the_users_other_jobs_do_not_spoil_the_listing(bench, slurm):
     slurm.run("scancel", other)
     assert len(listed) == 2
     assert [machine.id for machine in listed if machine.access] == [held.id]
+
+
+@pytest.mark.parametrize("words", ["Broken pipe", "Transport endpoint is not connected"])
+def test_a_connection_lost_in_mid_submission_is_no_refusal(bench, words):
+    bench.stand_in("sbatch", f"echo 'Batch job submission failed: {words}' >&2; exit 1")
+    with pytest.raises(ProviderError, match=words) as raised:
+        bench.buy(open_pool("lab", pool(type="slurm", folder=str(bench.root))))
+    assert not isinstance(raised.value, Declined)
+
+
+# Several clusters need slurmdbd, so the commands are stood in for.
+@pytest.mark.parametrize("options", [["--clusters=far"], ["-M", "far"], ["-Mfar"]], ids=str)
+def test_a_job_sent_to_another_cluster_is_followed_there(bench, options):
+    provider = open_pool("lab", pool(type="slurm", folder=str(bench.root), options=options))
+    queued = bench.folder / "queued"
+    there = 'case "$*" in *--clusters=far*) ;; *) exit 0;; esac'
+    row = f"{7:<24}{'PENDING':24}{0:<8}{'gs-a':64}Priority"
+    bench.stand_in("sbatch", f"echo '{row}' >{queued}; echo '7;far'")
+    bench.stand_in("squeue", f"{there}; echo 'CLUSTER: far'; cat {queued}")
+    bench.stand_in("scancel", f"{there}; : >{queued}")
+    held = bench.buy(provider, label="gs-a")
+    assert held.now().state == "queued"
+    assert provider.terminate(held.id)
+    assert (queued.read_text(), provider.machines()) == ("", [])
 
 
 # A time limit takes over a minute to pass, and one node without cgroups cannot stage the others.
