@@ -3,7 +3,6 @@
 import math
 import random
 import time
-from bisect import bisect_left
 from collections import Counter
 from statistics import median
 
@@ -13,25 +12,34 @@ import redis
 from benchmarks.scale import seeding
 from benchmarks.scale.rig import Figure, cpu_s, exactly, installation, megabytes, under
 from gpusched.lifecycle.broker import QUEUE, TRANSFER_QUEUE
+from gpusched.sandbox.faults import Quota
 
-SIZES = {"live": 5000, "waiting": 50_000, "seconds": 600, "losses": 120}
+SIZES = {"live": 5000, "waiting": 50_000, "seconds": 600, "losses": 120, "quota": 180}
 CALM_S = 20  # without losses, at the start and at the end
-# Runpod publishes no quota, and the sandbox enforces none. This is the example in its manual.
-EXAMPLE_CALLS_PER_MINUTE = 60
-FLAT = {"worker MB": 20, "open files": 10, "messages held": 50, "steps 5 s overdue": 10}  # growth
+ALLOWED_GROWTH = {
+    "worker MB": 20,
+    "open files": 10,
+    "messages queued": 10,
+    "steps 5 s overdue": 10,
+    "timers": None,  # one for each step due within a poll, so more as orders get younger
+    "timers beyond the steps that are due": 10,
+}
 _STATE = """
-    SELECT (SELECT count(*) FROM orders WHERE live),
+    SELECT (SELECT count(*) FROM orders WHERE live AND machine_id IS NOT NULL),
+           (SELECT count(*) FROM orders WHERE closed_at IS NULL
+            AND hinted_at > 0 AND lease_until < :now),
            (SELECT count(*) FROM jobs WHERE status = 'pending'),
            (SELECT count(*) FROM orders WHERE closed_at IS NULL
             AND next_run_at < :now - 5 AND lease_until < :now)
 """
 
 
-def run(live, waiting, seconds, losses):
+def run(live, waiting, seconds, losses, quota):
     chance = random.Random(1)
-    with installation(max_concurrent_jobs=live, daily_budget_usd=10**6) as rig:
-        spare = live // 50  # so that as many still wait at the end
-        orders = seeding.fill(rig, live, waiting + spare, chance)
+    spare = live // 50  # so that as many run, and as many wait, at every moment
+    with installation(max_concurrent_jobs=live + spare, daily_budget_usd=10**6) as rig:
+        orders = seeding.fill(rig, live + spare, waiting + 2 * spare, chance)
+        rig.market.quota = Quota(quota)
         lasting = [o for o in orders if o.elapsed_s < seeding.JOB_S - 2 * seconds]
         doomed = [rig.market.rentals[o.machine_id] for o in chance.sample(lasting, losses)]
         worker = psutil.Process(rig.start(simulated=True)[0].pid)
@@ -44,15 +52,15 @@ def run(live, waiting, seconds, losses):
         yield Figure("worker CPU", f"{(cpu_s(worker) - cpu_before) / seconds:.0%} of a core")
         yield Figure("steps", f"{(rig.steps() - steps_before) / seconds:.1f} a second")
 
-        for name, least in (("live orders", live), ("waiting jobs", waiting)):
+        for name, least in (("orders with a machine", live), ("waiting jobs", waiting)):
             held = [sample[name] for sample in samples]
             value = f"median {median(held):.0f}, least {min(held)}"
-            yield Figure(name, value, f"{least}", median(held) >= least)
+            yield Figure(name, value, f"{least}", min(held) >= least)
         yield from _losses(rig, doomed)
         peak = max(sample["worker MB"] for sample in samples)
         yield under(f"worker memory per order ({peak:.0f} MB at most)", peak / live, 0.5, "MB")
         yield from _flatness(samples)
-        yield from _calls(rig, began, seconds)
+        yield from _calls(rig, began, seconds, quota)
         yield from _aftermath(rig, losses)
 
 
@@ -64,15 +72,17 @@ def _soak(rig, worker, end_at, losses):
         if rental:
             rig.market.vanish(rental)
             continue
-        live, waiting, overdue = rig.rows(_STATE, now=rig.runtime.now())[0]
-        queued = broker.llen(QUEUE) + broker.llen(TRANSFER_QUEUE)
+        live, due, waiting, overdue = rig.rows(_STATE, now=rig.runtime.now())[0]
+        timers = broker.hlen("unacked")
         samples.append(
             {
-                "live orders": live,
+                "orders with a machine": live,
                 "waiting jobs": waiting,
                 "worker MB": megabytes(worker),
                 "open files": worker.num_fds(),
-                "messages held": queued + broker.hlen("unacked"),
+                "messages queued": broker.llen(QUEUE) + broker.llen(TRANSFER_QUEUE),
+                "timers": timers,
+                "timers beyond the steps that are due": timers - due,
                 "steps 5 s overdue": overdue,
             }
         )
@@ -89,25 +99,25 @@ def _losses(rig, doomed):
 def _flatness(samples):
     """The median of each fifth of the run. The first is the warm-up."""
     fifth = len(samples) // 5
-    for name, allowed in FLAT.items():
+    for name, allowed in ALLOWED_GROWTH.items():
         values = [sample[name] for sample in samples]
         medians = [median(values[n * fifth : (n + 1) * fifth]) for n in range(5)]
         value = f"{', '.join(f'{each:.0f}' for each in medians)} (most {max(values):.0f})"
-        target = f"grows by at most {allowed} after the first fifth"
-        yield Figure(name, value, target, medians[-1] - medians[1] <= allowed)
+        if allowed is None:
+            yield Figure(name, value)
+        else:
+            target = f"grows by at most {allowed} after the first fifth"
+            yield Figure(name, value, target, medians[-1] - medians[1] <= allowed)
 
 
-def _calls(rig, began, seconds):
+def _calls(rig, began, seconds, quota):
     calls = [call for call in rig.sandbox.ledger.calls() if call.at >= began]
     kinds = Counter(call.operation for call in calls).most_common()
     yield Figure("calls a minute", ", ".join(f"{k} {n * 60 / seconds:.1f}" for k, n in kinds))
-    watching = [call for call in calls if call.operation == "list"]
-    for name, some in (("listing", watching), ("all", calls)):
-        times = sorted(call.at for call in some)
-        busiest = max(bisect_left(times, at + 60) - n for n, at in enumerate(times))
-        target = f"at most {EXAMPLE_CALLS_PER_MINUTE}, Runpod's example quota"
-        met = busiest <= EXAMPLE_CALLS_PER_MINUTE
-        yield Figure(f"{name} calls in the busiest minute", str(busiest), target, met)
+    minutes = Counter((call.at - calls[0].at) // 60 for call in calls).values()
+    yield Figure("calls in each minute", ", ".join(map(str, minutes)))
+    refused = sum(call.too_fast for call in calls)
+    yield exactly(f"calls refused by a quota of {quota} a minute", refused, 0)
 
 
 def _aftermath(rig, losses):

@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 QUOTE_LIFE_S = 15
 MOST_SETBACKS_BEFORE_BUYING = 3
+MOST_POLLS_BETWEEN_TRIES = 6
 
 
 def launch_job(turn: Turn) -> Next:
@@ -41,8 +42,8 @@ def launch_job(turn: Turn) -> Next:
         return turn.end(End.INVALID, f"project_name: the workers' GPUSCHED_GCP_PROJECT is {theirs}")
     try:
         return _confirm_price(turn) or _buy(turn)
-    except RateLimited as error:
-        return turn.retry(error)
+    except RateLimited as error:  # thousands may be waiting for a few turns a minute
+        return turn.retry(error, longest_s=MOST_POLLS_BETWEEN_TRIES * turn.settings.poll_interval)
     except NoFunds:
         return turn.end(End.NO_FUNDS, sighting.pause_for_funds(turn))
     except BadKey as error:

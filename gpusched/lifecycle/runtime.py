@@ -5,6 +5,7 @@ import socket
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
@@ -45,6 +46,7 @@ class Runtime:
         self.shelf = Shelf(self.db, settings)
         # Half the threads stay free for teardowns, however many transfers are due.
         self.transfer_slots = threading.BoundedSemaphore(settings.threads // 2)
+        self.balances: dict[str, tuple[float, Decimal | None]] = {}  # and when each was asked for
         self._pacer = SharedPacer(self.db, settings.rate_limit_scale)
         self._providers: dict[str, Provider] = {}
 

@@ -1,6 +1,5 @@
 """Asking the provider about an order's machine, and what its answer means."""
 
-from contextlib import suppress
 from dataclasses import replace
 
 from gpusched.lifecycle import meter
@@ -99,10 +98,15 @@ def bad_host(turn: Turn, detail: str, end: End = End.BAD_HOST) -> Next:
 
 
 def _is_out_of_funds(turn: Turn) -> bool:
-    with suppress(ProviderError):
-        balance = turn.provider.balance()
-        return balance is not None and balance <= 0
-    return False
+    """Asked once a poll, since machines are often lost together."""
+    name, answers = turn.order.provider, turn.runtime.balances
+    if name not in answers or turn.now() - answers[name][0] >= turn.settings.poll_interval:
+        try:
+            answers[name] = turn.now(), turn.provider.balance()
+        except ProviderError:
+            return False
+    balance = answers[name][1]
+    return balance is not None and balance <= 0
 
 
 def pause_for_funds(turn: Turn) -> str:

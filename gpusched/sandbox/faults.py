@@ -1,5 +1,6 @@
-"""Faults of a market's API, as opposed to those of its machines."""
+"""Faults and limits of a market's API, as opposed to those of its machines."""
 
+import math
 import threading
 from dataclasses import dataclass, field
 from typing import Literal
@@ -31,3 +32,29 @@ class Fault:
 
     def stall(self) -> None:
         self._cleared.wait(self.seconds if self.kind == "delay" else None)
+
+
+@dataclass
+class Quota:
+    """So many calls in a window, which begins with its first call. Announced as Runpod does."""
+
+    calls: int
+    window_s: int = 60
+    used: int = 0
+    resets_at: float = 0
+
+    def spend(self, now: float) -> float:
+        """The wait, if no call is left."""
+        if now >= self.resets_at:
+            self.used, self.resets_at = 0, now + self.window_s
+        if self.used >= self.calls:
+            return self.resets_at - now
+        self.used += 1
+        return 0
+
+    def headers(self, now: float) -> dict[str, str]:
+        reset_s = max(math.ceil(self.resets_at - now), 0)
+        return {
+            "RateLimit-Policy": f'"minute";q={self.calls};w={self.window_s}',
+            "RateLimit": f'"minute";r={self.calls - self.used};t={reset_s}',
+        }

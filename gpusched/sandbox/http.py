@@ -61,6 +61,8 @@ class _Gate:
         response = make_response(self._answer(route, arguments, call))
         if call.fault != "lost":
             call.status = response.status_code
+        if self.market.quota:
+            response.headers.update(self.market.quota.headers(time.time()))
         return response
 
     def _answer(self, route: Route, arguments: dict[str, Any], call: Call) -> Reply:
@@ -100,6 +102,8 @@ class _Gate:
             for bucket, gap_s in route.gaps.items()
         ]
         if scale and (wait_s := max(waits, default=0)) > 0:
+            return wait_s
+        if self.market.quota and (wait_s := self.market.quota.spend(at)):
             return wait_s
         self._last_call |= {(account, bucket): at for bucket in route.gaps}
         return 0

@@ -11,7 +11,7 @@ from decimal import Decimal
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from gpusched.market.offer import ZERO, Kind
-from gpusched.sandbox.faults import Fault, FaultKind
+from gpusched.sandbox.faults import Fault, FaultKind, Quota
 from gpusched.sandbox.machines import Machines
 from gpusched.sandbox.records import Account, Host, Ledger, Rental, Rules, State
 
@@ -63,6 +63,7 @@ class Market:
         self._events = sched.scheduler(time.time)
 
         self.rate_scale = 0.0  # times the real gaps between calls; 0 is no limit
+        self.quota: Quota | None = None  # for all calls together
         self.listing_delay_s = 0.0  # a new rental is missing from listings for so long
         self.billing_delay_s = 0.0  # an ended rental's bill is missing for so long
         self.malformed_offers = 0  # in every search

@@ -2,7 +2,7 @@
 
 Runpod has one price per GPU type and cloud, so only the cheapest free hosts of a type are shown.
 A host's `extra` may give its "centre" (None: in no data centre) and "cloud". An account's `extra`
-holds "volumes" (as the API lists them), and "calls_left" for the RateLimit header.
+holds "volumes", as the API lists them.
 
 Quirks: "cost-includes-disk", "no-public-ip", "no-balance", "short-pages", "ignores-centre",
 "pod-key-cannot-destroy", "pod-key-cannot-stop".
@@ -181,11 +181,7 @@ class RunpodWire(Wire):
         page = self.market.listed(caller.account, int(request.args.get("cursor", 0)), limit)
         more = len(page) == limit
         paging = {"hasNextPage": more, "nextCursor": str(page[-1].number) if more else None}
-        headers = {}
-        if (left := caller.account.extra.get("calls_left")) is not None:
-            headers["RateLimit"] = f'"minute";r={left};t=12, "hour";r=900;t=1800'
-        pods = [self._pod(rental, in_list=True) for rental in page]
-        return {"pods": pods, "pagination": paging}, 200, headers
+        return {"pods": [self._pod(rental, in_list=True) for rental in page], "pagination": paging}
 
     def _visible(self, caller: Caller, pod_id: str) -> Rental | None:
         rental = self.market.find(caller.account, pod_id)

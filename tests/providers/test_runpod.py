@@ -8,8 +8,10 @@ import pytest
 import requests
 from jsonschema import Draft202012Validator
 
-from gpusched.providers.base import NoFunds, OfferGone, ProviderError, Refused, Want
+from gpusched.providers.base import NoFunds, OfferGone, ProviderError, RateLimited, Refused, Want
+from gpusched.providers.runpod import quota as runpod_quota
 from gpusched.providers.runpod.countries import Countries
+from gpusched.sandbox.faults import Quota
 from tests.providers.clouds import answer_with, simulated
 from tests.support.contract import purchase_of
 from tests.support.needs import reference
@@ -206,11 +208,36 @@ def test_a_proxys_404_does_not_mean_gone(cloud, monkeypatch):
             call("abc")
 
 
-@pytest.mark.parametrize(("left", "holds"), [(1, {}), (0, {"runpod:api": 12})])
-def test_a_used_up_quota_holds_everyone_before_any_429(cloud, left, holds):
-    cloud.market.account.extra["calls_left"] = left
+def test_a_used_up_quota_holds_everyone_before_any_429(cloud):
+    cloud.market.quota = Quota(2, window_s=3600)
     cloud.provider.machines()
-    assert cloud.pacer.held == holds
+    assert "runpod:api" not in cloud.pacer.held
+    cloud.provider.machines()
+    assert cloud.pacer.held["runpod:api"] > 3000
+    with pytest.raises(RateLimited):  # this pacer only takes notes
+        cloud.provider.machines()
+
+
+@pytest.mark.parametrize(
+    ("state", "wait_s"),
+    [
+        ('"minute";r=59;t=60, "hour";r=2000;t=3000', None),
+        ('"minute";r=24;t=20', None),  # 9 are always kept, and 15 for 20 s
+        ('"minute";r=24;t=50', 30),
+        ('"minute";r=3;t=12', 12),
+        ('"minute";r=59;t=60, "hour";r=400;t=700', 700),
+        ('"day";r=1;t=700', None),  # of a quota that no policy names
+        ("nonsense;r=;t=x", None),
+    ],
+)
+def test_buying_waits_while_watching_needs_what_is_left(pacer, state, wait_s):
+    quota = runpod_quota.Quota(pacer)
+    policy = '"minute";q=60;w=60, "hour";q=3000;w=3600'
+    quota.follow({"RateLimit-Policy": policy, "RateLimit": state})
+    quota.begin_purchase()
+
+    assert pacer.held == ({"runpod:buying": pytest.approx(wait_s)} if wait_s else {})
+    assert pacer.taken == [("runpod:buying", 3, False)]
 
 
 def test_balance_and_bills_may_be_missing(cloud):

@@ -1,5 +1,4 @@
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -32,6 +31,7 @@ from gpusched.providers.http import Api, Model, fingerprint, read_offers
 from gpusched.providers.pacing import Pacer
 from gpusched.providers.runpod import replies, scripts
 from gpusched.providers.runpod.countries import Countries
+from gpusched.providers.runpod.quota import BUCKET, Quota
 from gpusched.remote.access import Access, SshTarget
 
 Page = TypeVar("Page", bound=replies.Page)
@@ -39,7 +39,6 @@ Page = TypeVar("Page", bound=replies.Page)
 DISK_USD_PER_GB_HOUR = Decimal("0.10") / 730
 VOLUME_PATH = "/workspace"
 PAGE_SIZE = 1000
-BUCKET = "api"  # quotas are per user, whatever the endpoint
 IN_STOCK = {"LOW", "MEDIUM", "HIGH"}
 STATES: dict[str, State] = {
     "RUNNING": "running",
@@ -55,7 +54,7 @@ class Runpod(Provider):
     def __init__(self, key: str, url: str, pacer: Pacer, timeout_s: float) -> None:
         self.account = fingerprint(key)
         self._api = Api(self.name, url, {"Authorization": f"Bearer {key}"}, pacer, timeout_s)
-        self._countries = Countries()
+        self._countries, self._quota = Countries(), Quota(pacer)
         self.self_destruct = scripts.self_destruct(self._api.base_url)
 
     def offers(self, wants: Sequence[Want]) -> Scan:
@@ -110,6 +109,7 @@ class Runpod(Provider):
         return scan
 
     def quote(self, offer: Offer) -> Offer:
+        self._quota.begin_purchase()
         cloud, count = offer.details["cloud"], offer.gpu_count or 1
         path = f"/catalog/gpus/{quote(offer.gpu or '', safe='')}"
         response = self._call("GET", path, params=_stock_query(cloud, count))
@@ -214,8 +214,7 @@ class Runpod(Provider):
 
     def _call(self, method: str, path: str, **options: Any) -> requests.Response:
         response = self._api.call(method, f"/v2{path}", bucket=BUCKET, **options)
-        if wait_s := _quota_wait_s(response.headers.get("RateLimit", "")):
-            self._api.pacer.hold(f"{self.name}:{BUCKET}", wait_s)
+        self._quota.follow(response.headers)
         return response
 
     def _read(self, model: type[Model], response: requests.Response) -> Model:
@@ -243,12 +242,6 @@ def _centres(scan: Scan) -> set[str]:
 def _not_found(response: requests.Response) -> bool:
     """Runpod's own 404, as opposed to that of a proxy on the way."""
     return response.status_code == 404 and "json" in response.headers.get("Content-Type", "")
-
-
-def _quota_wait_s(header: str) -> int:
-    """Seconds until every used-up quota resets, from `"minute";r=0;t=12, "hour";r=9;t=700`."""
-    quotas = [dict(re.findall(r";\s*([rt])=(\d{1,9})", item)) for item in header.split(",")]
-    return max((int(quota.get("t", 0)) for quota in quotas if quota.get("r") == "0"), default=0)
 
 
 def _offers(row: replies.GpuType, cloud: str, count: int) -> Iterator[Offer]:
