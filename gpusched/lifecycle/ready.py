@@ -1,10 +1,11 @@
 """await_ready: wait until the machine answers over SSH, or give up on it."""
 
 from gpusched.lifecycle import limits, probe, sighting
-from gpusched.lifecycle.endings import End
 from gpusched.lifecycle.turn import MONITOR, PROBE, READY, Next, Turn
-from gpusched.providers.base import ProviderError, RateLimited
+from gpusched.providers.base import ProviderError
 from gpusched.remote.errors import RemoteError
+
+POLLS_BETWEEN_LOOKS = 3  # while it boots; the listing wakes the order sooner
 
 
 def await_ready(turn: Turn) -> Next:
@@ -12,24 +13,27 @@ def await_ready(turn: Turn) -> Next:
     if order.stop_reason:
         return turn.end_as_asked()
     waited_s = turn.now() - (order.held_from or order.created_at)
-    # Often at first, since some machines are up in seconds; then less, since most take minutes.
-    again = Next(READY, min(max(waited_s / 10, 0.25), turn.settings.poll_interval))
-    problem = "it is still booting"
+    left_s = limits.boot_timeout_s(turn) - waited_s
     try:
         machine = sighting.sight(turn)
-        if machine and (ending := sighting.verdict(turn, machine)):
+        if machine is None:
+            again = turn.retry(f"{order.provider} does not show the machine")
+        elif ending := sighting.verdict(turn, machine):
             return ending
-        if machine and machine.access and machine.state != "booting":
+        elif machine.state == "booting" and order.rental:
+            again = Next(READY, min(POLLS_BETWEEN_LOOKS * turn.settings.poll_interval, left_s))
+        elif machine.state == "booting" or machine.access is None:
+            again = turn.retry("it has no SSH address yet")
+        else:
             order.host_key = turn.host.connect()
             return _arrived(turn, waited_s)
-    except RateLimited as error:
-        again, problem = turn.retry(error), str(error)
-    except (ProviderError, RemoteError) as error:
-        problem = str(error)
-        if isinstance(error, ProviderError) or not order.rental:
-            again = turn.retry(error)
-    if waited_s > limits.boot_timeout_s(turn):
-        return sighting.bad_host(turn, f"not up after {waited_s:.0f} s: {problem}", End.BAD_HOST)
+    except ProviderError as error:
+        again = turn.retry(error)
+    except RemoteError as error:
+        again = turn.retry(f"it does not answer yet: {error}")
+    if left_s <= 0:
+        problem = again.trouble or "it is still booting"
+        return sighting.bad_host(turn, f"not up after {waited_s:.0f} s: {problem}")
     return again
 
 

@@ -145,7 +145,7 @@ class Lifecycle(RuleBasedStateMachine):
         self.world.traps.append(trap)
         if len(self._unfinished()) < 4:
             self.add(market, 25 if "checkpoint" in trap.point else 1)
-        self.world.work(POLL_S / 2, until=lambda: trap.times < times)
+        self.world.work(1.5 * POLL_S, until=lambda: trap.times < times)
 
     @rule(market=markets, point=st.sampled_from(AROUND_CALLS + AROUND_COMMITS))
     def crash(self, market, point):

@@ -1,11 +1,13 @@
 """Between a match and a running command: prices, lost replies and bad hosts."""
 
 import signal
+import time
 from decimal import Decimal
 
 import pytest
 
 from gpusched.lifecycle.scan import scan_market
+from gpusched.sandbox.faults import Quota
 from tests.flow.conftest import one_after_another
 from tests.support.waiting import until
 
@@ -193,6 +195,52 @@ def test_bad_hosts_are_ended_remembered_and_replaced_without_a_retry(make_world)
     admitted = [offer["offer_id"] for offer in world.client.offers(max_price=1)["admitted"]]
     assert slow.id in admitted
     assert len(admitted) == 2
+
+
+def test_a_machine_that_is_up_and_never_answers_says_so_and_is_replaced(make_world):
+    world = make_world("gcp", boot_timeout=4, cooldown=0.5)
+    gcp = world.markets.market("gcp")
+    gcp.add("0.30", gpu="L4", stock=2)
+    in_flight = gcp.fail("create", "hold", after=True)
+    job_id = world.add(world.begin)
+    gcp.cut_off(until(world.ledger.live)[0])
+    in_flight.clear()
+
+    job = world.ends(job_id, "completed", "bad_host", "completed")
+
+    assert "it does not answer yet: ssh failed" in job["orders"][0]["end_detail"]
+    assert one_after_another(world.ledger.rentals())
+
+
+def test_a_booting_machine_is_watched_through_the_listing(make_world):
+    world = make_world("runpod")
+    runpod = world.markets.market("runpod")
+    runpod.add("0.30", never_boots=True)
+    job_id = world.add()
+    (rental,) = until(world.ledger.live)
+    world.rounds(count=6, market="runpod")
+    calls = [call.operation for call in world.ledger.calls() if call.at > rental.created_at]
+    assert calls.count("get") <= calls.count("list") / 2 + 1
+
+    runpod.change(rental, "running")
+
+    world.ends(job_id, "completed", "completed")
+
+
+def test_a_low_quota_goes_to_teardown_and_not_to_buying(make_world):
+    world = make_world("runpod")
+    runpod = world.markets.market("runpod")
+    runpod.add("0.30", stock=2)
+    first, _ = world.running()
+    runpod.quota = Quota(10_000, 3600, used=9000, resets_at=time.time() + 3600)
+    world.rounds(count=2, market="runpod")
+
+    second = world.add()
+    world.reason(second, "waiting for the rate limit")
+    world.let_go()
+
+    world.ends(first, "completed")
+    assert len(world.ledger.rentals()) == 1
 
 
 def test_a_frozen_worker_that_buys_late_records_and_ends_what_it_bought(make_world):
