@@ -3,9 +3,11 @@
 import logging
 import os
 import threading
+from contextlib import suppress
 
 import psutil
 
+from gpusched.errors import ServiceError
 from gpusched.lifecycle import scan
 from gpusched.lifecycle.runtime import Runtime
 from gpusched.store import Session, coordination, orders
@@ -30,13 +32,34 @@ class Presence:
         self._runtime = runtime
         self._period_s = runtime.settings.poll_interval
         self._leaving = threading.Event()
+        self._caught_up = False
 
     def arrive(self) -> None:
-        """Also catches up at once, instead of waiting for beat's first tick."""
-        runtime = self._runtime
         threading.Thread(target=self._stay, name="presence", daemon=True).start()
-        runtime.arrived_at = runtime.now()
-        self._announce()
+        self._show_up()
+
+    def leave(self) -> None:
+        self._leaving.set()
+        with suppress(ServiceError):  # the record runs out by itself
+            self._record(self._runtime.now())
+
+    def _stay(self) -> None:
+        while not self._leaving.wait(self._period_s):
+            self._show_up()
+
+    def _show_up(self) -> None:
+        try:
+            self._runtime.arrived_at = self._runtime.arrived_at or self._runtime.now()
+            self._announce()
+            if not self._caught_up:
+                self._catch_up()
+                self._caught_up = True
+        except Exception as error:  # without this thread the host's jobs would be abandoned
+            log.warning("the worker could not announce itself: %s", error)
+
+    def _catch_up(self) -> None:
+        """At once, instead of waiting for beat's first tick."""
+        runtime = self._runtime
         with runtime.db.write() as session:
             # No worker was there to hear the exit of a local job, or to hold a countdown.
             mine = orders.on_host(session, runtime.host)
@@ -45,17 +68,6 @@ class Presence:
         scan.scan_all(runtime)
         runtime.ask_for_match()
         runtime.send("reconcile")
-
-    def leave(self) -> None:
-        self._leaving.set()
-        self._record(self._runtime.now())
-
-    def _stay(self) -> None:
-        while not self._leaving.wait(self._period_s):
-            try:
-                self._announce()
-            except Exception as error:  # without this thread the host's jobs would be abandoned
-                log.warning("the worker could not announce itself: %s", error)
 
     def _announce(self) -> None:
         runtime = self._runtime

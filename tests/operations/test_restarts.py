@@ -1,11 +1,14 @@
 """Workers that are stopped, replaced, out of date, or lose their broker."""
 
 import subprocess
+from unittest.mock import Mock
 
 import psycopg
 import pytest
 from redis import Redis
 
+from gpusched.errors import ServiceError
+from gpusched.lifecycle.presence import Presence
 from tests.operations.support import after_gate, worker_pids
 from tests.support.waiting import until
 
@@ -69,6 +72,20 @@ def test_a_worker_outlives_redis_while_it_holds_a_countdown(
     assert stack.ended(job_id)["status"] == "completed"
     assert (worker.poll(), beat.poll()) == (None, None)
     assert len(markets.ledger.rentals()) == 1 and not markets.ledger.live()
+
+
+def test_a_worker_that_arrives_while_the_database_is_down_catches_up_later(make_stack, monkeypatch):
+    runtime, sent = make_stack().client._runtime, []
+    monkeypatch.setattr(runtime, "send", lambda task, **_: sent.append(task))
+    presence = Presence(runtime)
+    with monkeypatch.context() as outage:
+        outage.setattr(runtime.db, "write", Mock(side_effect=ServiceError("down")))
+        presence.arrive()
+        assert not sent
+    try:
+        until(lambda: "reconcile" in sent)
+    finally:
+        presence.leave()
 
 
 def test_a_worker_refuses_an_older_or_newer_schema_and_names_the_mend(make_stack):
