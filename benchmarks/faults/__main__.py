@@ -22,8 +22,8 @@ def main():
     add = parser.add_argument
     add("--stacks", nargs="+", choices=STACKS, default=STACKS, help="they run side by side")
     add("--seed", type=int, default=1)
-    add("--jobs", type=int, default=510, help="per stack")
-    add("--faults", type=int, default=356, help="per stack")
+    add("--jobs", type=int, default=1010, help="per stack")
+    add("--faults", type=int, default=700, help="per stack")
     add("--at-once", type=int, default=40, help="unfinished jobs per stack")
     add("--poll-s", type=float, default=2, help="the poll interval, which sets the other timers")
     add("--job-s", type=float, default=20, help="a job's mean length")

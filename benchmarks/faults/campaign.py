@@ -10,6 +10,7 @@ from contextlib import ExitStack, suppress
 from random import Random
 
 import psutil
+from sqlalchemy import delete
 
 from benchmarks.faults import halting, scene, strikes, verdict
 from benchmarks.faults.crew import Crew
@@ -18,6 +19,7 @@ from gpusched.errors import ServiceError
 from gpusched.sandbox import Sandbox
 from gpusched.settings import MARKETS
 from gpusched.store import jobs, orders
+from gpusched.store.models import Duty
 from tests.support import servers
 from tests.support.stack import Stack, isolated_environment
 from tests.support.waiting import until
@@ -124,6 +126,7 @@ class Run:
                         added += 1
                         if added % 100 == 0:
                             print(f"{plan.stack}: {added} jobs added", file=sys.stderr)
+                            _patiently(self._make_chores_due)
                     progress = (added + ended) / (2 * plan.jobs) / FAULTS_END_AT
                     for _ in range(2):
                         if (index := len(struck)) < min(progress, 1) * len(deck):
@@ -133,6 +136,11 @@ class Run:
                 self.calm.set()
         for each in struck:
             each.result()
+
+    def _make_chores_due(self):
+        """Hourly and daily ones would else run once, too seldom for a crash to meet them."""
+        with self.client._runtime.db.write() as session:
+            session.execute(delete(Duty).where(Duty.name.in_(["roll up", "repack"])))
 
     def _strike(self, kind, strike, variant, seed):
         with suppress(strikes.Over):

@@ -48,7 +48,7 @@ def lines(results):
         for name, found in result["violations"].items():
             yield f"{len(found)} {name}" + (f": {'; '.join(found[:3])}" if found else "")
         yield f"{result['outputs_lost_with_machine']} jobs lost their outputs with their machine"
-        yield f"{result['reaped']} machines reaped; {result['tracebacks']} tracebacks in the logs"
+        yield f"{result['reaped']} machines reaped"
         yield f"rounds until a late rental was ended: {_counted(result['late_rounds'])}"
         yield _cost_line("all", total_cost([result]))
     yield "== cost on all stacks"

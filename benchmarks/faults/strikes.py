@@ -134,15 +134,23 @@ def cancel(run, random, step):
     return step
 
 
-def preempt(run, random, step):
+def _harm_at(run, step, how):
+    """Has the market do that to the machine of an order that is just beginning the step."""
     while True:
         with _trap(run, "hold", "after *.create" if step == LAUNCH else f"step {step}") as order:
             for rental in run.live(order["provider"]):
                 is_unlabelled_twin = rental.label is None and rental.host.id == order["offer_id"]
-                if rental.label == order["label"] or is_unlabelled_twin:
+                if rental.label != order["label"] and not is_unlabelled_twin:
+                    continue
+                if how != "restart" or rental.state == "running":
                     run.harmed.add(rental)
-                    run.sandbox.market(rental.market).preempt(rental)
-                    return step
+                    getattr(run.sandbox.market(rental.market), how)(rental)
+                    return rental
+
+
+def preempt(run, random, step):
+    _harm_at(run, step, "preempt")
+    return step
 
 
 def bid_against(run, random, outcome):
@@ -156,14 +164,13 @@ def bid_against(run, random, outcome):
     return outcome
 
 
-def harm(run, random, how):
-    market, rental = _running_rental(run, random)
-    run.harmed.add(rental)
-    getattr(market, how)(rental)
-    if how == "cut_off":  # the command runs on, and ending its machine does not work at first
-        with _failing(run, market.name, "delete", "500", times=None):
+def harm(run, random, mishap):
+    how, step = mishap
+    rental = _harm_at(run, step, how)
+    if how == "cut_off":  # a command runs on, and ending its machine does not work at first
+        with _failing(run, rental.market, "delete", "500", times=None):
             run.calm.wait(run.plan.lease_s + run.plan.grace_s)
-    return how
+    return f"{how} at {step}"
 
 
 # Each kind's share of the faults, its function, and the variants that it goes through.
@@ -184,7 +191,7 @@ KINDS = {
     "cancel": (24, cancel, ["pending", *STEPS]),
     "preempt": (20, preempt, STEPS),
     "rival": (10, bid_against, ["outbid", "close"]),
-    "host": (6, harm, ["cut_off", "restart", "vanish"]),
+    "host": (12, harm, list(itertools.product(("cut_off", "restart", "vanish"), STEPS[1:]))),
 }
 
 

@@ -7,7 +7,9 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import combinations
+from pathlib import Path
 
+import gpusched
 from benchmarks.faults import scene
 from gpusched.errors import InputError
 from gpusched.sandbox.records import Rental
@@ -52,7 +54,6 @@ def judge(run):
     shown = [run.client.show(job_id) for job_id in run.jobs]
     (run.folder / "jobs.json").write_text(json.dumps(shown, indent=1))
     crashable = {point for point in run.traps.seen() if point.startswith(("before", "after"))}
-    logs = "".join(path.read_text(errors="replace") for path in run.folder.glob("*.log"))
     return {
         "jobs": Counter(job["status"] for job in shown),
         "rentals": Counter(each.market for each in rentals),
@@ -64,7 +65,6 @@ def judge(run):
         "reaped": sum(event["kind"] == "reaped" for job in shown for event in job["events"]),
         "late_rounds": {each.market: _rounds_until_ended(run, each) for each in run.late},
         "costs": _costs(rentals, [order for job in shown for order in job["orders"]]),
-        "tracebacks": len(re.findall(r"^Traceback", logs, re.MULTILINE)),
     }
 
 
@@ -111,7 +111,16 @@ def _violations(run, rentals, shown, starts):
             if job["status"] == "completed" and not _truly_succeeded(run, job, starts)
         ],
         "strangers' machines ended": [_name(each) for each in run.strangers if each.ended_at],
+        "exceptions that escaped our code": _escaped_exceptions(run.folder),
     }
+
+
+def _escaped_exceptions(folder):
+    """Celery logs tracebacks of its own whenever Redis goes away, and those do not count."""
+    logs = "".join(path.read_text(errors="replace") for path in folder.glob("*.log"))
+    ours = f'\n  File "{Path(gpusched.__file__).parent}/'
+    records = re.split(r"(?m)^(?=\d{4}-\d\d-\d\d )", logs)
+    return [record.partition("\n")[0] for record in records if ours in record]
 
 
 def _ended_rightly(run, job, starts):
