@@ -87,6 +87,18 @@ def pairs(value: object) -> Mapping[Any, Any]:
     return table
 
 
+def respelled(given: object) -> dict[str, Any]:
+    """A table of fields: `max-price` is `max_price`, and a null is a field left out."""
+    table = {}
+    for key, value in pairs(given).items():
+        name = str(key).strip().lower().replace("-", "_")
+        if name in table:
+            raise InputError(f"{shown(name)} is given twice; keep one")
+        if value is not None:
+            table[name] = value
+    return table
+
+
 def _short_pairs(value: object) -> Mapping[Any, Any]:
     return pairs(value if isinstance(value, Mapping) else _split(value))
 

@@ -16,7 +16,7 @@ from pydantic import (
 from gpusched.errors import InputError
 from gpusched.spec import fields as f
 from gpusched.spec.sweep import Sweep, check_sweep
-from gpusched.spec.units import parse_moment, shown
+from gpusched.spec.units import parse_moment
 
 DEFAULT_IMAGE = "pytorch/pytorch:2.7.1-cuda12.8-cudnn9-runtime"
 
@@ -54,19 +54,7 @@ class _Table(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _respell(cls, given: Any) -> Any:
-        """`max-price` is `max_price`, and a null is a field left out."""
-        if isinstance(given, str | list):
-            given = f.pairs(given)
-        if not isinstance(given, Mapping):
-            return given
-        table = {}
-        for key, value in given.items():
-            name = str(key).strip().lower().replace("-", "_")
-            if name in table:
-                raise InputError(f"{shown(name)} is given twice; keep one")
-            if value is not None:
-                table[name] = value
-        return table
+        return f.respelled(given) if isinstance(given, str | list | Mapping) else given
 
 
 class Cluster(_Table):

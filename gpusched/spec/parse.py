@@ -12,9 +12,11 @@ from pydantic_core import ErrorDetails
 
 from gpusched.errors import InputError
 from gpusched.spec.job import Cluster, JobSpec, PathRule, Placement
+from gpusched.spec.sweep import unused_keys
 from gpusched.spec.units import shown
 
 MAX_TEXT_BYTES = 1_000_000
+_AT_THE_TOP = "at the top, above the first table"
 _UNKNOWN = ("extra_forbidden", "unexpected_keyword_argument")
 _TABLES = {
     "": tuple(JobSpec.model_fields),
@@ -52,10 +54,20 @@ def parse_job(fields: Mapping[str, Any]) -> JobSpec:
     if spec.deadline is not None and spec.deadline <= time.time():
         when = datetime.fromtimestamp(spec.deadline, UTC)
         raise InputError(f"deadline: {when:%Y-%m-%d %H:%M} UTC is in the past; give a later one")
+    _refuse_strays(spec)
     texts = (spec.command, spec.setup or "", *spec.env.values())
     if sum(len(text.encode()) for text in texts) > MAX_TEXT_BYTES:
         raise InputError("command, setup and env are over 1 MB together; send files as inputs")
     return spec
+
+
+def _refuse_strays(spec: JobSpec) -> None:
+    """In TOML a line added at the end joins the last table, and these two take any key."""
+    limits = [name for name in spec.env if "max_" in name]
+    for table, keys in (("sweep", unused_keys(spec)), ("env", limits)):
+        for key in keys:
+            if key.replace("-", "_") in _TABLES[""]:
+                raise InputError(f"{table}: {key} is a field of the job; put it {_AT_THE_TOP}")
 
 
 def _describe(error: ErrorDetails) -> str:
@@ -90,5 +102,5 @@ def _hint(table: str, name: str) -> str:
     home = homes[close[0]]
     if home == table:
         return f"; did you mean {close[0]}?"
-    where = f"under [{home}]" if home else "at the top, above the first table"
+    where = f"under [{home}]" if home else _AT_THE_TOP
     return f"; did you mean {close[0]}, {where}?"

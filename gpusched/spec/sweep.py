@@ -35,7 +35,7 @@ def _value(value: object) -> object:
     return fields.text(value)
 
 
-def _lists(given: object) -> dict[str, list[Any]]:
+def sweep_lists(given: object) -> dict[str, list[Any]]:
     table = fields.pairs(given)
     if table is not given:
         table = {key.strip(): [v.strip() for v in text.split(",")] for key, text in table.items()}
@@ -54,7 +54,9 @@ def _lists(given: object) -> dict[str, list[Any]]:
     return {key: fields.listed(values) for key, values in table.items()}
 
 
-Sweep = Annotated[dict[str, list[Annotated[Any, BeforeValidator(_value)]]], BeforeValidator(_lists)]
+Sweep = Annotated[
+    dict[str, list[Annotated[Any, BeforeValidator(_value)]]], BeforeValidator(sweep_lists)
+]
 
 
 def check_sweep(command: str, sweep: Mapping[str, list[Any]]) -> None:
@@ -71,6 +73,12 @@ def check_sweep(command: str, sweep: Mapping[str, list[Any]]) -> None:
                     f" arithmetic or a here-document; begin the command with VALUE={{{key}}};"
                     ' and use "$VALUE" there'
                 )
+
+
+def unused_keys(spec: "JobSpec") -> list[str]:
+    pieces = placeholders.split(spec.command, spec.sweep) if spec.sweep else []
+    used = {piece.key for piece in pieces if isinstance(piece, Hole)}
+    return [key for key in spec.sweep if key not in used]
 
 
 def expand_sweep(spec: "JobSpec") -> Iterator[Variant]:

@@ -109,3 +109,9 @@ def test_a_bad_file_gives_one_line_that_names_the_cause(load, suffix, content, w
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(InputError, match=r"absent\.toml: No such file"):
         read_job_file(tmp_path / "absent.toml")
+
+
+@pytest.mark.parametrize("table", ["env", "sweep"])
+def test_a_limit_written_below_a_table_is_not_swallowed_by_it(load, table):
+    with pytest.raises(InputError, match=f"{table}: max_cost is a field of the job; put it at"):
+        load("toml", f'command = "a {{n}}"\n[{table}]\nn = 1\n\nmax_cost = 5')
