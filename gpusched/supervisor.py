@@ -4,7 +4,9 @@ It imports only the standard library, since each embedded start waits for it.
 """
 
 import fcntl
+import json
 import logging
+import os
 import signal
 import subprocess
 import sys
@@ -13,12 +15,14 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from gpusched.errors import ServiceError
 
 log = logging.getLogger(__name__)
 
 SUPERVISOR_LOCK, ATTACHED_LOCK, LOG = "supervisor.lock", "attached.lock", "workers.log"
+FINGERPRINTS = "GPUSCHED_FINGERPRINTS"  # of its starter's settings, for the embedded supervisor
 LONGEST_PAUSE_S = 30
 MOST_LOG_BYTES = 10_000_000
 LEAVE_WITHIN_S = 30
@@ -27,6 +31,15 @@ LEAVE_WITHIN_S = 30
 def module_command(module: str, *arguments: str) -> list[str]:
     """-P keeps the caller's folder off the path, where it may have its own `workers`."""
     return [sys.executable, "-P", "-m", module, *arguments]
+
+
+def _wait_tethered(child: subprocess.Popen[bytes]) -> int:
+    """Should we be killed meanwhile, our end of the pipe closes, and the shell stops the child."""
+    tether = ["sh", "-c", 'read -r line || kill "$0"', str(child.pid)]
+    shell = subprocess.Popen(tether, stdin=subprocess.PIPE, start_new_session=True)
+    code = child.wait()
+    shell.communicate(b"\n")
+    return code
 
 
 def supervise(commands: Sequence[Sequence[str]], *, until_done: bool = False) -> None:
@@ -42,7 +55,7 @@ def supervise(commands: Sequence[Sequence[str]], *, until_done: bool = False) ->
             child = running[slot] = subprocess.Popen(commands[slot], start_new_session=True)
             if stopping.is_set():
                 child.terminate()
-            if child.wait() == 0 and until_done:
+            if _wait_tethered(child) == 0 and until_done:
                 stopping.set()
             elif not stopping.is_set():
                 pause_s = (
@@ -77,6 +90,20 @@ def is_held(path: Path) -> bool:
     return False
 
 
+class Embedded(NamedTuple):
+    pid: int
+    fingerprints: dict[str, str]
+
+
+def embedded_in(home: Path) -> Embedded | None:
+    """The supervisor that is up in this home, if any."""
+    try:
+        found = Embedded(*json.loads((home / SUPERVISOR_LOCK).read_text()))
+    except (OSError, ValueError):
+        return None
+    return found if is_held(home / SUPERVISOR_LOCK) else None
+
+
 def _spawn(home: Path, environment: Mapping[str, str]) -> subprocess.Popen[bytes]:
     path = home / LOG
     if path.exists() and path.stat().st_size > MOST_LOG_BYTES:
@@ -99,8 +126,12 @@ def attached(
     environment: Mapping[str, str],
     are_needed: Callable[[], bool],
     have_work: Callable[[], bool],
+    on_found: Callable[[], None],
 ) -> Iterator[None]:
-    """While inside, embedded workers are started whenever none is up, and do not leave."""
+    """While inside, embedded workers are started whenever none is up, and do not leave.
+
+    `on_found` is called again and again while those that someone else started are up.
+    """
     detaching = threading.Event()
     ours: list[subprocess.Popen[bytes]] = []
 
@@ -108,7 +139,9 @@ def attached(
         while True:
             ours[:] = [each for each in ours if each.poll() is None]
             with suppress(ServiceError):
-                if not ours and not is_held(home / SUPERVISOR_LOCK) and are_needed():
+                if not ours and is_held(home / SUPERVISOR_LOCK):
+                    on_found()
+                elif not ours and are_needed():
                     ours.append(_spawn(home, environment))
             if detaching.wait(1):
                 return
@@ -139,7 +172,11 @@ def _embedded(home: Path) -> None:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             return
+        lock.truncate(0)
+        json.dump(Embedded(os.getpid(), json.loads(os.environ.pop(FINGERPRINTS))), lock)
+        lock.flush()
         supervise([module_command("workers", "embedded")], until_done=True)
+        lock.truncate(0)
 
 
 if __name__ == "__main__":

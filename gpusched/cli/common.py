@@ -1,7 +1,7 @@
 """What the commands share: the client, a job's flags, and ways to print."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -106,7 +106,3 @@ def span(seconds: float) -> str:
         if seconds >= 2 * size:
             return f"{round(seconds / size, 1):g} {unit}"
     return f"{seconds:.0f} s"
-
-
-def in_words(counts: Mapping[str, int]) -> str:
-    return ", ".join(f"{count} {status}" for status, count in counts.items() if count) or "no jobs"

@@ -10,7 +10,6 @@ from gpusched.cli.common import (
     View,
     client,
     file_argument,
-    in_words,
     json_option,
     remark,
     report,
@@ -33,7 +32,7 @@ def add(file: str | None, as_json: bool, fields: View) -> None:
 @click.command()
 @click.argument("ids", nargs=-1)
 @click.option("--only", "statuses", multiple=True, metavar="STATUS", help="Only this status.")
-@click.option("--limit", type=click.IntRange(0), help="The newest N (50; 1000 with --json).")
+@click.option("--limit", type=click.IntRange(0, 10**9), help="The newest N (50; 1000 with --json).")
 @click.option("--all", "everything", is_flag=True, help="Every job.")
 @json_option
 def status(
@@ -44,6 +43,8 @@ def status(
     as_json: bool,
 ) -> None:
     """List jobs, why they wait, and what is wrong with any provider."""
+    from gpusched.client.views import counts_in_words
+
     if limit is None and not everything:
         limit = JSON_ROWS if as_json else TABLE_ROWS
 
@@ -51,7 +52,7 @@ def status(
         if view["jobs"]:
             display.job_table(view["jobs"])
         cut = f" (the newest {limit} are shown; see --all)" if len(view["jobs"]) == limit else ""
-        say(in_words(view["counts"]) + cut)
+        say(counts_in_words(view["counts"]) + cut)
         say_notes(view)
 
     report(client().status(*ids, statuses=statuses, limit=limit), as_json, show)
@@ -84,14 +85,15 @@ def logs(id: str, follow: bool, as_json: bool) -> None:
 @json_option
 def wait(ids: tuple[str, ...], timeout: str | None, as_json: bool) -> int:
     """Wait for jobs or groups to end. Exits with 0 only if all succeeded."""
+    from gpusched.client import _duration
     from gpusched.client.views import NO_WORKER
-    from gpusched.spec.units import parse_duration
 
+    timeout_s = None if timeout is None else _duration("timeout", timeout)
     ours = client()
     if NO_WORKER in ours.status(*ids, limit=0)["notes"]:
         remark(f"note: {NO_WORKER}")
     try:
-        ended = ours.wait(*ids, timeout=None if timeout is None else parse_duration(timeout))
+        ended = ours.wait(*ids, timeout=timeout_s)
     except TimeoutError as error:
         remark(f"gpusched: {error}")
         return 1
@@ -131,7 +133,8 @@ def cancel(id: str, force: bool, as_json: bool) -> None:
     """Cancel a job or a group, and end its machines."""
     ours = client()
     cancelled = ours.cancel(id, force=force)
-    ours._see_teardown_through(id)
+    if obstacle := ours._see_teardown_through(id):
+        remark(f"note: a machine is not confirmed gone, and a rented one still bills: {obstacle}")
     report(cancelled, as_json, _counted)
 
 

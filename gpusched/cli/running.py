@@ -6,7 +6,7 @@ import signal
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,13 +18,12 @@ from gpusched.cli.common import (
     View,
     client,
     file_argument,
-    in_words,
     json_option,
     remark,
     report,
     say,
 )
-from gpusched.errors import InputError
+from gpusched.errors import GpuschedError, InputError
 
 if TYPE_CHECKING:
     from gpusched.client import Client
@@ -66,17 +65,23 @@ def run(file: str | None, sandbox: bool, as_json: bool, fields: View) -> int:
             except KeyboardInterrupt:
                 if not sandbox:
                     return _detach(ours, added["id"])
-                remark("cancelling the rehearsal")
+                with suppress(OSError):  # the terminal may be gone
+                    remark("cancelling the rehearsal")
                 ours.cancel(added["id"])
                 ours.wait(added["id"])
                 return INTERRUPTED
-        fetched = ours.fetch(job["id"], Path(file).parent if file else ".")
-    if count := len(fetched["files"]):
-        folder = os.path.commonpath(fetched["files"])
-        remark(f"outputs: {os.path.relpath(folder)}" + (f" ({count} files)" if count > 1 else ""))
+        try:
+            files = ours.fetch(job["id"], Path(file).parent if file else ".")["files"]
+        except GpuschedError as error:  # the job has run, and must not look as if it had not
+            files = None
+            mend = "" if sandbox else f"; `gpusched fetch {job['id']} DIR` tries again"
+            remark(f"gpusched: outputs: {error}{mend}")
+    if files:
+        folder = os.path.relpath(os.path.commonpath(files))
+        remark(f"outputs: {folder}" + (f" ({len(files)} files)" if files[1:] else ""))
     report(job, as_json, display.receipt)
     if job["status"] == "completed":
-        return 0
+        return int(files is None)
     return 1 if "jobs" in job else job["exit_code"] or NO_EXIT_CODE
 
 
@@ -87,6 +92,9 @@ def _rehearsal(file: str | None, fields: View) -> Iterator["Client"]:
     from gpusched.sandbox.rehearsal import rehearse
     from gpusched.settings import SECRET_PREFIX, is_ours, job_secrets
 
+    # The market lives in this process, and its workers would wait for it for ever.
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
     spec, _ = read_spec(file, fields)
     secrets = {SECRET_PREFIX + name: value for name, value in job_secrets().items()}
     for name in list(filter(is_ours, os.environ)):
@@ -106,8 +114,10 @@ def _rehearsal(file: str | None, fields: View) -> Iterator["Client"]:
 
 
 def _detach(ours: "Client", target: str) -> int:
+    from gpusched.client.views import counts_in_words
+
     status = ours.status(target, statuses=["running"])
-    remark(f"\ndetached; the work goes on ({in_words(status['counts'])})")
+    remark(f"\ndetached; the work goes on ({counts_in_words(status['counts'])})")
     for job in status["jobs"]:
         remark(f"  still running: {job['id']} {job['name']}")
     remark(f"to watch: gpusched status {target}\nto stop:  gpusched cancel {target}")
@@ -185,7 +195,7 @@ def _read_commands() -> list[str]:
 
 
 def _summary(batch: View) -> None:
-    say(in_words(batch["counts"]))
+    say(batch["reason"])
     for job in batch["jobs"]:
         if job["status"] != "completed":
             say(f"{job['status']}: {job['name']} ({job['reason']}); log: {job['log_file']}")

@@ -1,11 +1,13 @@
 """The Python API. Every method returns the plain data that its command prints with `--json`."""
 
+import json
+import logging
 import math
 import os
 import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,11 +22,14 @@ from gpusched.lifecycle.runtime import Runtime
 from gpusched.lifecycle.turn import open_host
 from gpusched.settings import Settings, load_settings, worker_environment
 from gpusched.spec import parse_job
+from gpusched.spec.sweep import unused_keys
 from gpusched.spec.units import parse_duration
 from gpusched.store import Session, events, jobs, orders, prices, schema
 from gpusched.store.models import Alert
 
 __all__ = ["Client"]
+
+log = logging.getLogger(__name__)
 
 _STATUSES = ("pending", "running", *jobs.ENDED)
 _EVENT_SETTLES_S = 30  # an event with a lower id may be committed this much later
@@ -41,6 +46,7 @@ class Client:
             raise InputError(f"{unknown[0]}: unknown setting; see docs/settings.md")
         self._overrides = settings
         self._unchecked = Runtime(load_settings(**settings))
+        self._warned_of: int | None = None
 
     @cached_property
     def _runtime(self) -> Runtime:
@@ -58,8 +64,29 @@ class Client:
                 raise InputError(f"{target} is a group; name one of its jobs")
         return target
 
+    @cached_property
+    def _fingerprints(self) -> dict[str, str]:
+        return submitting.fingerprints(self._unchecked.settings)
+
+    def _warn_of_other_settings(self) -> None:
+        """Not restarted: this caller may lack the key that ends their rentals."""
+        running = supervisor.embedded_in(self._unchecked.settings.home)
+        if running is None or running.pid == self._warned_of:
+            return
+        self._warned_of = running.pid
+        different = running.fingerprints.items() ^ self._fingerprints.items()
+        if names := sorted({name for name, _ in different}):
+            log.warning(
+                "WARNING: the embedded workers were started with other values of %s, and yours do "
+                "not apply. End them with `kill %s`; `run` or `start` then carries on with yours",
+                ", ".join(names),
+                running.pid,
+            )
+
     def _submit(self, submission: submit.Submission) -> View:
         submitting.require_shared_stores(self._unchecked.settings)
+        self._runtime.celery  # noqa: B018  (refuses a bad URL now, not once the job is stored)
+        self._warn_of_other_settings()
         return {
             "id": submission.id,
             "jobs": submit.submit(self._runtime, submission),
@@ -68,6 +95,8 @@ class Client:
 
     def _submission(self, file: JobFile, fields: dict[str, Any]) -> submit.Submission:
         spec, folder = submitting.read_spec(file, fields)
+        for key in unused_keys(spec):
+            log.warning("note: sweep: {%s} is not filled in anywhere, so its runs are alike", key)
         return submit.Submission(spec, submitting.origin_of(self._unchecked, spec, folder))
 
     def add(self, file: JobFile = None, /, **fields: Any) -> View:
@@ -92,10 +121,10 @@ class Client:
         if not resume:
             return self._submit(batches.batch(self._runtime, commands, slots, folder, fields))
         with self._runtime.db.read() as session:
-            group = jobs.latest_batch(session, batches.batch_key(commands, slots, folder))
-            if group is None:
-                raise InputError("resume: no batch has these commands, slots and folders")
-            members = jobs.members(session, [group.id])
+            group = jobs.latest_batch(session, batches.batch_key(commands, slots, folder, fields))
+            members = jobs.members(session, [group.id]) if group else []
+        if group is None or not members:
+            raise InputError("resume: no batch has these commands, slots, fields and folders")
         return {"id": group.id, "jobs": [{"id": job.id, "name": job.name} for job in members]}
 
     def status(
@@ -162,14 +191,24 @@ class Client:
         """`force` frees the job without waiting for proof that its machine is gone."""
         return {"cancelled": control.cancel(self._runtime, self._resolve(id), force=force)}
 
-    def _see_teardown_through(self, id: str) -> None:
-        """A cancel is only a request until a worker acts on it, so start one if none is up."""
+    def _see_teardown_through(self, id: str) -> str | None:
+        """A cancel is only a request until a worker acts on it, so start one if none is up.
+
+        Returns what is in the way, if that cannot be done or does not help.
+        """
         target = self._resolve(id)
         with self._runtime.db.read() as session:
             unattended = orders.unclosed(session, [target]) and self._needs_workers(session)
-        if unattended and self._runtime.settings.broker_url is None:
-            with self.workers(), suppress(TimeoutError):
+        if not unattended:
+            return None
+        if self._runtime.settings.broker_url is not None:
+            return views.NO_WORKER
+        with self.workers():
+            try:
                 self.wait(target, timeout=self._runtime.wind_down_s)
+            except TimeoutError:
+                return str(self.show(target)["reason"])
+        return None
 
     def _needs_workers(self, session: Session) -> bool:
         runtime = self._runtime
@@ -189,6 +228,7 @@ class Client:
         limits = {"max_price": max_price, "max_cost": max_cost, "max_runtime": max_runtime}
         spec = parse_job({"command": ":", "group_max_cost": group_max_cost, **limits})
         changes = spec.model_dump(mode="json", include=set(limits), exclude_none=True)
+        self._warn_of_other_settings()
         retried = control.retry(self._runtime, self._resolve(id), changes, spec.group_max_cost)
         return {"retried": retried}
 
@@ -234,7 +274,9 @@ class Client:
     def prices(self, gpu: str | None = None, *, history: object = None) -> View:
         """The lowest rent per GPU and market; with a duration for `history`, its past too."""
         span_s = None if history is None else _duration("history", history)
+        spec = parse_job({"command": ":", "gpu": gpu, "max_price": 1})
         listed = shopping.price_list(self._runtime, gpu)
+        submit.check(self._runtime, spec)  # after the scan, which may have seen a new GPU
         if span_s is not None:
             listed["history"] = shopping.price_history(self._runtime, gpu, span_s)
         return listed
@@ -284,6 +326,8 @@ class Client:
         from gpusched import backtest
 
         options = (policies or None, together, work_h, deadline_h)
+        if files and availability:
+            raise InputError("availability: is for the stored history; a file has its own kind")
         if files:
             return backtest.run_files([Path(file) for file in files], *options)
         stored = shopping.price_history(self._runtime, None, prices.KEPT_S)
@@ -324,7 +368,9 @@ class Client:
                 return jobs.anything_to_do(session)
 
         environment = worker_environment(runtime.settings, self._overrides)
-        with supervisor.attached(runtime.settings.home, environment, are_needed, have_work):
+        environment[supervisor.FINGERPRINTS] = json.dumps(self._fingerprints)
+        home, warn = runtime.settings.home, self._warn_of_other_settings
+        with supervisor.attached(home, environment, are_needed, have_work, warn):
             yield
 
 

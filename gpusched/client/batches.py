@@ -26,12 +26,17 @@ log = logging.getLogger(__name__)
 
 LONGEST_NAME = 200
 # A batch's commands run in place, side by side, and on its own slots only.
-_NOT_FOR_BATCHES = ("command", "sweep", "providers", "max_price", "volume", "inputs", "checkpoint")
+_NOT_FOR_BATCHES = (
+    *("command", "sweep", "inputs", "checkpoint"),
+    *("providers", "gpu", "max_price", "volume"),
+)
 
 
-def batch_key(commands: Sequence[str], slots: Sequence[str] | None, save_dir: Path) -> str:
-    call = [list(commands), slots, str(save_dir), os.getcwd()]
-    return hashlib.sha256(json.dumps(call).encode()).hexdigest()
+def batch_key(
+    commands: Sequence[str], slots: Sequence[str] | None, save_dir: Path, fields: Mapping[str, Any]
+) -> str:
+    call = [list(commands), slots, save_dir, os.getcwd(), sorted(fields.items())]
+    return hashlib.sha256(json.dumps(call, default=str).encode()).hexdigest()
 
 
 def callers_origin(runtime: Runtime, environment: Mapping[str, str], **place: Any) -> Origin:
@@ -103,7 +108,8 @@ def batch(
         raise InputError(f"save_dir: {save_dir}: {error.strerror}") from None
     if not os.access(save_dir, os.W_OK):
         raise InputError(f"save_dir: {save_dir} cannot be written; choose another")
-    submission = Submission(spec, origin, batch_key=batch_key(commands, given_slots, save_dir))
+    key = batch_key(commands, given_slots, save_dir, fields)
+    submission = Submission(spec, origin, batch_key=key)
     digits = len(str(len(commands)))
     entries = [
         # The end of a long command, since that is where the commands of a batch tend to differ.

@@ -10,7 +10,7 @@ from gpusched.lifecycle.origin import Origin
 from gpusched.lifecycle.runtime import Runtime
 from gpusched.lifecycle.turn import MONITOR
 from gpusched.remote.artifacts import LogCursor
-from gpusched.remote.text import PrintableStream
+from gpusched.remote.text import PrintableStream, one_line
 from gpusched.spec import JobSpec
 from gpusched.store import jobs, orders
 from gpusched.store.models import Job
@@ -65,6 +65,8 @@ def fetch(runtime: Runtime, target: str, destination: Path, *, checkpoint: bool)
                 fetched += runtime.artifacts.download(pointer, folder)
             elif not checkpoint and job.status in jobs.ENDED and job.attempts:
                 fetched += _copy_from_where_it_ran(runtime, job, folder)
+    except shutil.Error as error:  # lists what `copytree` could not copy
+        raise InputError(f"cannot copy all the outputs: {one_line(str(error))}") from None
     except OSError as error:
         raise InputError(f"cannot write {error.filename}: {error.strerror}") from None
     return fetched

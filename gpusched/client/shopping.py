@@ -117,6 +117,8 @@ def dry_run(runtime: Runtime, spec: JobSpec) -> View:
     offers = [offer for each in scans for offer in each.offers]
     notes = [note for each in scans for note in each.notes]
     notes += _keyless_notes(runtime, spec.providers or MARKETS)
+    if spec.inputs and spec.placement.upload_gb is None:
+        notes.append("a dry run does not read the inputs; give upload_gb to have them count")
     with runtime.db.read() as session:
         now = runtime.now()
         known = markets.observations(session)

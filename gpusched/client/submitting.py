@@ -1,37 +1,47 @@
 """From a caller's file and fields to a submission."""
 
+import hashlib
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
+
+from pydantic import SecretStr
 
 from gpusched.client.views import View, usd
 from gpusched.errors import InputError
 from gpusched.lifecycle.origin import TOOLCHAIN, Origin, store_environment
 from gpusched.lifecycle.runtime import Runtime
 from gpusched.market.budgets import max_runtime_s
-from gpusched.settings import Settings
+from gpusched.settings import KEY_VARIABLES, SECRET_PREFIX, Settings, job_secrets
 from gpusched.spec import JobSpec, parse_job, read_job_file
-from gpusched.spec.fields import pairs
+from gpusched.spec.fields import pairs, respelled
+from gpusched.spec.sweep import sweep_lists
 
 JobFile = str | os.PathLike[str] | None
-_TABLES = ("placement", "cluster", "env", "sweep")
+_NOT_FOR_WORKERS = {"home", "gcp_max_price", "web_basic_auth"}
+_TABLES: dict[str, Callable[[Any], Mapping[str, Any]]] = {
+    "placement": respelled,
+    "cluster": respelled,
+    "env": pairs,
+    "sweep": sweep_lists,
+}
 
 
 def read_spec(file: JobFile, fields: Mapping[str, Any]) -> tuple[JobSpec, Path]:
     """The job, with `fields` laid over the file's, and the folder that its paths start from."""
     if file is None:
         return parse_job(fields), Path.cwd()
-    given = {str(key).replace("-", "_"): value for key, value in read_job_file(Path(file)).items()}
-    merged = given | dict(fields)
-    for table in _TABLES:
-        if isinstance(given.get(table), Mapping) and table in fields:
-            laid_over = pairs(fields[table])
-            if table == "sweep" and laid_over is not fields[table]:
-                laid_over = {key: text.split(",") for key, text in laid_over.items()}
-            merged[table] = {**given[table], **laid_over}
+    given, over = respelled(read_job_file(Path(file))), respelled(fields)
+    merged = given | over
+    for table, read in _TABLES.items():
+        if table in given and table in over:
+            try:
+                merged[table] = {**read(given[table]), **read(over[table])}
+            except InputError as error:
+                raise InputError(f"{table}: {error}") from None
     return parse_job(merged), Path(file).absolute().parent
 
 
@@ -50,10 +60,15 @@ def require_shared_stores(settings: Settings) -> None:
     """Workers behind a broker would never see a job, or its inputs, in this machine's files."""
     if settings.broker_url is None or settings.broker.startswith("filesystem"):
         return
+    try:
+        broker = urlsplit(settings.broker)
+        broker.port  # noqa: B018  (raises if it is no number)
+    except ValueError:
+        raise InputError("GPUSCHED_BROKER_URL is not a URL; percent-encode its password") from None
     missing = None
     if settings.database_url is None:
         missing = "GPUSCHED_DATABASE_URL"
-    elif settings.storage_url is None and not _is_this_machine(urlsplit(settings.broker).hostname):
+    elif settings.storage_url is None and not _is_this_machine(broker.hostname):
         missing = "GPUSCHED_STORAGE_URL"
     if missing:
         raise InputError(
@@ -76,3 +91,12 @@ def limits_view(spec: JobSpec, now: float) -> View:
         "group_max_cost": usd(spec.group_max_cost),
         "max_runtime_s": max_runtime_s(spec, now, rental=spec.max_price is not None),
     }
+
+
+def fingerprints(settings: Settings) -> dict[str, str]:
+    """16 bits for each setting and secret: enough to notice a change, and no way back to a key."""
+    values = {SECRET_PREFIX + name: value for name, value in job_secrets().items()}
+    for name, value in settings.model_dump(exclude=_NOT_FOR_WORKERS).items():
+        variable = name.upper() if name.upper() in KEY_VARIABLES else f"GPUSCHED_{name.upper()}"
+        values[variable] = value.get_secret_value() if isinstance(value, SecretStr) else value
+    return {name: hashlib.sha256(ascii(v).encode()).hexdigest()[:4] for name, v in values.items()}

@@ -149,8 +149,9 @@ def show(runtime: Runtime, session: Session, target: str) -> View:
 
 
 def overall_status(counts: dict[str, int]) -> str:
-    ranked = ("running", "pending", "failed", "cancelled")
-    return next((status for status in ranked if counts[status]), "completed")
+    """Jobs that were all removed count as cancelled."""
+    ranked = ("running", "pending", "failed", "cancelled", "completed")
+    return next((status for status in ranked if counts[status]), "cancelled")
 
 
 def counts_in_words(counts: dict[str, int]) -> str:

@@ -50,6 +50,8 @@ def retry(
         ended = jobs.members(session, [target], "failed", "cancelled")
         if not ended:
             raise InputError(f"{target} has no failed or cancelled job to retry")
+        if group_max_cost is not None and ended[0].group_id is None:
+            raise InputError(f"group_max_cost: {target} is in no group; use max_cost")
         unconfirmed = {order.job_id for order in orders.unclosed(session, [target]) if order.rental}
         for job in ended:
             if job.id in unconfirmed:

@@ -60,7 +60,11 @@ class Submission:
 
 def resolve(session: Session, prefix: str) -> str:
     """The id of the one job or group that begins so."""
-    found = jobs.ids_starting(session, prefix, 4) if prefix else []
+    found = jobs.ids_starting(session, prefix, 4) if prefix and prefix.isprintable() else []
+    # A removed group keeps its row for its costs; with no jobs left it would pass for a success.
+    for group in jobs.groups(session, found):
+        if not any(jobs.counts(session, [group.id]).values()):
+            found.remove(group.id)
     if not found:
         raise InputError(f"no job or group has the id {prefix!r}; `gpusched status` lists them")
     if len(found) > 1:
@@ -140,7 +144,9 @@ def submit(runtime: Runtime, submission: Submission) -> list[dict[str, str]]:
         if spec.after:
             jobs.lock_queue(session)  # or a parent could end between our read and our insert
         if jobs.exists(session, submission.id):
-            return [{"id": j.id, "name": j.name} for j in jobs.members(session, [submission.id])]
+            if not (earlier := jobs.members(session, [submission.id])):
+                raise InputError(f"task_id: {submission.id} was removed; choose another id")
+            return [{"id": job.id, "name": job.name} for job in earlier]
         if submission.pool and origin.pool:
             state = markets.state(session, origin.pool)
             state.private_pool = submission.pool.model_dump(mode="json")

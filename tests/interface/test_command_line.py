@@ -1,9 +1,13 @@
 import json
+import os
+import re
 import signal
+from functools import partial
 
 import pytest
 
-from gpusched import Client
+from gpusched import Client, InputError
+from gpusched.client.submitting import read_spec
 from gpusched.lifecycle.housekeeping import prune_environments
 from gpusched.settings import load_settings
 from tests.support.sshd import ssh_servers
@@ -31,6 +35,13 @@ JOB = ("add", "--command", "true")
         (("add", "absent.toml"), "absent.toml"),
         (("run", "--command", "true", "--max-price", "x", "--sandbox"), "max_price"),
         (("show", "%"), "no job or group"),
+        (("show", "\udcff"), "no job or group"),
+        (("status", "--limit", "9" * 20), "--limit"),
+        (("wait", "abc", "--timeout", "soon"), "timeout: expected a duration"),
+        (("prices", "--gpu", "RTX 4099"), "gpu: 'RTX 4099'"),
+        (("queue", "true", "--gpu", "4090"), "gpu: is not for a batch"),
+        (("backtest", "trace.csv", "--availability"), "availability:"),
+        (("add", "twice.toml"), "'max_cost' is given twice"),
         (("status", "--only", "done"), "choose from"),
         (("costs", "--since", "lately"), "since:"),
         (("alert", "add", "4090"), "max_price"),
@@ -42,6 +53,7 @@ JOB = ("add", "--command", "true")
 def test_a_mistake_is_one_line_and_queues_nothing(here, command, arguments, words):
     stack = here()
     (stack.work / "bad-pattern.toml").write_text('command="x"\noutputs=[{src="o", exclude=["!"]}]')
+    (stack.work / "twice.toml").write_text('command="x"\nmax_cost=1\nmax-cost=100')
 
     code, out, errors = command(*arguments)
 
@@ -71,6 +83,19 @@ def test_a_bad_setting_is_named(here, command, name, value, words):
     assert (code, errors.count("\n")) == (2, 1), errors
     assert words in errors
     assert "two words" not in errors
+
+
+@pytest.mark.parametrize("url", ["amqp://127.0.0.1:9", "redis://:s3/cret@127.0.0.1:9", "redis://["])
+def test_a_broker_url_that_cannot_work_queues_nothing(here, command, monkeypatch, url):
+    stack = here()
+    client = stack.client
+    monkeypatch.setenv("GPUSCHED_DATABASE_URL", f"sqlite:///{stack.home}/gpusched.db")
+    monkeypatch.setenv("GPUSCHED_BROKER_URL", url)
+
+    code, _, errors = command(*JOB)
+
+    assert (code, client.status()["jobs"]) == (2, [])
+    assert "GPUSCHED_BROKER_URL" in errors and "s3" not in errors
 
 
 def test_settings_come_from_the_environment_then_dotenv_then_config(here, monkeypatch):
@@ -113,6 +138,49 @@ def test_a_file_flags_and_python_make_the_same_job(here, command):
     assert "max_cost none, max_runtime 24 h" in command(*JOB, "--max-price", "1")[1]
 
 
+def test_fields_are_laid_over_a_file_however_it_spells_them(tmp_path):
+    (tmp_path / "job.toml").write_text(
+        'command = "a {n} {m}"\nmax_cost = 5\nMax-Price = 1\nenv = ["A=1"]\n'
+        "[placement]\nmin-cuda = 11\n[sweep]\nn = [1]"
+    )
+    fields = {"max_cost": None, "max_price": 2, "env": "B=2", "sweep": "m=3, 4"}
+
+    spec, _ = read_spec(tmp_path / "job.toml", fields | {"placement": {"min_cuda": 12}})
+
+    assert (spec.max_cost, spec.max_price, spec.placement.min_cuda) == (5, 2, 12)
+    assert (spec.env, spec.sweep) == ({"A": "1", "B": "2"}, {"n": [1], "m": ["3", "4"]})
+
+
+def test_a_swept_key_that_the_command_lacks_is_pointed_out(here, command, caplog):
+    here()
+
+    assert command("add", "--command", "echo ${lr} {n}", "--sweep=lr=1,2", "--sweep=n=1")[0] == 0
+
+    (warning,) = caplog.messages
+    assert "{lr}" in warning
+
+
+def test_a_removed_group_is_no_success(here, command):
+    client = here().client
+    group = client.add(command="false {n}", sweep={"n": [1, 2]})["id"]
+    batch = client.queue(["false"], available_gpus=[0])["id"]
+
+    with pytest.raises(InputError, match="no job or group"):
+        client.wait(group, on_progress=lambda counts: counts["pending"] and client.remove(group))
+    client.remove(batch)
+
+    assert command("wait", group)[0] == command(*JOB, "--after", group)[0] == 2
+    with pytest.raises(InputError, match="resume: no batch"):
+        client.queue(["false"], available_gpus=[0], resume=True)
+
+
+def test_resume_tells_batches_apart_by_their_fields(here):
+    queue = partial(here().client.queue, ["true"], available_gpus=[0])
+    first, _ = (queue(env={"LR": rate})["id"] for rate in "12")
+
+    assert queue(env={"LR": "1"}, resume=True)["id"] == first
+
+
 def test_the_life_of_a_job_with_no_worker(here, command):
     here()
     job_id = json.loads(command(*JOB, "--name", "a\033[2Jb", "--json")[1])["id"]
@@ -123,6 +191,7 @@ def test_the_life_of_a_job_with_no_worker(here, command):
     assert command("fetch", job_id)[0] == 2
     assert command("cancel", job_id)[1] == f"cancelled {job_id}\n"
     assert command("wait", job_id)[0] == 1
+    assert "group_max_cost: " in command("retry", job_id, "--group-max-cost", "1")[2]
     assert json.loads(command("retry", job_id, "--json")[1]) == {"retried": [job_id]}
     assert json.loads(command("status", "--json")[1])["counts"]["pending"] == 1
     assert command("remove", job_id)[0] == 0
@@ -176,6 +245,64 @@ def test_ctrl_c_detaches_and_two_runs_share_the_embedded_workers(make_stack, mar
     until(lambda: not stack.running())
     assert stack.client.status()["counts"]["completed"] == 2
     assert not markets.ledger.live()
+
+
+def test_a_later_command_says_which_settings_the_embedded_workers_lack(make_stack):
+    stack = make_stack({"GPUSCHED_SECRET_TOKEN": "0ld-t0ken"})
+    job_id = stack.add()
+    with stack.spawn("gpusched", "run", "--command", "true") as first:
+        until(lambda: "waiting:" in first.log.read_text(), what=stack.logs)
+        first.kill()
+    changed = {"VAST_API_KEY": "n3w-k3y", "GPUSCHED_LOCAL_GPUS": "0"}
+
+    added = stack.cli(*JOB, env=stack.env | changed)
+    later = stack.spawn("gpusched", "run", "--command", "true", env=changed)
+
+    mend = until(lambda: re.search(r"`kill (\d+)`", later.log.read_text()), what=stack.logs)
+    for told in (added.stderr, later.log.read_text()):
+        assert "other values of GPUSCHED_LOCAL_GPUS, VAST_API_KEY," in told
+    os.kill(int(mend[1]), signal.SIGTERM)
+    assert later.wait() == 0
+    assert stack.ended(job_id)["status"] == "completed"
+    assert later.log.read_text().count("other values") == 1
+    assert "other values" not in first.log.read_text()
+    stored = b"".join(path.read_bytes() for path in stack.home.rglob("*") if path.is_file())
+    assert b"n3w-k3y" not in stored and b"0ld-t0ken" not in stored
+
+
+def test_cancel_says_when_no_worker_can_end_the_machine(make_stack, markets):
+    stack = make_stack(markets.env("vast"), production=True)
+    markets.market("vast").add("0.30")
+    worker, job_id = stack.start(), stack.add("sleep 999", max_price=1)
+    until(markets.ledger.live, what=stack.logs)
+    worker.kill()
+    worker.wait()
+
+    done = stack.cli("cancel", job_id)
+
+    assert "not confirmed gone" in done.stderr and "no worker is up" in done.stderr
+
+
+def test_a_rehearsal_whose_terminal_closes_leaves_nothing(make_stack):
+    stack = make_stack()
+    run = stack.spawn("gpusched", "run", "--sandbox", "--max-price=1", "--command=sleep 999")
+    until(lambda: "waiting:" in run.log.read_text(), what=stack.logs)
+
+    run.send_signal(signal.SIGHUP)
+
+    assert run.wait() == 130
+    until(lambda: not stack.running(), 10, stack.running)
+
+
+def test_outputs_that_cannot_be_written_are_no_mistake_and_can_be_fetched_later(make_stack):
+    stack = make_stack(local_gpus="0")
+    (stack.work / "taken").touch()
+    job = 'command = "touch a"\noutputs = [{src = "a", dst = "taken/a"}]'
+    (stack.work / "job.toml").write_text(job)
+
+    done = stack.cli("run", "job.toml", "--json", code=1)
+
+    assert f"gpusched fetch {json.loads(done.stdout)['id']}" in done.stderr
 
 
 def test_cancel_ends_a_rental_even_when_no_worker_is_up(make_stack, markets):

@@ -77,3 +77,15 @@ def test_a_second_signal_ends_a_process_that_will_not_stop(make_stack):
 
     assert supervisor.wait(60) == 0
     until(lambda: not stack.running())
+
+
+def test_kill_9_of_the_supervisor_stops_its_processes(make_stack):
+    stack = make_stack()
+    sleepers = [["sleep", "600"]] * 2
+    script = f"from gpusched.supervisor import supervise; supervise({sleepers!r})"
+    supervisor = stack.spawn(sys.executable, "-c", script)
+    until(lambda: sum(each.name() == "sleep" for each in stack.running()) == 2)
+
+    os.killpg(supervisor.pid, signal.SIGKILL)
+
+    until(lambda: not stack.running(), 10, stack.running)
