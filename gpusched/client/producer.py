@@ -1,5 +1,7 @@
 """`launch`, the task that producers call, and its result."""
 
+import os
+import time
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -13,6 +15,7 @@ from gpusched.client import Client, views
 from gpusched.client.views import View
 from gpusched.errors import InputError, JobFailed
 from gpusched.lifecycle.submit import job_id_for
+from gpusched.store import jobs
 
 _STATES = {
     "pending": states.PENDING,
@@ -21,8 +24,10 @@ _STATES = {
     "failed": states.FAILURE,
     "cancelled": states.REVOKED,
 }
+_POLL_S = 0.25
 _CANVAS = ("link", "link_error", "chord", "chain")
 _TIMING = ("countdown", "eta", "expires")
+_AS_FIELDS = {"priority": "priority", "time_limit": "max_runtime", "soft_time_limit": "max_runtime"}
 
 
 def _refusal(feature: str) -> InputError:
@@ -41,8 +46,13 @@ class _NoChords(DisabledBackend):  # type: ignore[misc]
 _app = Celery("gpusched.producer", set_as_current=False, fixups=[], backend=f"{__name__}:_NoChords")
 
 
-@cache
 def _client() -> Client:
+    """One for each process, since a forked producer must not share its parent's connections."""
+    return _client_of(os.getpid())
+
+
+@cache
+def _client_of(_pid: int) -> Client:
     return Client()
 
 
@@ -59,14 +69,22 @@ class JobResult(AsyncResult):  # type: ignore[misc]
     def __reduce__(self) -> tuple[Any, ...]:
         return JobResult, (self.id,)
 
+    def _is_stored(self) -> bool:
+        """One sent by send_task is not, at first; its id must then not pass for a prefix."""
+        with _client()._runtime.db.read() as session:
+            return jobs.exists(session, job_id_for(self.id))
+
+    def _job_id(self) -> str:
+        job_id = job_id_for(self.id)
+        if not any(_client()._counts([job_id]).values()):
+            raise InputError(f"{job_id} {'was removed' if self._is_stored() else 'is not stored'}")
+        return job_id
+
     @property
     def state(self) -> str:
-        client = _client()
-        try:
-            counts = client._counts([client._resolve(job_id_for(self.id))])
-        except InputError:
-            return str(states.PENDING)  # sent by send_task, and not stored yet
-        return str(_STATES[views.overall_status(counts)])
+        if not self._is_stored():
+            return str(states.PENDING)
+        return str(_STATES[views.overall_status(_client()._counts([job_id_for(self.id)]))])
 
     status = state
 
@@ -83,8 +101,12 @@ class JobResult(AsyncResult):  # type: ignore[misc]
         self, timeout: float | None = None, propagate: bool = True, **options: Any
     ) -> View | JobFailed:
         """What `show` gives, once the job has completed."""
+        while not self._is_stored():
+            if timeout is not None and (timeout := timeout - _POLL_S) < 0:
+                raise WaitTimeout(f"{self.id} is not stored yet; is a worker up?")
+            time.sleep(_POLL_S)
         try:
-            (job,) = _client().wait(job_id_for(self.id), timeout=timeout)
+            (job,) = _client().wait(self._job_id(), timeout=timeout)
         except TimeoutError as error:
             raise WaitTimeout(str(error)) from None
         if job["status"] == "completed":
@@ -96,7 +118,7 @@ class JobResult(AsyncResult):  # type: ignore[misc]
     wait = get
 
     def revoke(self, *arguments: Any, **options: Any) -> None:
-        _client().cancel(job_id_for(self.id))
+        _client().cancel(self._job_id())
 
     def forget(self) -> None:
         """Nothing is held for a result; `Client.remove` deletes a job."""
@@ -116,6 +138,10 @@ class Launch(Task):  # type: ignore[misc]
             raise _refusal(used[0])
         if used := [name for name in _TIMING if options.get(name)]:
             raise InputError(f"{used[0]}: a job is queued at once; use max_price or deadline")
+        if used := [name for name in _AS_FIELDS if options.get(name)]:
+            raise InputError(
+                f"{used[0]}: has no effect on a job; use its field {_AS_FIELDS[used[0]]}"
+            )
         if args:
             raise InputError('launch takes only keywords, such as command="python train.py"')
         client = _client()

@@ -1,6 +1,7 @@
 """`launch.delay()`, `send_task` and `Client`, also while servers are down."""
 
 import pickle
+import sys
 
 import pytest
 from celery import Celery, chain, chord
@@ -56,6 +57,48 @@ def test_a_bad_field_or_a_canvas_raises_in_the_caller(here):
         with pytest.raises(InputError, match="after="):
             canvas()
     assert stack.client.status()["jobs"] == []
+
+
+def test_a_result_is_its_own_jobs_and_waits_for_it_to_be_stored(here):
+    stack = here()
+    other = launch.apply_async(kwargs={"command": "true"}, task_id="run-10")
+    other.revoke()
+    unstored = launch.AsyncResult("run-1")
+
+    assert unstored.state == "PENDING"
+    with pytest.raises(TimeoutError, match="not stored"):
+        unstored.get(timeout=0.1)
+    with pytest.raises(InputError, match="run-1"):
+        unstored.revoke()
+
+    stack.client.remove(other.id)
+    for use in (other.get, lambda: launch.apply_async((), {"command": "true"}, other.id)):
+        with pytest.raises(InputError, match="was removed"):
+            use()
+
+
+@pytest.mark.parametrize("option", ["time_limit", "soft_time_limit", "priority"])
+def test_a_celery_option_that_would_be_ignored_is_refused(here, option):
+    here()
+    with pytest.raises(InputError, match=f"^{option}: "):
+        launch.apply_async(kwargs={"command": "true"}, **{option: 5})
+
+
+def test_a_forked_producer_has_connections_of_its_own(here):
+    stack = here(production=True)
+    stack.client.migrate()
+    script = """if True:
+        import multiprocessing
+        from gpusched import launch
+        def add(_):
+            return launch.delay(command="true").id
+        add(0)
+        with multiprocessing.get_context("fork").Pool(3) as pool:
+            pool.map_async(add, range(60)).get(20)
+    """
+
+    assert stack.spawn(sys.executable, "-c", script).wait() == 0, stack.logs()
+    assert stack.client.status()["counts"]["pending"] == 61
 
 
 def test_a_remote_broker_needs_a_shared_store(tmp_path):
