@@ -142,7 +142,7 @@ def test_a_queue_outlives_its_submitter(project, served):
 
 
 def test_logs_are_merged_by_mle_logging(project):
-    pytest.importorskip("mle_logging")
+    pytest.importorskip("mle_logging", reason="mle-logging is left out: it brings wandb and pandas")
     queue = MLEQueue("local", "train.py", {}, ["a.yaml", "b.yaml"], "exp", random_seeds=[1, 2])
     for stem in "ab":
         for seed in (1, 2):
