@@ -68,7 +68,7 @@ class Purchase:
     spec: JobSpec
     rent_usd_per_hour: Decimal  # as in Offer; the bid when the offer is biddable
     public_key: str
-    start_within_s: float  # a machine on which no runner is armed by then should end itself
+    start_within_s: float  # with no runner armed so long after a start, a machine ends itself
     end_within_s: float | None  # for the provider's own timer; None on a pool with no limit
 
 

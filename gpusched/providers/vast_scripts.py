@@ -25,14 +25,16 @@ exit 1
 
 def onstart(base_url: str, label: str, start_within_s: float) -> str:
     """Keeps the instance's key, which SSH sessions may not see, and starts the watchdog."""
+    armed = f'"$HOME/.gpusched/"{shlex.quote(label)}/armed'
     return f"""touch "$HOME/.no_auto_tmux"
 umask 077
 mkdir -p "$HOME/.gpusched"
 echo "$CONTAINER_ID $CONTAINER_API_KEY" >{KEY_FILE}
 (
 trap '' HUP
+rm -f {armed}
 sleep {math.ceil(start_within_s)}
-[ -e "$HOME/.gpusched/"{shlex.quote(label)}/armed ] || until {self_destruct(base_url)}
+[ -e {armed} ] || until {self_destruct(base_url)}
 do sleep 15; done
 ) </dev/null >/dev/null 2>&1 &
 """

@@ -194,9 +194,10 @@ class GcpWire(Wire):
         return "INTERNAL_ERROR" if "internal-error" in self.market.quirks else None
 
     def _confined(self, script: str, user: str) -> str:
-        """A startup script that finds no program but `sleep`, and powers off only its own VM."""
+        """A startup script that finds only `sleep` and `rm`, and powers off only its own VM."""
         call = shlex.join([sys.executable, "-Ic", POST, f"{self.url}/gcp-guest/poweroff"])
-        stand_ins = f'poweroff() {{ {call}; }}\nsleep() {{ /bin/sleep "$1"; }}\nPATH=/dev/null\n'
+        stand_ins = f"poweroff() {{ {call}; }}\nPATH=/dev/null\n"
+        stand_ins += 'sleep() { /bin/sleep "$1"; }\nrm() { /bin/rm "$@"; }\n'
         return stand_ins + script.replace(f"/home/{user}/", '"$HOME"/') if script else ""
 
     def power_off(self, caller: Caller) -> Reply:

@@ -9,7 +9,7 @@ from gpusched.providers.base import Declined, OfferGone, ProviderError, Refused
 from gpusched.providers.pools import open_pool
 from tests.pools.support import AWKWARD, login, pool, reaches
 from tests.support.contract import finish, purchase_of
-from tests.support.sshd import free_port
+from tests.support.servers import free_port
 
 # How each cluster is made to keep a job waiting, and what its commands say on a bad day.
 DIALECTS = {

@@ -6,7 +6,8 @@ from gpusched.providers.base import OfferGone, ProviderError
 from gpusched.providers.pools import open_pool
 from tests.pools.support import AWKWARD, login, pool
 from tests.support.contract import finish
-from tests.support.sshd import free_port, ssh_servers
+from tests.support.servers import free_port
+from tests.support.sshd import ssh_servers
 
 
 def lab(servers, **fields):

@@ -11,7 +11,7 @@ from gcp_storage_emulator.server import create_server
 from gpusched.errors import ServiceError
 from gpusched.remote.artifacts import Artifacts
 from gpusched.spec import PathRule
-from tests.support.sshd import free_port
+from tests.support.servers import free_port
 
 
 @pytest.fixture(autouse=True)

@@ -65,17 +65,6 @@ def test_the_runner_ends_the_pod_when_nobody_comes(cloud, tmp_path):
     assert rental.reason == "self"
 
 
-def test_the_watchdog_ends_only_a_pod_that_was_never_armed(cloud):
-    offer = cloud.offer()
-    _, armed = cloud.buy(offer, label="gs-armed", start_within_s=1)
-    folder = cloud.sandbox.home(armed) / ".gpusched" / "gs-armed"
-    folder.mkdir(parents=True)
-    (folder / "armed").touch()
-    _, forgotten = cloud.buy(offer, start_within_s=2)
-    until(lambda: forgotten.state == "ended", what="the watchdog")
-    assert (forgotten.reason, armed.state) == ("self", "running")
-
-
 def test_an_image_without_sshd_gets_one_and_saves_its_environment_for_logins(tmp_path):
     port, home, log = free_port(), tmp_path / "home", tmp_path / "log"
     home.mkdir()

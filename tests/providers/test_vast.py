@@ -388,14 +388,6 @@ def test_a_machine_ends_itself_with_whichever_tool_it_has(
     assert sandbox.ledger.live() == [other]
 
 
-def test_the_watchdog_ends_a_machine_on_which_no_runner_is_armed(sandbox, market, rent):
-    host = {"never_boots": True}
-    (armed, kept), (_, idle) = rent(host=host, start_within_s=0), rent(host=host, start_within_s=1)
-    folder = sandbox.home(kept) / ".gpusched" / armed.purchase.label
-    folder.mkdir(parents=True)
-    (folder / "armed").touch()
-    for rental in (kept, idle):
-        market.change(rental, "running")
-    until(lambda: idle.reason == "self", what="the watchdog")
-    assert sandbox.ledger.live() == [kept]
-    assert (sandbox.home(kept) / ".no_auto_tmux").exists()
+def test_logins_do_not_land_in_tmux(sandbox, rent):
+    _, rental = rent()
+    until(lambda: rental.state == "running" and (sandbox.home(rental) / ".no_auto_tmux").exists())

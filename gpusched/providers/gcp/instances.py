@@ -101,11 +101,13 @@ class Instance(Reply):
 def startup_script(label: str, start_within_s: float) -> str:
     """Runs as root. Powers off when asked to, or when no runner is armed in time."""
     folder = f"/home/{USER}/.gpusched"
+    armed = f"{folder}/{shlex.quote(label)}/armed"
     return f"""\
 #!/bin/sh
+rm -f {armed}
 (left={math.ceil(start_within_s)}
 until [ -e {folder}/power-off ]; do
-  [ "$left" -gt 0 ] || [ -e {folder}/{shlex.quote(label)}/armed ] || break
+  [ "$left" -gt 0 ] || [ -e {armed} ] || break
   sleep 1
   left=$((left - 1))
 done

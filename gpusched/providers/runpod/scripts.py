@@ -54,9 +54,10 @@ runpod() {{
 
 def start_command(url: str, label: str, start_within_s: float) -> str:
     """Start sshd in any image, and end the pod if no runner is armed in time."""
+    armed = f'"$HOME/.gpusched/"{shlex.quote(label)}/armed'
     watchdog = (
-        f"(sleep {math.ceil(start_within_s)}\n"
-        f'until [ -e "$HOME/.gpusched/"{shlex.quote(label)}/armed ]; do\n'
+        f"(rm -f {armed}; sleep {math.ceil(start_within_s)}\n"
+        f"until [ -e {armed} ]; do\n"
         f"{self_destruct(url)}sleep 60; done) &\n"
     )
     # A start command that exits is restarted, which would reset the watchdog: hence the wait.

@@ -72,6 +72,8 @@ watch() {
         birth "$job"
         if check_orders || [ -z "$born" ]; then kill -USR1 $$; fi
         echo $((now - began)) 1<>run/elapsed
+        # A machine's start script clears this, in case it follows a restart that killed us.
+        [ -e armed ] || true >armed
     done
 }
 
