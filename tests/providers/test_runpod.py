@@ -84,6 +84,21 @@ def test_a_centre_that_sells_out_while_we_ask_is_never_misplaced():
     assert countries.of("A") is None
 
 
+def test_countries_wait_for_spare_calls_unless_a_job_needs_them(cloud, monkeypatch):
+    cloud.market.add("0.40", country="RO")
+    spare = iter(range(4))
+
+    def take(bucket, gap_s, *, urgent=False):
+        if bucket == "runpod:buying" and next(spare, None) is None:
+            raise RateLimited("none to spare", 9)
+
+    monkeypatch.setattr(cloud.pacer, "take", take)
+
+    assert cloud.offer().country is None
+    assert cloud.offer(regions=("RO",)).country == "RO"
+    assert sum("countryCodes" in call.query for call in cloud.ledger.calls()) == 10
+
+
 def test_a_host_in_no_known_country_is_not_bought_for_a_job_that_cares(cloud):
     cloud.market.add("0.20", extra={"centre": None, "cloud": "COMMUNITY"})
     offer = cloud.offer()
@@ -211,7 +226,7 @@ def test_a_proxys_404_does_not_mean_gone(cloud, monkeypatch):
 def test_a_used_up_quota_holds_everyone_before_any_429(cloud):
     cloud.market.quota = Quota(2, window_s=3600)
     cloud.provider.machines()
-    assert "runpod:api" not in cloud.pacer.held
+    assert cloud.pacer.held.keys() == {"runpod:watching"}
     cloud.provider.machines()
     assert cloud.pacer.held["runpod:api"] > 3000
     with pytest.raises(RateLimited):  # this pacer only takes notes
@@ -224,9 +239,9 @@ def test_a_used_up_quota_holds_everyone_before_any_429(cloud):
         ('"minute";r=59;t=60, "hour";r=2000;t=3000', None),
         ('"minute";r=24;t=20', None),  # 9 are always kept, and 15 for 20 s
         ('"minute";r=24;t=50', 30),
-        ('"minute";r=3;t=12', 12),
+        ('"minute";r=4;t=12', 12),
         ('"minute";r=59;t=60, "hour";r=400;t=700', 700),
-        ('"day";r=1;t=700', None),  # of a quota that no policy names
+        ('"day";r=9;t=700', None),  # of a quota that no policy names
         ("nonsense;r=;t=x", None),
     ],
 )
@@ -237,7 +252,7 @@ def test_buying_waits_while_watching_needs_what_is_left(pacer, state, wait_s):
     quota.begin_purchase()
 
     assert pacer.held == ({"runpod:buying": pytest.approx(wait_s)} if wait_s else {})
-    assert pacer.taken == [("runpod:buying", 3, False)]
+    assert pacer.taken == [("runpod:buying", 0, False), ("runpod:purchases", 3, False)]
 
 
 def test_balance_and_bills_may_be_missing(cloud):

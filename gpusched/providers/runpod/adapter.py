@@ -22,6 +22,7 @@ from gpusched.providers.base import (
     Provider,
     ProviderError,
     Purchase,
+    RateLimited,
     Refused,
     Scan,
     State,
@@ -60,12 +61,13 @@ class Runpod(Provider):
     def offers(self, wants: Sequence[Want]) -> Scan:
         offers: list[Offer] = []
         notes: list[str] = []
+        need_countries = any(want.regions or want.blocked_countries for want in wants)
         for count in sorted({want.gpu_count for want in wants or [Want()]} - {0}):
             for cloud in ("SECURE", "COMMUNITY"):
                 scan = self._scan(cloud, count)
-                centres = _centres(scan)
-                with suppress(Refused):  # then countries stay unknown
-                    self._countries.learn(centres, partial(self._centres_in, cloud, count))
+                ask = partial(self._centres_in, cloud, count, need_countries)
+                with suppress(Refused, RateLimited):  # then countries stay unknown for now
+                    self._countries.learn(_centres(scan), ask, (cloud, count))
                 offers += [
                     replace(offer, country=self._countries.of(offer.details["centre"]))
                     for offer in scan.offers
@@ -83,7 +85,11 @@ class Runpod(Provider):
             rows.gpus, lambda row: _offers(replies.GpuType.model_validate(row), cloud, count)
         )
 
-    def _centres_in(self, cloud: str, count: int, countries: Sequence[str]) -> set[str]:
+    def _centres_in(
+        self, cloud: str, count: int, needed: bool, countries: Sequence[str]
+    ) -> set[str]:
+        if not needed:
+            self._quota.require_spare()
         return _centres(self._scan(cloud, count, countryCodes=",".join(countries)))
 
     def _beside_volumes(self, offers: Sequence[Offer], names: Sequence[str]) -> Scan:
@@ -212,8 +218,11 @@ class Runpod(Provider):
     def _get(self, model: type[Model], path: str, query: dict[str, Any]) -> Model:
         return self._read(model, self._call("GET", path, params=query))
 
-    def _call(self, method: str, path: str, **options: Any) -> requests.Response:
-        response = self._api.call(method, f"/v2{path}", bucket=BUCKET, **options)
+    def _call(
+        self, method: str, path: str, *, urgent: bool = False, **options: Any
+    ) -> requests.Response:
+        self._quota.admit(urgent=urgent)
+        response = self._api.call(method, f"/v2{path}", bucket=BUCKET, urgent=urgent, **options)
         self._quota.follow(response.headers)
         return response
 

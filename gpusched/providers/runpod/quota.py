@@ -6,7 +6,9 @@ from collections.abc import Mapping
 from gpusched.providers.pacing import Pacer
 
 BUCKET = "api"  # quotas are per user, whatever the endpoint
-_ALL, _BUYING = f"runpod:{BUCKET}", "runpod:buying"
+_ALL, _ALL_BUT_TEARDOWN, _SPARE = f"runpod:{BUCKET}", "runpod:watching", "runpod:buying"
+_PURCHASES = "runpod:purchases"
+LAST_CALLS = 3  # only for teardowns, which also leaves room for calls that are under way
 CALLS_PER_PURCHASE = 3  # the quote, the create and the address
 # Kept for listings and teardowns: a share of the whole quota, and of the next minute's part of it.
 ALWAYS_KEPT, KEPT_AHEAD, AHEAD_S = 0.15, 0.75, 60
@@ -17,9 +19,17 @@ class Quota:
         self._pacer = pacer
         self._purchase_gap_s = 0.0
 
-    def begin_purchase(self) -> None:
+    def admit(self, *, urgent: bool) -> None:
+        if not urgent:
+            self._pacer.take(_ALL_BUT_TEARDOWN, 0)
+
+    def require_spare(self) -> None:
         """Raises RateLimited while no calls are to spare."""
-        self._pacer.take(_BUYING, self._purchase_gap_s)
+        self._pacer.take(_SPARE, 0)
+
+    def begin_purchase(self) -> None:
+        self.require_spare()
+        self._pacer.take(_PURCHASES, self._purchase_gap_s)
 
     def follow(self, headers: Mapping[str, str]) -> None:
         policies = {
@@ -34,12 +44,14 @@ class Quota:
             left, reset_s = state.get("r"), state.get("t")
             if left is None or not reset_s:
                 continue
+            if left <= LAST_CALLS:
+                self._pacer.hold(_ALL_BUT_TEARDOWN, reset_s)
             if left == 0:
                 self._pacer.hold(_ALL, reset_s)
             if name in policies:
                 quota, window_s = policies[name]["q"], policies[name]["w"]
                 if (wait_s := _spare_in_s(quota, window_s, left, reset_s)) > 0:
-                    self._pacer.hold(_BUYING, wait_s)
+                    self._pacer.hold(_SPARE, wait_s)
 
 
 def _spare_in_s(quota: int, window_s: int, left: int, reset_s: int) -> float:
