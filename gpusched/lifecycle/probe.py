@@ -13,12 +13,22 @@ RENTAL_PROBE_MB = 2
 MOST_RECONNECTS = 2
 
 
+def _floors(turn: Turn) -> dict[str, float]:
+    """A floor on the advertised speed is measured too, where the offer advertises none."""
+    wanted, offer = turn.spec.placement, turn.offer
+    inward = None if offer.download_mbps or not offer.rental else wanted.min_host_download_mbps
+    outward = None if offer.upload_mbps or not offer.rental else wanted.min_host_upload_mbps
+    return {
+        "download": max(wanted.min_measured_download_mbps or 0, inward or 0),
+        "upload": max(wanted.min_measured_upload_mbps or 0, outward or 0),
+    }
+
+
 def _megabytes(turn: Turn) -> float:
     placement = turn.spec.placement
     if placement.probe_transfer_mb is not None:
         return placement.probe_transfer_mb
-    has_floor = placement.min_measured_upload_mbps or placement.min_measured_download_mbps
-    return RENTAL_PROBE_MB if turn.order.rental or has_floor else 0
+    return RENTAL_PROBE_MB if turn.order.rental or any(_floors(turn).values()) else 0
 
 
 def _checks_machine(turn: Turn) -> bool:
@@ -70,11 +80,9 @@ def _check_link(turn: Turn) -> Next | None:
     turn.remember("upload_mbps", receipt.upload_mbps)
     speeds = f"{receipt.download_mbps:.0f} Mbit/s in, {receipt.upload_mbps:.0f} out"
     turn.note("probed", f"measured {speeds}")
-    for direction, measured, floor in (
-        ("download", receipt.download_mbps, placement.min_measured_download_mbps),
-        ("upload", receipt.upload_mbps, placement.min_measured_upload_mbps),
-    ):
-        if floor and measured < floor:
+    for direction, floor in _floors(turn).items():
+        measured = receipt.download_mbps if direction == "download" else receipt.upload_mbps
+        if measured < floor:
             detail = f"measured {measured:.0f} Mbit/s {direction}, and the job needs {floor:g}"
             return turn.end(End.TOO_SLOW, detail)
     return None

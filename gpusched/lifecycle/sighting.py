@@ -83,7 +83,7 @@ def verdict(turn: Turn, machine: Machine) -> Next | None:
     if order.rental and _is_out_of_funds(turn):
         return turn.end(End.NO_FUNDS, pause_for_funds(turn), reachable=False)
     if machine.state == "stopped" or "preempted" in machine.detail.lower():
-        if order.rental and order.rent_from is not None:
+        if order.rental and order.kind == "spot" and order.rent_from is not None:
             turn.remember("preempted", (order.rent_until or turn.now()) - order.rent_from)
         return turn.end(End.PREEMPTED, f"preempted on {order.provider}{words}", reachable=reachable)
     if machine.state == "failed":

@@ -69,10 +69,10 @@ def survey_script(access: Access, with_gpus: bool) -> str:
         cgroup=/sys/fs/cgroup
         echo @disk; df -Pk .
         echo @cpus; getconf _NPROCESSORS_ONLN || nproc
-        echo @cpu-quota; cat $cgroup/cpu.max $cgroup/cpu/cpu.cfs_quota_us \\
+        echo @cpu-quota; sed '' $cgroup/cpu.max $cgroup/cpu/cpu.cfs_quota_us \\
             $cgroup/cpu/cpu.cfs_period_us
-        echo @memory; grep MemTotal /proc/meminfo
-        echo @memory-limit; cat $cgroup/memory.max $cgroup/memory/memory.limit_in_bytes
+        echo @memory; sed -n /MemTotal/p /proc/meminfo
+        echo @memory-limit; sed '' $cgroup/memory.max $cgroup/memory/memory.limit_in_bytes
     """
     if not with_gpus:
         return script
@@ -149,9 +149,12 @@ def _system_shortfalls(facts: dict[str, Any], spec: JobSpec, offer: Offer) -> It
         made_to_order = _REPORTED_SHARE <= total / max(spec.disk_gb, offer.min_disk_gb) <= 1.15
         if free < spec.disk_gb * (0.1 if made_to_order else _REPORTED_SHARE):
             yield f"{free:g} GB of disk is free, the job needs {spec.disk_gb:g}"
-    if offer.cpus is None and _under(facts["cpus"], spec.cpus):
+    # A market's figure may be the whole host's, and not the share that it rents out.
+    checks_cpus = offer.rental or offer.cpus is None
+    checks_memory = offer.rental or offer.memory_gb is None
+    if checks_cpus and _under(facts["cpus"], spec.cpus, _REPORTED_SHARE if offer.cpus else 1):
         yield f"{facts['cpus']:g} cores, the job needs {spec.cpus:g}"
-    if offer.memory_gb is None and _under(facts["memory_gb"], spec.memory_gb, _REPORTED_SHARE):
+    if checks_memory and _under(facts["memory_gb"], spec.memory_gb, _REPORTED_SHARE):
         yield f"{facts['memory_gb']:g} GB of memory, the job needs {spec.memory_gb:g}"
 
 
@@ -194,7 +197,13 @@ def _is_model(ordered: str, card: Card) -> bool:
     """Markets and drivers name forms and sizes differently, so only a different model counts."""
     if not (gpus.is_known(ordered) and gpus.is_known(card.name)):
         return True
-    return gpus.matches(ordered, card.name, card.vram_gb) or gpus.matches(card.name, ordered)
+    return gpus.model_name(ordered) == gpus.model_name(card.name)
+
+
+def _is_other_form(ordered: str, card: Card) -> bool:
+    if not (gpus.is_known(ordered) and gpus.is_known(card.name)):
+        return False
+    return not (gpus.matches(ordered, card.name, card.vram_gb) or gpus.matches(card.name, ordered))
 
 
 def _is_busy(card: Card) -> bool:
@@ -223,7 +232,7 @@ def _card_shortfalls(
     floors = spec.placement
     for card in cards:
         wanted = any(gpus.matches(name, card.name, card.vram_gb) for name in spec.gpu)
-        if spec.gpu and not offer.gpu and not wanted:
+        if spec.gpu and not wanted and (not offer.gpu or _is_other_form(offer.gpu, card)):
             yield f"the GPU is {card.name}, the job needs {' or '.join(spec.gpu)}"
         nominal_gb = gpus.nominal_vram_gb(card.name, card.vram_gb)
         if _under(nominal_gb, spec.min_vram_gb):

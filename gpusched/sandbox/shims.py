@@ -51,6 +51,19 @@ echo "Filesystem 1024-blocks Used Available Capacity Mounted on"
 echo "overlay $blocks 0 $blocks 0% /"
 """
 
+GETCONF = """\
+[ "$*" = _NPROCESSORS_ONLN ] || exec "$getconf" "$@"
+echo "$cpus"
+"""
+
+SED = """\
+case $* in
+  "-n /MemTotal/p /proc/meminfo") echo "MemTotal: $kilobytes kB" ;;
+  " /sys/fs/cgroup/"*) ;;
+  *) exec "$sed" "$@" ;;
+esac
+"""
+
 
 def search_path(shims: Path) -> str:
     return os.pathsep.join([str(shims), os.path.dirname(sys.executable), SYSTEM_PATH])
@@ -75,9 +88,13 @@ def write_shims(folder: Path, rental: Rental) -> None:
     for name in ("python", "python3"):
         _write(folder / name, PYTHON, cuda=cuda, python=sys.executable)
     disk_gb = rental.disk_gb if host.real_disk_gb is None else host.real_disk_gb
-    _write(
-        folder / "df", DF, blocks=round(disk_gb * 1024**2), df=shutil.which("df", path=SYSTEM_PATH)
-    )
+    _write(folder / "df", DF, blocks=round(disk_gb * 1024**2), df=_real("df"))
+    _write(folder / "getconf", GETCONF, cpus=host.cpus, getconf=_real("getconf"))
+    _write(folder / "sed", SED, kilobytes=round(host.memory_gb * 1024**2), sed=_real("sed"))
+
+
+def _real(program: str) -> str | None:
+    return shutil.which(program, path=SYSTEM_PATH)
 
 
 def _write(path: Path, script: str, **values: object) -> None:

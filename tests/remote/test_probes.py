@@ -111,6 +111,19 @@ def test_machine_under_the_jobs_floor_is_not_broken(probe, job, words):
     assert words in report.unfit
 
 
+@pytest.mark.parametrize(("name", "words"), [("cpus", "cores"), ("memory_gb", "memory")])
+def test_what_a_market_advertises_is_checked_and_a_pools_word_is_taken(probe, name, words):
+    assert words in probe(job={name: 4000}, offer={name: 4000}).unfit
+    assert probe(job={name: 4000}, offer={name: 4000, "rental": False}).unfit is None
+
+
+@pytest.mark.parametrize(("wanted", "is_unfit"), [("H100", False), ("H100 SXM", True)])
+def test_another_form_matters_only_to_a_job_that_names_one(probe, wanted, is_unfit):
+    card = smi("0, NVIDIA H100 PCIe, 81559, 0, 0, 570, 9.0")
+    report = probe(card, job={"gpu": wanted}, offer={"gpu": "H100 SXM"})
+    assert (report.broken, bool(report.unfit)) == (None, is_unfit)
+
+
 @pytest.mark.parametrize("job", [{"gpu_count": 0}, {"placement": {"probe_gpu": False}}])
 def test_gpu_is_not_probed_unless_wanted(probe, job):
     assert probe({"nvidia-smi": "exit 1"}, job=job).broken is None
