@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from gpusched.lifecycle import limits, meter, sighting
 from gpusched.lifecycle.endings import End
 from gpusched.lifecycle.turn import LAUNCH, MONITOR, READY, Next, Superseded, Turn
-from gpusched.lifecycle.watch import came_in_time, looks_like, reopen
+from gpusched.lifecycle.watch import came_in_time, has_image, looks_like, reopen
 from gpusched.providers.base import (
     BadKey,
     Created,
@@ -168,9 +168,11 @@ def _find(turn: Turn) -> Next:
         if not order.live and not order.rental:
             return turn.end_as_asked()
         return turn.retry(error)
-    if len(found) > 1:
+    if len(found) > 1 or (
+        found and not turn.provider.labels and not has_image(turn.spec, found[0])
+    ):
         ids = ", ".join(machine.id for machine in found)
-        trouble = f"cannot tell which of {ids} on {order.provider} is ours; end them there"
+        trouble = f"cannot tell which of {ids} on {order.provider} is ours, if any; end it there"
         if order.alarmed_at is None:
             order.alarmed_at = began
             turn.note("stuck", trouble)
@@ -191,5 +193,5 @@ def _candidates(turn: Turn, listed: Sequence[Machine]) -> list[Machine]:
     order = turn.order
     if turn.provider.labels:
         return [machine for machine in listed if machine.label == order.label][:1]
-    alike = [machine for machine in listed if looks_like(order, turn.spec, machine)]
-    return [machine for machine in alike if came_in_time(turn.settings, order, machine)]
+    alike = [m for m in listed if looks_like(order, m) and came_in_time(turn.settings, order, m)]
+    return [machine for machine in alike if has_image(turn.spec, machine)] or alike

@@ -56,7 +56,7 @@ def match_jobs(runtime: Runtime, asked_at: float | None = None) -> None:
     runtime.send_steps(map(orders.hint, made))
     if len(made) == MOST_PER_ROUND:
         runtime.ask_for_match()
-    elif hearing.ASKING in plan.reasons.values():
+    elif not all(by_key[key].heard_all for key in plan.reasons):
         runtime.send("match_jobs", delay_s=hearing.HEARING_S, asked_at=now + hearing.HEARING_S)
     for market in _not_yet_searched(runtime, states, [by_key[key].spec for key in plan.reasons]):
         runtime.send("scan_market", provider=market, early=True)
@@ -88,7 +88,7 @@ def _lines(
             spent_usd=spent_usd,
         )
         if hearing.must_wait(runtime, states, head, spec):
-            line.time_it = lambda _: hearing.ASKING
+            line.heard_all, line.time_it = False, lambda _: hearing.ASKING
         elif spec.deadline is not None:
             line.time_it = partial(deadlines.choose, runtime, session, head, spec, spent_usd)
         lines.append(line)

@@ -113,7 +113,11 @@ def _reap(
                 continue
             is_alone = sum(other.offer_id == machine.offer_id for other in strays) == 1
             owners = [
-                o for o in suspects if is_alone and came_in_time(runtime.settings, o, machine)
+                order
+                for order in suspects
+                if is_alone
+                and came_in_time(runtime.settings, order, machine)
+                and has_image(JobSpec.model_validate(jobs.get(session, order.job_id).spec), machine)
             ]
         if not owners:
             orphans.append(machine)
@@ -125,23 +129,28 @@ def _reap(
 
 
 def _suspects(session: Session, provider: Provider, machine: Machine) -> list[Order]:
-    return [
-        order
-        for order in orders.tombstones(session, provider.name, machine.offer_id or "")
-        if looks_like(order, JobSpec.model_validate(jobs.get(session, order.job_id).spec), machine)
-    ]
+    tombstones = orders.tombstones(session, provider.name, machine.offer_id or "")
+    return [order for order in tombstones if looks_like(order, machine)]
 
 
-def looks_like(order: Order, spec: JobSpec, machine: Machine) -> bool:
-    """Without labels: on that server, with our image, and new since our create went out."""
+def looks_like(order: Order, machine: Machine) -> bool:
+    """Without labels: on that server, and new since our create went out."""
     sent_at = order.create_sent_at or 0
     return (
         machine.state != "gone"
         and machine.offer_id == order.offer_id
-        and machine.image in (None, spec.image)
         and machine.id not in (order.earlier_machines or ())
         and (machine.created_at or sent_at) >= sent_at - CLOCK_SKEW_S
     )
+
+
+def has_image(spec: JobSpec, machine: Machine) -> bool:
+    """One with another is reported and not claimed, though the provider may just spell it so."""
+    return machine.image is None or _short_name(machine.image) == _short_name(spec.image)
+
+
+def _short_name(image: str) -> str:
+    return image.removeprefix("docker.io/").removeprefix("library/").removesuffix(":latest")
 
 
 def came_in_time(settings: Settings, order: Order, machine: Machine) -> bool:

@@ -35,6 +35,7 @@ class Line(Generic[Job]):
     why_none: Callable[[], str]
     group_id: str | None = None
     spent_usd: Decimal = Decimal(0)  # by each of its jobs, on earlier orders
+    heard_all: bool = True  # False while some markets have yet to answer
     # For a job with a deadline: picks among the rentals that can be had, or says why to wait.
     time_it: Callable[[Sequence[Candidate]], Candidate | str] | None = None
 
@@ -165,7 +166,7 @@ class _Shopper(Generic[Job]):
     def _why_waiting(self) -> _Wait:
         if not self.passed:
             return _Wait(self.line.why_none())
-        return _Wait("; ".join(self.passed), all(self.passed.values()))
+        return _Wait("; ".join(self.passed), self.line.heard_all and all(self.passed.values()))
 
     def _is_usable(self, candidate: Candidate) -> bool:
         obstacle = self.capacity.obstacle(candidate.offer, self.line.spec)

@@ -280,6 +280,35 @@ def test_an_ambiguous_match_on_clore_is_reported_and_never_ended(make_world):
     assert world.client.show(job_id)["status"] == "running"
 
 
+@pytest.mark.parametrize(("listed", "is_ours"), [("docker.io/me/net:latest", True), ("x", False)])
+def test_an_image_that_clore_spells_differently_never_hides_our_machine(
+    make_world, listed, is_ours
+):
+    world = make_world("clore", provider_timeout=30)
+    clore = world.markets.market("clore")
+    clore.add("0.30"), clore.add("0.31")
+    in_flight = clore.fail("create", "hold", after=True)
+    job_id = world.add(image="me/net")
+    until(world.ledger.live)[0].image = listed
+    in_flight.clear()
+
+    if is_ours:
+        world.ends(job_id, "completed", "completed")
+    else:
+        world.note("cannot tell which")
+    assert len(world.ledger.rentals()) == 1
+
+
+def test_floors_that_a_market_does_not_advertise_are_checked_on_the_machine(make_world):
+    world = make_world("shadeform", max_losses=1)
+    world.markets.market("shadeform").add("0.30", real_mbps=10, cpus=96, memory_gb=900)
+    floor = {"min_host_download_mbps": 100, "probe_transfer_mb": 0.5}
+
+    job = world.ends(world.add(cpus=96, memory_gb=900, placement=floor), "failed", "too_slow")
+
+    assert "download, and the job needs 100" in job["reason"]
+
+
 def test_a_market_in_trouble_is_a_note_and_delays_no_other(make_world):
     names = ("vast", "clore", "runpod", "shadeform")
     world = make_world(*names, env={"RUNPOD_API_KEY": "wrong-key"}, provider_timeout=100)
@@ -340,16 +369,17 @@ def test_ports_are_shown_and_ssh_opens_the_jobs_folder(world):
     assert "here" in world.stack.cli("ssh", job_id, input="cat mark; exit\n").stdout
 
 
-def test_the_first_market_to_answer_does_not_win_by_default(make_world):
-    world = make_world("vast", "shadeform", start=False)
+@pytest.mark.parametrize("first", ["vast", "clore"])
+def test_the_first_market_to_answer_decides_nothing(make_world, first):
+    world = make_world(first, "shadeform", start=False)
     runtime = world.client._runtime
-    world.vast.add("0.90")
+    world.markets.market(first).add("0.90")
     cheap = world.markets.market("shadeform")
     cheap.add("0.10")
-    job_id = world.add()
+    job_id = world.add(max_cost=0.08)  # less than Clore's creation fee
     runtime.arrived_at = runtime.now() + 3600  # however slow this machine is, it has just arrived
 
-    scan_market(runtime, "vast")
+    scan_market(runtime, first)
     assert world.client.show(job_id)["orders"] == []
     scan_market(runtime, "shadeform")
 
