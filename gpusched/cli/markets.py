@@ -85,7 +85,7 @@ def _draw(history: list[View]) -> None:
     plotext.ylabel("USD/h")
     say(plotext.build())
     if len(drawn) > MOST_CURVES:
-        say(f"{MOST_CURVES} of {len(drawn)} series are drawn; narrow them with --gpu")
+        say(f"{MOST_CURVES} of {len(drawn)} series are drawn; --json gives them all")
 
 
 @click.command(cls=JobCommand)
