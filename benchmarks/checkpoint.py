@@ -13,6 +13,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections import defaultdict
 from functools import partial
 from pathlib import Path
 
@@ -36,6 +37,12 @@ def timed(action):
     return time.perf_counter() - began, result
 
 
+def clocked(action, *arguments):
+    began = time.perf_counter()
+    action(*arguments)
+    return time.perf_counter() - began
+
+
 def peak_mb():
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
@@ -43,7 +50,7 @@ def peak_mb():
 
 def transfers(folder, artifacts, megabytes, rounds):
     run = Run(command="true", checkpoint="ckpt")
-    seconds = {"save": [], "plain save": [], "restore": [], "plain restore": []}
+    seconds = defaultdict(list)
     with ssh_servers() as servers:
         access = Access(ssh=servers.rental(), root=str(folder))
         host = Host(access, "saving", servers.identity, None)
@@ -65,6 +72,7 @@ def transfers(folder, artifacts, megabytes, rounds):
                 download, upload = [*plain, "cat", weights], [*plain, f"cat >{folder}/copy"]
                 took, _ = timed(partial(subprocess.check_call, download, stdout=saved))
                 seconds["plain save"].append(took)
+                seconds["plain save and sync"].append(took + clocked(os.fsync, saved.fileno()))
                 saved.seek(0)
                 took, _ = timed(partial(subprocess.check_call, upload, stdin=saved))
                 seconds["plain restore"].append(took)
@@ -74,6 +82,7 @@ def transfers(folder, artifacts, megabytes, rounds):
             took, pulled = timed(partial(host.pull_checkpoint, artifacts, "job", run, None, True))
             assert pulled.bytes == megabytes * 10**6
             seconds["save"].append(took)
+            seconds["save and sync"].append(took + clocked(artifacts.bucket.sync, pulled.pointer))
 
             following = Host(access, f"restoring-{number}", servers.identity, None)
             took, _ = timed(partial(following.stage, run, artifacts, None, pulled.pointer))
@@ -113,9 +122,11 @@ def main():
         speeds, extra_mb = transfers(folder, artifacts, options.megabytes, options.rounds)
     finally:
         shutil.rmtree(folder)
-    shares = {name: speeds[name] / speeds[f"plain {name}"] for name in ("save", "restore")}
+    shares = {
+        name: speeds[name] / speeds[f"plain {name}"] for name in speeds if "plain" not in name
+    }
     for name, share in shares.items():
-        print(f"{name}: {speeds[name]:.0f} MB/s, {share:.0%} of ssh cat in that direction")
+        print(f"{name}: {speeds[name]:.0f} MB/s, {share:.0%} of the same with ssh cat")
     print(f"extra memory: {extra_mb:.0f} MB")
     met = min(shares.values()) >= LEAST_SHARE and extra_mb < MOST_EXTRA_MB
     print("targets met" if met else "target missed")

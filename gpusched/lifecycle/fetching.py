@@ -29,6 +29,7 @@ def _save_checkpoint(turn: Turn, *, settled: bool) -> bool:
     order.bytes_out += pulled.bytes
     if pulled.pointer is None:
         return not pulled.busy
+    artifacts.bucket.sync(pulled.pointer)
     order.progressed = True
     turn.note("checkpoint", f"checkpoint saved ({pulled.bytes / 1e6:.1f} MB moved)")
     with turn.commit(lock_queue=True) as session:
@@ -70,6 +71,7 @@ def _fetch_outputs(turn: Turn) -> None:
         order.end_reason = End.OUTPUTS_LOST
         order.end_detail = brief(f"exit code 0, but no output {', '.join(fetched.missing)}")
     if fetched.pointer:
+        turn.runtime.artifacts.bucket.sync(fetched.pointer)  # the only other copy is ended next
         turn.note("fetched", f"outputs stored ({fetched.bytes / 1e6:.1f} MB)")
         with turn.commit(lock_queue=True) as session:
             order.fetch_pending = False

@@ -48,6 +48,11 @@ class Artifacts:
     def snapshot(self, base: Path | None, rules: Sequence[PathRule], home: Path) -> Snapshot:
         return inputs.snapshot(self.bucket, base, rules, home, self.max_bytes)
 
+    def measure(self, base: Path, rules: Sequence[PathRule], home: Path) -> int:
+        """The size that a snapshot would have, without reading or storing any file."""
+        found = inputs.find(self.bucket, base, rules, home, self.max_bytes)
+        return trees.total_bytes(entry for entry, _ in found.values())
+
     def download(self, pointer: str, destination: Path) -> list[Path]:
         return trees.unpack(self.bucket, trees.read_manifest(self.bucket, pointer), destination)
 
@@ -59,7 +64,7 @@ class Artifacts:
         if len(data) > room:
             data = data[:room] + _LOG_FULL
         key = f"{_job(job_id)}/log/{attempt}-{offset}-{offset + len(data)}"
-        self.bucket.write(key, [data], durable=False)  # not worth a wait for the disk at each look
+        self.bucket.write(key, [data])
 
     def read_log(
         self, job_id: str, cursor: Sequence[int] | None = None

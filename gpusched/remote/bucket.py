@@ -6,11 +6,11 @@ import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 
 from gpusched.errors import GpuschedError, ServiceError
-from gpusched.remote.files import replacing, write_durably
+from gpusched.remote.files import PARTIAL, replacing
 
 _FOLDER_READ = 1 << 20
 _REMOTE_BLOCK = 8 << 20
@@ -60,19 +60,14 @@ class Bucket:
             message = f"the artifact store {self._url} failed on {key}: {words}"
             raise kind(without_credentials(message)) from None
 
-    def write(
-        self, key: str, chunks: Iterable[bytes], size: int = 0, *, durable: bool = True
-    ) -> None:
+    def write(self, key: str, chunks: Iterable[bytes], size: int = 0) -> None:
         """If `chunks` raises, nothing is stored. `size` only guides the size of upload parts."""
         with self._guard(key):
             if self.folder:
                 path = self.folder / key
                 path.parent.mkdir(parents=True, exist_ok=True)
-                if durable:
-                    write_durably(path, chunks, 0o666)
-                else:
-                    with replacing(path, 0o666) as file:
-                        file.writelines(chunks)
+                with replacing(path, 0o666) as file:
+                    file.writelines(chunks)
                 return
             filesystem, name = self._locate(key)
             if not filesystem.async_impl:  # the object stores are asynchronous, and have no folders
@@ -90,6 +85,19 @@ class Bucket:
                 with suppress(Exception):
                     upload.closed = True  # or its finaliser would send what is buffered
                 raise
+
+    def sync(self, prefix: str) -> None:
+        """Make all below a prefix survive a power cut, as an object store does by itself."""
+        if self.folder is None or not (keys := self.keys(prefix)):
+            return
+        with self._guard(prefix):
+            whole = [key for key in keys if f"/{PARTIAL}" not in key]  # another writer's may vanish
+            for name in (*whole, prefix, *PurePosixPath(prefix).parents):
+                descriptor = os.open(self.folder / name, os.O_RDONLY)
+                try:
+                    os.fsync(descriptor)
+                finally:
+                    os.close(descriptor)
 
     def read(self, key: str) -> bytes:
         with self._guard(key):

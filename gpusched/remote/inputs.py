@@ -34,9 +34,9 @@ class Snapshot:
     bytes: int
 
 
-def snapshot(
+def find(
     bucket: Bucket, base: Path | None, rules: Sequence[PathRule], home: Path, max_bytes: int
-) -> Snapshot:
+) -> dict[str, tuple[Entry, Reader]]:
     private = {folder.resolve() for folder in (home, bucket.folder) if folder}
     found: dict[str, tuple[Entry, Reader]] = {}
     size = 0
@@ -51,6 +51,13 @@ def snapshot(
                         f"inputs: more than {max_bytes / 1e9:g} GB or {MAX_FILES:,} files; "
                         "exclude some, or download them in setup"
                     )
+    return found
+
+
+def snapshot(
+    bucket: Bucket, base: Path | None, rules: Sequence[PathRule], home: Path, max_bytes: int
+) -> Snapshot:
+    found = find(bucket, base, rules, home, max_bytes)
     entries = sorted(entry for entry, _ in found.values())
     if clash := trees.below_non_folder(entries):
         raise InputError(f"inputs: {clash!r} would land inside a file or link; change a dst")
@@ -76,7 +83,9 @@ def snapshot(
     pointer = f"inputs/{whole.hexdigest()[:40]}"
     if f"{pointer}/manifest" not in bucket.keys(pointer):
         stored = trees.store_contents(bucket, pointer, entries, contents)
+        bucket.sync(pointer)  # later snapshots trust whatever has a manifest
         trees.write_manifest(bucket, pointer, stored)
+        bucket.sync(pointer)
     return Snapshot(pointer, trees.total_bytes(entries))
 
 

@@ -52,3 +52,20 @@ def test_outputs_are_kept_when_the_commit_that_records_them_fails(side):
 
     assert job.status == "completed"
     assert job.outputs
+
+
+def test_results_are_synced_before_their_pointers_are_committed(monkeypatch):
+    with lifecycle() as machine:
+        pointers_by_then = {}
+
+        def sync(pointer):
+            (job,) = machine.promises.rows(Job)
+            pointers_by_then[pointer] = (job.checkpoint, job.outputs)
+
+        monkeypatch.setattr(machine.world.runtime.artifacts.bucket, "sync", sync)
+        machine.add("runpod", 25)
+        machine.check_quiescence()
+        (job,) = machine.promises.rows(Job)
+
+    for pointer in (job.checkpoint, job.outputs):
+        assert pointer not in pointers_by_then[pointer]

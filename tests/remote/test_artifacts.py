@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -77,6 +79,16 @@ def test_snapshot_is_named_by_its_contents(any_artifacts, project, tmp_path):
 def test_bad_inputs(artifacts, project, src, words):
     with pytest.raises(InputError, match=f"^inputs: .*{words}"):
         snapshot(artifacts, project, PathRule(src))
+
+
+def test_a_snapshot_is_on_the_disk_before_it_is_named(artifacts, project, tmp_path, monkeypatch):
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(os.fstat(descriptor).st_ino))
+
+    pointer = artifacts.snapshot(project, [PathRule(".")], tmp_path / "home").pointer
+
+    folder = artifacts.bucket.folder / pointer
+    assert {path.stat().st_ino for path in (folder, *folder.iterdir())} <= set(synced)
 
 
 def test_inputs_past_the_limit(project, tmp_path):
