@@ -74,6 +74,14 @@ def start_unseen(order: Order, at: float) -> None:
     order.held_until = order.rent_until = None
 
 
+def backdate(order: Order, made_at: float) -> None:
+    """The reply to a create can reach us long after the machine was made."""
+    if order.held_from is not None and made_at < order.held_from:
+        if order.rent_from == order.held_from:
+            order.rent_from = made_at
+        order.held_from = made_at
+
+
 def follow(order: Order, machine: Machine, changed_at: float) -> None:
     """Bring the order's billing up to date with what the provider says of its machine."""
     billing = "none" if machine.state in ("gone", "queued") else machine.billing

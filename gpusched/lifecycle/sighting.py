@@ -38,6 +38,8 @@ def record(turn: Turn, machine: Machine) -> None:
     if machine.state == "gone" and order.absent_since and not order.changed_at:
         until = order.terminate_sent_at or order.absent_since
         machine = replace(machine, billed_until=machine.billed_until or until)
+    if order.seen_at is None and machine.created_at and order.create_sent_at:
+        meter.backdate(order, max(machine.created_at, order.create_sent_at))
     meter.follow(order, machine, _changed_at(turn, machine, now))
     order.machine_state, order.seen_at = machine.state, now
     order.changed_at = order.absent_since = None

@@ -41,6 +41,20 @@ def test_a_create_that_never_happened_is_given_up_and_the_next_offer_taken(world
     assert f"also admitted: vast {second.id}" in world.stack.cli("show", job["id"]).stdout
 
 
+def test_rent_counts_from_the_create_however_late_its_reply(make_world):
+    world = make_world(provider_timeout=30)
+    world.vast.add("0.30")
+    in_flight = world.vast.fail("create", "hold", after=True)
+    job_id = world.add()
+    (rental,) = until(world.ledger.live)
+    world.rounds(count=5)
+    in_flight.clear()
+
+    (order,) = world.ends(job_id, "completed")["orders"]
+
+    assert order["held_s"] > rental.ended_at - rental.created_at - 1
+
+
 def test_a_cancel_during_the_create_ends_the_late_machine(make_world):
     world = make_world(provider_timeout=30)
     world.vast.add("0.30")
