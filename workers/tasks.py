@@ -30,6 +30,7 @@ __all__ = ["HIDDEN", "app", "runtime"]
 log = logging.getLogger(__name__)
 
 STORE_AGAIN_S = 3
+PARENT_TRIES = 5
 HIDDEN = "(a job's fields are not shown)"
 
 
@@ -83,10 +84,11 @@ class DiscreetRequest(Request):  # type: ignore[misc]
 
 def store_job(this: Task, /, *arguments: Any, **fields: Any) -> None:
     """The only message that exists nowhere else, so it is acknowledged last and never dropped."""
+    request = this.request
     try:
-        submit.submit_message(runtime, this.request.id, fields)
-    except ServiceError as error:
-        log.warning("launch: %s", error, extra={"job_id": this.request.id})
+        submit.submit_message(runtime, request.id, fields, patient=request.retries < PARENT_TRIES)
+    except (ServiceError, submit.UnknownId) as error:
+        log.warning("launch: %s", error, extra={"job_id": request.id})
         raise this.retry(countdown=STORE_AGAIN_S, kwargsrepr=HIDDEN) from None
 
 

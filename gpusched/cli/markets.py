@@ -107,7 +107,7 @@ def offers(file: str | None, top: int, as_json: bool, fields: View) -> None:
         say(f"{len(view['admitted'])} admitted, {len(view['rejected'])} refused")
         for reason, count in Counter(o["reason"] for o in view["rejected"]).most_common(top * 2):
             say(f"  {count} refused: {reason}")
-        for row in view["outlook"][:top]:
+        for row in [each for each in view["outlook"] if each["span_s"] >= 1][:top]:
             wait_s = row["typical_wait_s"]
             say(
                 f"{_machine(row)}, {row['kind']} on {row['provider']}: the limit was met "

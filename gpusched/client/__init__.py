@@ -267,9 +267,9 @@ class Client:
 
     def offers(self, file: JobFile = None, /, **fields: Any) -> View:
         """A dry run: what the job could take now, best first, and why not the rest."""
-        spec, _ = submitting.read_spec(file, fields if file else {"command": ":", **fields})
+        spec, folder = submitting.read_spec(file, fields if file else {"command": ":", **fields})
         submit.check(self._runtime, spec)
-        return shopping.dry_run(self._runtime, spec)
+        return shopping.dry_run(self._runtime, spec, folder)
 
     def prices(self, gpu: str | None = None, *, history: object = None) -> View:
         """The lowest rent per GPU and market; with a duration for `history`, its past too."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import TypeVar
 
 from gpusched.client.views import View, moment, usd
@@ -99,8 +100,18 @@ def price_history(runtime: Runtime, gpu: str | None, span_s: float) -> list[View
         ]
 
 
-def dry_run(runtime: Runtime, spec: JobSpec) -> View:
-    settings = runtime.settings
+def _with_upload_size(runtime: Runtime, spec: JobSpec, folder: Path) -> JobSpec:
+    if not spec.inputs:
+        return spec
+    size = runtime.artifacts.measure(folder, spec.inputs, runtime.settings.home)
+    if spec.placement.upload_gb is not None:
+        return spec
+    placement = spec.placement.model_copy(update={"upload_gb": round(size / 1e9, 3)})
+    return spec.model_copy(update={"placement": placement})
+
+
+def dry_run(runtime: Runtime, spec: JobSpec, folder: Path) -> View:
+    settings, spec = runtime.settings, _with_upload_size(runtime, spec, folder)
     local = ["local"] if settings.local_gpus and settings.uses("local") else []
     usable = [*local, *runtime.pools_in_use(), *runtime.markets_in_use()]
     names = [name for name in usable if name in (spec.providers or usable)]
@@ -117,8 +128,6 @@ def dry_run(runtime: Runtime, spec: JobSpec) -> View:
     offers = [offer for each in scans for offer in each.offers]
     notes = [note for each in scans for note in each.notes]
     notes += _keyless_notes(runtime, spec.providers or MARKETS)
-    if spec.inputs and spec.placement.upload_gb is None:
-        notes.append("a dry run does not read the inputs; give upload_gb to have them count")
     with runtime.db.read() as session:
         now = runtime.now()
         known = markets.observations(session)

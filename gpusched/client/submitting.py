@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping
 from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 from pydantic import SecretStr
 
 from gpusched.client.views import View, usd
 from gpusched.errors import InputError
+from gpusched.lifecycle.broker import split_url
 from gpusched.lifecycle.origin import TOOLCHAIN, Origin, store_environment
 from gpusched.lifecycle.runtime import Runtime
 from gpusched.market.budgets import max_runtime_s
@@ -60,11 +60,7 @@ def require_shared_stores(settings: Settings) -> None:
     """Workers behind a broker would never see a job, or its inputs, in this machine's files."""
     if settings.broker_url is None or settings.broker.startswith("filesystem"):
         return
-    try:
-        broker = urlsplit(settings.broker)
-        broker.port  # noqa: B018  (raises if it is no number)
-    except ValueError:
-        raise InputError("GPUSCHED_BROKER_URL is not a URL; percent-encode its password") from None
+    broker = split_url(settings.broker)
     missing = None
     if settings.database_url is None:
         missing = "GPUSCHED_DATABASE_URL"

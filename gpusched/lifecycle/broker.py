@@ -4,6 +4,7 @@ import ctypes
 import platform
 import re
 from typing import Any
+from urllib.parse import SplitResult, urlsplit
 
 from celery import Celery, bootsteps
 
@@ -56,6 +57,15 @@ def make_app(settings: Settings) -> Celery:
     return app
 
 
+def split_url(url: str) -> SplitResult:
+    try:
+        parts = urlsplit(url)
+        parts.port  # noqa: B018  (raises if it is no number)
+    except ValueError:
+        raise InputError("GPUSCHED_BROKER_URL is not a URL; percent-encode its password") from None
+    return parts
+
+
 def _transport(settings: Settings) -> dict[str, Any]:
     if settings.broker.startswith("filesystem://"):
         return {
@@ -63,7 +73,7 @@ def _transport(settings: Settings) -> dict[str, Any]:
             "broker_transport_options": folder_broker.transport_options(settings.home / "broker"),
             "worker_prefetch_multiplier": 0,  # a limit stalls the pool on this transport
         }
-    if not settings.broker.startswith(("redis://", "rediss://", "redis+socket://")):
+    if split_url(settings.broker).scheme not in ("redis", "rediss", "redis+socket"):
         raise InputError("GPUSCHED_BROKER_URL must start with redis:// or rediss://")
     return {
         "worker_prefetch_multiplier": 1,  # a dead worker strands less

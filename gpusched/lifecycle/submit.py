@@ -29,6 +29,10 @@ _FOR_THE_GROUP = {"sweep", "max_running", "group_max_cost"}
 _NOT_FOR_PLACEMENT = {"name", "command", "env", "secrets", "inputs", "outputs", "after", "retries"}
 
 
+class UnknownId(InputError):
+    pass
+
+
 class Entry(NamedTuple):
     """One job of a submission: what sets it apart from the others."""
 
@@ -66,7 +70,7 @@ def resolve(session: Session, prefix: str) -> str:
         if not any(jobs.counts(session, [group.id]).values()):
             found.remove(group.id)
     if not found:
-        raise InputError(f"no job or group has the id {prefix!r}; `gpusched status` lists them")
+        raise UnknownId(f"no job or group has the id {prefix!r}; `gpusched status` lists them")
     if len(found) > 1:
         raise InputError(f"{prefix!r} begins several ids ({', '.join(found)}); give more of it")
     return found[0]
@@ -200,7 +204,7 @@ def _add_jobs(
     try:
         parents = jobs.members(session, [resolve(session, each) for each in after]) if after else []
     except InputError as error:
-        raise InputError(f"after: {error}") from None
+        raise type(error)(f"after: {error}") from None
     if ended := [parent for parent in parents if parent.status in ("failed", "cancelled")]:
         raise InputError(f"after: {ended[0].id} is {ended[0].status}; retry it first")
     if len(parents) * len(rows) > MOST_DEPENDENCIES:
@@ -216,12 +220,19 @@ def job_id_for(task_id: str) -> str:
     return task_id if is_plain else hashlib.sha256(task_id.encode()).hexdigest()[:32]
 
 
-def submit_message(runtime: Runtime, task_id: str, fields: Mapping[str, Any]) -> None:
-    """From a producer that has only the broker: a mistake becomes a failed job that says why."""
+def submit_message(
+    runtime: Runtime, task_id: str, fields: Mapping[str, Any], *, patient: bool = False
+) -> None:
+    """From a producer that has only the broker: a mistake becomes a failed job that says why.
+
+    While `patient`, an unknown parent is raised instead, since its message may be on its way.
+    """
     job_id = job_id_for(task_id)
     try:
         submit(runtime, Submission(parse_job(fields), Origin(), job_id))
     except InputError as error:
+        if patient and isinstance(error, UnknownId):
+            raise
         with runtime.db.write() as session:
             jobs.lock_queue(session)
             if not jobs.exists(session, job_id):

@@ -12,6 +12,7 @@ from gpusched.store.models import Group, Job, Order
 from gpusched.store.spending import _BOOKED, _total
 
 _OPEN = Order.closed_at.is_(None)
+_HAS_JOBS = select(Job.id).where(Job.group_id == Group.id, ~Job.removed).exists()
 _FOR_METERING = select(Order).options(defer(Order.placement), defer(Order.probe))
 
 
@@ -35,12 +36,12 @@ def longest_lines(session: Session, limit: int) -> Sequence[tuple[Job, int]]:
 
 
 def newest_groups(session: Session, limit: int, offset: int) -> Sequence[Group]:
-    query = select(Group).order_by(Group.created_at.desc(), Group.id)
+    query = select(Group).where(_HAS_JOBS).order_by(Group.created_at.desc(), Group.id)
     return session.scalars(query.limit(limit).offset(offset)).all()
 
 
 def count_groups(session: Session) -> int:
-    return session.scalars(select(func.count()).select_from(Group)).one()
+    return session.scalars(select(func.count()).select_from(Group).where(_HAS_JOBS)).one()
 
 
 def counts_by_group(session: Session, group_ids: Collection[str]) -> dict[str | None, Counter[str]]:

@@ -209,6 +209,12 @@ def test_offers_prices_and_doctor_need_no_worker_and_buy_nothing(here, command, 
     assert any(o["offer_id"] == dear.id and "limit" in o["reason"] for o in offers["rejected"])
     assert any("clore" in note for note in offers["notes"])
     assert "SOURCE" in command("offers", "--gpu", "4090", "--max-price", "0.35")[1]
+    with open("data", "wb") as sparse:
+        sparse.truncate(10**10)
+    sending = Client().offers(gpu="4090", max_price=0.35, inputs=["data"])["admitted"][0]
+    assert sending["estimate"]["score_usd"] > offers["admitted"][0]["estimate"]["score_usd"]
+    with pytest.raises(ValueError, match="'absent' does not exist"):
+        Client().offers(max_price=0.35, inputs=["absent"])
 
     rows = {row["gpu"]: row for row in json.loads(command("prices", "--json")[1])["prices"]}
     assert rows["RTX 4090"]["spot_usd_per_hour"] == 0.20

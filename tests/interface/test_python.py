@@ -130,6 +130,12 @@ def test_send_task_needs_only_the_broker_and_outlasts_the_database(make_stack, r
         assert "did you mean max_price" in stack.ended("typo")["reason"]
         assert "URL" in stack.ended("path")["reason"]
 
+        send("child", command="true", after=["parent"])
+        until(lambda: "launch: after: no job" in stack.logs())
+        send("parent", command="true")
+        until(lambda: "child" in stored())
+        assert stack.ended("child")["status"] == "completed"
+
         postgres.stop()
         with pytest.raises(ServiceError, match="database is not available"):
             stack.client.add(command="true")
@@ -141,7 +147,7 @@ def test_send_task_needs_only_the_broker_and_outlasts_the_database(make_stack, r
 
         until(lambda: "late" in stored())
         assert stack.ended("late")["status"] == "completed"
-        assert len(stored()) == 4
+        assert len(stored()) == 6
 
 
 def test_a_job_accepted_while_the_broker_is_down_runs_later(make_stack, redis):

@@ -140,3 +140,13 @@ def test_a_line_breaks_while_sold_out_and_keeps_a_dip_narrower_than_a_pixel():
     one, half = Decimal(1), Decimal("0.5")
     steps = [(0, one), (200, None), (400, one), (600, half), (601, one)]
     assert frame.path(steps, until=900) == "M50 103.0H70M90 103.0H110V149.5H110V103.0H140.0"
+
+
+def test_a_removed_group_is_not_listed(make_stack, dashboard):
+    stack = make_stack()
+    kept, removed = (stack.add("true {n}", sweep={"n": [1, 2]}) for _ in range(2))
+    stack.client.remove(removed)
+
+    page = dashboard(stack).get("/groups").text
+
+    assert kept in page and removed not in page
