@@ -92,7 +92,7 @@ class Bucket:
             return
         with self._guard(prefix):
             whole = [key for key in keys if f"/{PARTIAL}" not in key]  # another writer's may vanish
-            for name in (*whole, prefix, *PurePosixPath(prefix).parents):
+            for name in (*whole, prefix, *map(str, PurePosixPath(prefix).parents)):
                 descriptor = os.open(self.folder / name, os.O_RDONLY)
                 try:
                     os.fsync(descriptor)
