@@ -143,7 +143,8 @@ def _harm_at(run, step, how):
                 if rental.label != order["label"] and not is_unlabelled_twin:
                     continue
                 if how != "restart" or rental.state == "running":
-                    run.harmed.add(rental)
+                    if how != "restart":  # which keeps the files, and so excuses no lost output
+                        run.harmed.add(rental)
                     getattr(run.sandbox.market(rental.market), how)(rental)
                     return rental
 

@@ -3,6 +3,7 @@
 import math
 from enum import StrEnum
 
+from gpusched.lifecycle import meter
 from gpusched.market.budgets import OWN, max_runtime_s
 from gpusched.spec import JobSpec
 from gpusched.store import Session, events, jobs, orders
@@ -52,7 +53,7 @@ def is_last(job: Job, order: Order, spec: JobSpec) -> bool:
 
 def release(session: Session, order: Order, now: float, max_losses: int) -> None:
     """Free the order's job: end it, or put it back at its old place. Needs the queue's lock."""
-    order.live = False
+    order.live, order.reserved_usd = False, meter.spent(order, now)
     job = jobs.get(session, order.job_id)
     spec = JobSpec.model_validate(job.spec)
     end, detail = order.end_reason, order.end_detail or ""

@@ -66,10 +66,12 @@ def renew(runtime: Runtime) -> None:
                 left[OWN] = Decimal(caps[order.job_id]) - committed[order.job_id]
             reserved_before = order.reserved_usd
             _refund(order, left, now, settings.reserve_ahead)
+            if order.job_id in caps:
+                committed[order.job_id] += order.reserved_usd - reserved_before
             for key in budgets:
                 shared[key] -= order.reserved_usd - reserved_before
             stop = budget_stop_at(runtime, order)
-            if stop is not None and now >= stop and order.stop_reason is None:
+            if stop is not None and now >= stop and order.live and order.stop_reason is None:
                 session.flush()
                 detail = budget_reached(order)
                 hints += orders.ask_to_stop(session, [order.id], End.BUDGET, detail, now)
@@ -77,9 +79,10 @@ def renew(runtime: Runtime) -> None:
 
 
 def _refund(order: Order, left: dict[str, Decimal], now: float, ahead_s: float) -> None:
-    so_far = meter.cost(order, now)
-    fee = Decimal(order.offer.get("creation_fee_usd", 0))
-    spent = max(so_far.total - so_far.fees + fee, order.billed_usd or Decimal(0))
+    spent = meter.spent(order, now)
+    if not order.live:  # only its teardown is left, and the rest belongs to the job's next order
+        order.reserved_usd = spent
+        return
     unspent = order.reserved_usd - spent
     funding = fund(order.usd_per_hour, {name: usd + unspent for name, usd in left.items()}, ahead_s)
     if funding.seconds is None:

@@ -109,6 +109,12 @@ def change_rent(order: Order, rent_usd_per_hour: Decimal, now: float) -> None:
     order.rent_from, order.rent_usd_per_hour = now, rent_usd_per_hour.quantize(MICRO)
 
 
+def spent(order: Order, now: float) -> Decimal:
+    """For budgets: with a fee that may yet fall due, and the provider's figure if it is higher."""
+    so_far, fee = cost(order, now), Decimal(order.offer.get("creation_fee_usd", 0))
+    return max(so_far.total - so_far.fees + fee, order.billed_usd or Decimal(0))
+
+
 def book(order: Order, now: float) -> None:
     if order.held_from is not None:
         order.held_until = order.held_until or now

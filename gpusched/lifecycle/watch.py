@@ -176,6 +176,7 @@ def reopen(
     order.closed_at = order.held_until = order.absent_since = order.changed_at = None
     order.terminate_sent_at = order.teardown_began_at = None
     order.step, order.transfer, order.bill_final = SETTLE, False, False
+    order.reserved_usd = meter.spent(order, now)
     order.token, order.lease_until, order.next_run_at, order.hinted_at = (
         order.token + 1,
         0,

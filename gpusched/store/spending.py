@@ -24,7 +24,7 @@ FOR_BUDGETS = load_only(
     *(Order.rent_usd_per_hour, Order.disk_usd_per_hour, Order.earlier_rent_usd),
     *(Order.bytes_in, Order.bytes_out, Order.billed_usd),
     *(Order.rent_usd, Order.disk_usd, Order.traffic_usd, Order.fees_usd),
-    *(Order.reserved_usd, Order.funded_until, Order.funded_by, Order.stop_reason),
+    *(Order.reserved_usd, Order.funded_until, Order.funded_by, Order.stop_reason, Order.live),
 )
 
 

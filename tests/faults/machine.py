@@ -93,7 +93,9 @@ class Lifecycle(RuleBasedStateMachine):
     @rule(market=markets, seconds=st.sampled_from([1, 25]), code=st.sampled_from([0, 0, 3]))
     def add(self, market, seconds=1, code=0):
         saving = {"checkpoint": "saved", "checkpoint_every": 1} if seconds > 1 else {}
-        self._submit(market, f"{seconds} {code}", outputs=["result"], retries=code // 3, **saving)
+        ample = {} if code else {"max_cost": 1000}  # which must never be what stops it
+        fields = {"outputs": ["result"], "retries": code // 3, **saving, **ample}
+        self._submit(market, f"{seconds} {code}", **fields)
 
     @precondition(lambda self: len(self.promises.caps) < 2)
     @rule(market=markets, as_group=st.booleans())

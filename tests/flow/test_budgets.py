@@ -117,3 +117,19 @@ def test_an_order_across_midnight_counts_in_each_utc_day(make_world):
         assert funding.daily_left(runtime, session, midnight + 7200) == 8
         assert funding.daily_left(runtime, session, midnight + 86400) == 10
     assert [row["cost_usd"] for row in world.client.costs("day")["rows"]] == [6, 2]
+
+
+def test_a_late_machine_of_an_old_order_takes_only_its_own_cost_from_the_budget(world):
+    world.vast.add("0.20"), world.vast.add("0.30")
+    in_flight = world.vast.fail("create", "hold")
+    job_id, _ = world.running(max_cost=5)
+    stuck = world.vast.fail("delete", "500", times=None)
+
+    in_flight.clear()
+    world.stack.event(job_id, "reaped")
+    world.rounds(count=4)
+    stuck.clear()
+    world.let_go()
+
+    assert world.stack.ended(job_id)["status"] == "completed"
+    until(lambda: not world.ledger.live())
