@@ -10,11 +10,12 @@ import requests
 from pydantic import BaseModel, ValidationError
 
 from gpusched.market.offer import Offer
-from gpusched.providers.base import ProviderError, RateLimited, Scan
+from gpusched.providers.base import BadKey, NoFunds, ProviderError, RateLimited, Refused, Scan
 from gpusched.providers.pacing import Pacer
 
 Model = TypeVar("Model", bound=BaseModel)
 DEFAULT_RETRY_AFTER_S = 5.0
+_BY_STATUS = {400: Refused, 401: BadKey, 402: NoFunds, 403: BadKey, 422: Refused}
 
 
 def fingerprint(key: str) -> str:
@@ -64,6 +65,15 @@ class Api:
         if response.status_code >= 500:
             raise ProviderError(self.describe(response))
         return response
+
+    def check(self, response: requests.Response) -> None:
+        """For a service whose statuses mean what they usually do."""
+        if response.status_code >= 300:
+            raise _BY_STATUS.get(response.status_code, ProviderError)(self.describe(response))
+
+    def read(self, model: type[Model], response: requests.Response) -> Model:
+        self.check(response)
+        return self.parse(model, self.json(response))
 
     def retry_after(self, response: requests.Response) -> float:
         try:

@@ -14,7 +14,6 @@ from pydantic import AwareDatetime, BaseModel, Field
 
 from gpusched.market.offer import Offer
 from gpusched.providers.base import (
-    BadKey,
     Billing,
     Created,
     Declined,
@@ -24,12 +23,11 @@ from gpusched.providers.base import (
     Provider,
     ProviderError,
     Purchase,
-    Refused,
     Scan,
     State,
     Want,
 )
-from gpusched.providers.http import Api, Model, fingerprint, read_offers
+from gpusched.providers.http import Api, fingerprint, read_offers
 from gpusched.providers.pacing import Pacer
 from gpusched.remote.access import Access, SshTarget
 
@@ -144,7 +142,7 @@ class Shadeform(Provider):
         raise OfferGone(f"shadeform has no more of {offer.id} ({offer.kind})")
 
     def _scan(self, query: dict[str, str]) -> Scan:
-        types = self._read(_Types, self._call("GET", "/instances/types", params=query))
+        types = self._api.read(_Types, self._call("GET", "/instances/types", params=query))
         return read_offers(types.instance_types, lambda row: _offers(_Type.model_validate(row)))
 
     def create(self, purchase: Purchase) -> Created:
@@ -162,7 +160,7 @@ class Shadeform(Provider):
                 raise OfferGone(self._api.describe(response))
             if re.search("balance|funds|wallet|credit", response.text, re.IGNORECASE):
                 raise NoFunds(self._api.describe(response))
-        return Created(self._read(_Id, response).id or None)
+        return Created(self._api.read(_Id, response).id or None)
 
     def _key_id(self, public_key: str) -> str:
         """Our key's id, registering it if need be. The account's default key may not be ours."""
@@ -175,14 +173,14 @@ class Shadeform(Provider):
             raise Declined(f"our SSH key could not be registered: {error}") from None
 
     def _find_key(self, words: list[str]) -> str | None:
-        keys = self._read(_Keys, self._call("GET", "/sshkeys")).ssh_keys
+        keys = self._api.read(_Keys, self._call("GET", "/sshkeys")).ssh_keys
         return next((key.id for key in keys if (key.public_key or "").split()[:2] == words), None)
 
     def _add_key(self, words: list[str]) -> str:
         public_key = " ".join(words)
         body = {"name": f"gpusched-{fingerprint(public_key)}", "public_key": public_key}
         try:
-            if key_id := self._read(_Id, self._call("POST", "/sshkeys/add", json=body)).id:
+            if key_id := self._api.read(_Id, self._call("POST", "/sshkeys/add", json=body)).id:
                 return key_id
             raise ProviderError("shadeform gave the key no id")
         except ProviderError:
@@ -191,13 +189,13 @@ class Shadeform(Provider):
             raise
 
     def machines(self) -> list[Machine]:
-        listing = self._read(_Instances, self._call("GET", "/instances"))
+        listing = self._api.read(_Instances, self._call("GET", "/instances"))
         return [self._machine(instance) for instance in listing.instances]
 
     def machine(self, machine_id: str) -> Machine:
         response = self._call("GET", _path(machine_id, "info"))
         if response.status_code != 404 or response.text.lstrip().startswith("<"):
-            return self._machine(self._read(_Instance, response))
+            return self._machine(self._api.read(_Instance, response))
         # A moved route answers 404 in plain text too, so the listing must agree.
         listed = (machine for machine in self.machines() if machine.id == machine_id)
         return next(listed, Machine(id=machine_id, state="gone", billing="none"))
@@ -208,18 +206,18 @@ class Shadeform(Provider):
             state = self.machine(machine_id).state
             if state in ("stopped", "gone"):
                 return state == "gone"
-        self._check(response)
+        self._api.check(response)
         return False
 
     def extend(self, machine_id: str, end_within_s: float) -> None:
         body = {"auto_delete": _auto_delete(end_within_s)}
-        self._check(self._call("POST", _path(machine_id, "update"), json=body))
+        self._api.check(self._call("POST", _path(machine_id, "update"), json=body))
 
     def balance(self) -> Decimal | None:
         response = self._call("GET", "/account")
         if response.status_code == 404:  # the call is undocumented
             return None
-        return self._read(_Account, response).balance
+        return self._api.read(_Account, response).balance
 
     def billed(self, machine_ids: Sequence[str], since: float) -> dict[str, Decimal]:
         """There is no billing history, only an ended instance's total while it still answers."""
@@ -263,15 +261,6 @@ class Shadeform(Provider):
 
     def _call(self, method: str, path: str, **options: Any) -> requests.Response:
         return self._api.call(method, f"/v1{path}", bucket="api", **options)
-
-    def _read(self, model: type[Model], response: requests.Response) -> Model:
-        self._check(response)
-        return self._api.parse(model, self._api.json(response))
-
-    def _check(self, response: requests.Response) -> None:
-        if response.status_code >= 300:
-            errors = {400: Refused, 401: BadKey, 402: NoFunds, 403: BadKey, 422: Refused}
-            raise errors.get(response.status_code, ProviderError)(self._api.describe(response))
 
 
 def _path(instance_id: str, action: str) -> str:

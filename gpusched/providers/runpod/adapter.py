@@ -13,11 +13,9 @@ import requests
 
 from gpusched.market.offer import Offer
 from gpusched.providers.base import (
-    BadKey,
     Billing,
     Created,
     Machine,
-    NoFunds,
     OfferGone,
     Provider,
     ProviderError,
@@ -120,7 +118,7 @@ class Runpod(Provider):
         path = f"/catalog/gpus/{quote(offer.gpu or '', safe='')}"
         response = self._call("GET", path, params=_stock_query(cloud, count))
         if not _not_found(response):
-            for fresh in _offers(self._read(replies.GpuType, response), cloud, count):
+            for fresh in _offers(self._api.read(replies.GpuType, response), cloud, count):
                 if fresh.details["centre"] == offer.details["centre"]:
                     return replace(offer, rent_usd_per_hour=fresh.rent_usd_per_hour)
         raise OfferGone(f"runpod has no more of {offer.id}")
@@ -130,7 +128,7 @@ class Runpod(Provider):
         no_capacity = "no longer any instances available" in response.text
         if response.status_code == 403 or (response.status_code == 400 and no_capacity):
             raise OfferGone(self._api.describe(response))
-        pod = self._read(replies.Pod, response)
+        pod = self._api.read(replies.Pod, response)
         centre = purchase.offer.details["centre"]
         astray = centre and pod.data_center_id not in (None, centre)
         spoiled = f"runpod placed the pod outside {centre}" if astray else None
@@ -175,20 +173,20 @@ class Runpod(Provider):
         response = self._call("GET", _pod_path(machine_id))
         if _not_found(response):
             return Machine(id=machine_id, state="gone", billing="none")
-        return _machine(self._read(replies.Pod, response))
+        return _machine(self._api.read(replies.Pod, response))
 
     def terminate(self, machine_id: str) -> bool:
         response = self._call("DELETE", _pod_path(machine_id), urgent=True)
         if _not_found(response):
             return True
-        self._check(response)
+        self._api.check(response)
         return False
 
     def balance(self) -> Decimal | None:
         response = self._call("GET", "/billing/balance")
         if response.status_code in (403, 404):  # a key without that scope can still rent
             return None
-        return self._read(replies.Balance, response).balance_amount
+        return self._api.read(replies.Balance, response).balance_amount
 
     def billed(self, machine_ids: Sequence[str], since: float) -> dict[str, Decimal]:
         """Charges lag by about an hour, so a sum can grow until then."""
@@ -216,7 +214,7 @@ class Runpod(Provider):
             query["cursor"] = cursor
 
     def _get(self, model: type[Model], path: str, query: dict[str, Any]) -> Model:
-        return self._read(model, self._call("GET", path, params=query))
+        return self._api.read(model, self._call("GET", path, params=query))
 
     def _call(
         self, method: str, path: str, *, urgent: bool = False, **options: Any
@@ -225,15 +223,6 @@ class Runpod(Provider):
         response = self._api.call(method, f"/v2{path}", bucket=BUCKET, urgent=urgent, **options)
         self._quota.follow(response.headers)
         return response
-
-    def _read(self, model: type[Model], response: requests.Response) -> Model:
-        self._check(response)
-        return self._api.parse(model, self._api.json(response))
-
-    def _check(self, response: requests.Response) -> None:
-        if response.status_code >= 300:
-            errors = {400: Refused, 401: BadKey, 402: NoFunds, 403: BadKey, 422: Refused}
-            raise errors.get(response.status_code, ProviderError)(self._api.describe(response))
 
 
 def _stock_query(cloud: str, count: int) -> dict[str, Any]:
