@@ -47,6 +47,7 @@ def main(role: str, *arguments: str) -> None:
     from workers.tasks import app, runtime
 
     gc.freeze()
+    gc.set_threshold(10_000)  # a step makes thousands of objects that die with it
     gc.enable()
     logs.configure(as_json=runtime.settings.log_json)  # Celery warns before it sets logging up
     if role == "flower":

@@ -20,6 +20,26 @@ _EXISTS = select(
     | select(Group.id).where(Group.id == bindparam("id")).exists()
 )
 _SHAPE_REASON = select(Shape.reason).where(Shape.key == bindparam("key"))
+_SHAPE_REASONS = select(Shape.key, Shape.reason)
+_LINES = (
+    select(func.min(Job.seq).label("seq"), func.count().label("length"))
+    .where(*_READY)
+    .group_by(Job.shape)
+    .subquery()
+)
+_HEADS = select(Job, _LINES.c.length).join(_LINES, Job.seq == _LINES.c.seq)
+_BEHIND = (
+    select(Job)
+    .where(*_READY, Job.shape == bindparam("shape"), Job.seq > bindparam("seq"))
+    .order_by(Job.seq)
+    .limit(bindparam("most"))
+)
+_WAITING_CHILDREN = (
+    select(Job)
+    .join(Dependency, Dependency.job_id == Job.id)
+    .where(Dependency.parent_id == bindparam("id"), Job.status == "pending")
+)
+_GROUPS = select(Group).where(Group.id.in_(bindparam("ids", expanding=True)))
 
 
 def lock_queue(session: Session) -> Installation:
@@ -87,14 +107,7 @@ def newest(
 
 def heads_of_lines(session: Session) -> list[tuple[Job, int]]:
     """The oldest job of each shape that is ready to run, and how many share the shape."""
-    lines = (
-        select(func.min(Job.seq).label("seq"), func.count().label("length"))
-        .where(*_READY)
-        .group_by(Job.shape)
-        .subquery()
-    )
-    query = select(Job, lines.c.length).join(lines, Job.seq == lines.c.seq)
-    return [(job, length) for job, length in session.execute(query)]
+    return [(job, length) for job, length in session.execute(_HEADS)]
 
 
 def line(session: Session, head: Job, length: int) -> Iterator[Job]:
@@ -102,8 +115,8 @@ def line(session: Session, head: Job, length: int) -> Iterator[Job]:
     yield head
     shape, last, taken = head.shape, head, 1
     while taken < length:
-        query = select(Job).where(*_READY, Job.shape == shape, Job.seq > last.seq)
-        page = session.scalars(query.order_by(Job.seq).limit(min(4 * taken, 500))).all()
+        values = {"shape": shape, "seq": last.seq, "most": min(4 * taken, 500)}
+        page = session.scalars(_BEHIND, values).all()
         if not page:
             return
         yield from page
@@ -115,7 +128,7 @@ def shape_reason(session: Session, key: str) -> str | None:
 
 
 def shape_reasons(session: Session) -> dict[str, str | None]:
-    return dict(session.execute(select(Shape.key, Shape.reason)).all())
+    return dict(session.execute(_SHAPE_REASONS).all())
 
 
 def replace_shape_reasons(session: Session, reasons: dict[str, str]) -> None:
@@ -128,10 +141,7 @@ def replace_shape_reasons(session: Session, reasons: dict[str, str]) -> None:
 
 
 def waiting_children(session: Session, parent_id: str) -> Sequence[Job]:
-    query = select(Job).join(Dependency, Dependency.job_id == Job.id)
-    return session.scalars(
-        query.where(Dependency.parent_id == parent_id, Job.status == "pending")
-    ).all()
+    return session.scalars(_WAITING_CHILDREN, {"id": parent_id}).all()
 
 
 def cancel_childless(session: Session, ids: Collection[str], now: float) -> Sequence[str]:
@@ -151,7 +161,7 @@ def parents(session: Session, job_id: str) -> Sequence[Job]:
 
 
 def groups(session: Session, ids: Collection[str]) -> Sequence[Group]:
-    return session.scalars(select(Group).where(Group.id.in_(ids))).all() if ids else []
+    return session.scalars(_GROUPS, {"ids": list(ids)}).all() if ids else []
 
 
 def latest_batch(session: Session, batch_key: str) -> Group | None:

@@ -11,6 +11,8 @@ from gpusched.store.database import insert_missing
 from gpusched.store.models import Observed, Orphan, ProviderState
 
 REMEMBERED = 20_000
+_STATES = select(ProviderState).order_by(ProviderState.name)
+_ORPHANS = select(Orphan)
 
 
 def state(session: Session, name: str) -> ProviderState:
@@ -24,12 +26,12 @@ def find_state(session: Session, name: str) -> ProviderState | None:
 
 
 def states(session: Session) -> Sequence[ProviderState]:
-    return session.scalars(select(ProviderState).order_by(ProviderState.name)).all()
+    return session.scalars(_STATES).all()
 
 
 def orphans(session: Session, provider: str | None = None) -> Sequence[Orphan]:
-    query = select(Orphan)
-    return session.scalars(query.where(Orphan.provider == provider) if provider else query).all()
+    query = _ORPHANS.where(Orphan.provider == provider) if provider else _ORPHANS
+    return session.scalars(query).all()
 
 
 def forget_orphans(session: Session, provider: str, machine_ids: Collection[str]) -> None:

@@ -56,6 +56,17 @@ _FENCE = (
     .where(Order.id == bindparam("order_id"), Order.token == bindparam("held_token"))
     .with_for_update()
 )
+_HOLDINGS = select(
+    Order.provider, Order.claim, Order.host_id, Order.rental, Order.group_id, Order.live
+).where(_OPEN)
+_RECENT_ENDINGS = select(
+    *(Order.provider, Order.offer_id, Order.kind, Order.host_id, Order.rental),
+    *(Order.end_reason, Order.ended_at),
+).where(
+    _OPEN | (Order.closed_at >= bindparam("since")),
+    Order.end_reason != "completed",
+    Order.end_reason != "failed",
+)
 
 
 def hint(order: Order) -> Hint:
@@ -181,16 +192,11 @@ def stranded(session: Session, due_before: float, served_hosts: Collection[str])
 
 def holdings(session: Session) -> Sequence[Any]:
     """What open orders use up. Reads few columns, since every match needs it."""
-    columns = (Order.provider, Order.claim, Order.host_id, Order.rental, Order.group_id, Order.live)
-    return session.connection().execute(select(*columns).where(_OPEN)).all()
+    return session.connection().execute(_HOLDINGS).all()
 
 
 def recent_endings(session: Session, since: float) -> Sequence[Any]:
-    columns = (Order.provider, Order.offer_id, Order.kind, Order.host_id, Order.rental)
-    query = select(*columns, Order.end_reason, Order.ended_at).where(
-        _OPEN | (Order.closed_at >= since), Order.end_reason.not_in(("completed", "failed"))
-    )
-    return session.connection().execute(query).all()
+    return session.connection().execute(_RECENT_ENDINGS, {"since": since}).all()
 
 
 def watched(session: Session, provider: str) -> Sequence[Any]:
