@@ -65,6 +65,8 @@ def release(session: Session, order: Order, now: float, max_losses: int) -> None
 
     if end == End.COMPLETED:
         finish(session, job, "completed", detail, now)
+    elif end == End.OUTPUTS_LOST and order.stop_reason == End.CANCELLED:
+        finish(session, job, "cancelled", f"cancelled; {detail}", now)  # which cut the fetch short
     elif end != End.CANCELLED and is_last(job, order, spec):
         finish(session, job, "failed", detail, now)
     elif End.CANCELLED in (end, order.stop_reason):

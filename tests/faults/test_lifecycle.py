@@ -69,3 +69,14 @@ def test_results_are_synced_before_their_pointers_are_committed(monkeypatch):
 
     for pointer in (job.checkpoint, job.outputs):
         assert pointer not in pointers_by_then[pointer]
+
+
+def test_a_cancel_that_cuts_the_fetch_short_cancels_the_job():
+    with lifecycle() as machine:
+        machine.fail_a_call("runpod", "before host.pull_outputs", 1000)
+        machine.cancel(0, force=False)
+        machine.world.work(700, until=machine.promises.is_quiet)
+        (job,) = machine.promises.rows(Job)
+
+    assert job.status == "cancelled"
+    assert "outputs lost" in job.reason
