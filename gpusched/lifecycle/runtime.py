@@ -115,7 +115,8 @@ class Runtime:
                 countdown=delay_s if delay_s > 0.01 else None,
                 ignore_result=True,
             )
-        except (OperationalError, OSError) as error:
+        # Kombu raises AttributeError on a channel that a restart of Redis has just closed.
+        except (OperationalError, OSError, AttributeError) as error:
             log.warning("the broker is not available (%s); %s will be sent again", error, task)
             return False
         return True

@@ -88,6 +88,14 @@ def test_a_worker_that_arrives_while_the_database_is_down_catches_up_later(make_
         presence.leave()
 
 
+def test_a_channel_that_closes_under_a_message_only_loses_the_hint(make_stack, monkeypatch):
+    runtime = make_stack().client._runtime
+    closed = AttributeError("'NoneType' object has no attribute 'client'")
+    monkeypatch.setattr(runtime.celery, "send_task", Mock(side_effect=closed))
+
+    assert runtime.send("reconcile") is False
+
+
 def test_a_worker_refuses_an_older_or_newer_schema_and_names_the_mend(make_stack):
     stack = make_stack(production=True)
 
