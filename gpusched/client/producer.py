@@ -147,7 +147,7 @@ class Launch(Task):  # type: ignore[misc]
         client = _client()
         submission = client._submission(None, kwargs or {})
         if task_id:
-            submission = replace(submission, id=job_id_for(task_id))
+            submission = replace(submission, id=job_id_for(task_id), may_repeat=True)
         return JobResult(client._submit(submission)["id"])
 
     def AsyncResult(self, task_id: str, **options: Any) -> JobResult:

@@ -57,7 +57,7 @@ def match_jobs(runtime: Runtime, asked_at: float | None = None) -> None:
     if len(made) == MOST_PER_ROUND:
         runtime.ask_for_match()
     elif not all(by_key[key].heard_all for key in plan.reasons):
-        runtime.send("match_jobs", delay_s=hearing.HEARING_S, asked_at=now + hearing.HEARING_S)
+        runtime.ask_for_match(hearing.HEARING_S)
     for market in _not_yet_searched(runtime, states, [by_key[key].spec for key in plan.reasons]):
         runtime.send("scan_market", provider=market, early=True)
 

@@ -15,6 +15,7 @@ from pydantic import TypeAdapter
 
 from gpusched.errors import InputError
 from gpusched.lifecycle import broker
+from gpusched.lifecycle.bursts import Bursts
 from gpusched.lifecycle.leases import Leases
 from gpusched.lifecycle.pacer import SharedPacer
 from gpusched.lifecycle.shelf import Shelf
@@ -44,6 +45,7 @@ class Runtime:
         self.arrived_at = 0.0  # when this process began to work, if it is a worker
         self.leases = Leases(self.db, settings.lease)
         self.shelf = Shelf(self.db, settings)
+        self.bursts = Bursts()
         # Half the threads stay free for teardowns, however many transfers are due.
         self.transfer_slots = threading.BoundedSemaphore(settings.threads // 2)
         self.balances: dict[str, tuple[float, Decimal | None]] = {}  # and when each was asked for
@@ -134,8 +136,8 @@ class Runtime:
             ):
                 return
 
-    def ask_for_match(self) -> bool:
-        return self.send("match_jobs", asked_at=self.now())
+    def ask_for_match(self, delay_s: float = 0) -> None:
+        self.send("match_jobs", delay_s=delay_s, asked_at=self.now() + delay_s)
 
     @contextmanager
     def duty(self, name: str, gap_s: float) -> Iterator[bool]:

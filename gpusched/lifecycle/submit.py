@@ -21,7 +21,7 @@ from gpusched.remote.text import one_line
 from gpusched.settings import MARKETS
 from gpusched.spec import JobSpec, expand_sweep, parse_job
 from gpusched.spec.pools import Pool, SshPool
-from gpusched.store import Session, events, jobs, markets, prices
+from gpusched.store import IntegrityError, Session, events, jobs, markets, prices
 from gpusched.store.models import Group, Job
 
 MOST_DEPENDENCIES = 1_000_000
@@ -46,6 +46,7 @@ class Submission:
     spec: JobSpec
     origin: Origin
     id: str = field(default_factory=lambda: secrets.token_hex(6))
+    may_repeat: bool = False  # the id is the caller's own
     batch: Sequence[Entry] | None = None  # many commands in place of the spec's one
     batch_key: str | None = None
     pool: Pool | None = None  # the settings of the private pool that `origin.pool` names
@@ -144,10 +145,22 @@ def submit(runtime: Runtime, submission: Submission) -> list[dict[str, str]]:
         }
         for entry in submission.entries()
     ]
+    try:
+        return _store(runtime, submission, rows, now)
+    except IntegrityError:
+        if not submission.may_repeat:
+            raise
+        return _store(runtime, submission, rows, now)  # another caller had the same id just now
+
+
+def _store(
+    runtime: Runtime, submission: Submission, rows: Sequence[dict[str, Any]], now: float
+) -> list[dict[str, str]]:
+    spec, origin = submission.spec, submission.origin
     with runtime.db.write() as session:
         if spec.after:
             jobs.lock_queue(session)  # or a parent could end between our read and our insert
-        if jobs.exists(session, submission.id):
+        if submission.may_repeat and jobs.exists(session, submission.id):
             if not (earlier := jobs.members(session, [submission.id])):
                 raise InputError(f"task_id: {submission.id} was removed; choose another id")
             return [{"id": job.id, "name": job.name} for job in earlier]
@@ -155,12 +168,11 @@ def submit(runtime: Runtime, submission: Submission) -> list[dict[str, str]]:
             state = markets.state(session, origin.pool)
             state.private_pool = submission.pool.model_dump(mode="json")
             state.worker_host = origin.host  # the caller's keys and cluster commands are there
-        if group_id:
+        if submission.is_group:
             _add_group(session, submission, now)
         _add_jobs(session, rows, spec.after, now)
-        is_stuck_behind_others = bool(jobs.shape_reason(session, shape))
-    if not is_stuck_behind_others:
-        runtime.ask_for_match()
+    if (wait_s := runtime.bursts.wait_for(runtime.now())) is not None:
+        runtime.ask_for_match(wait_s)
     return [{"id": row["id"], "name": row["name"]} for row in rows]
 
 
@@ -229,7 +241,7 @@ def submit_message(
     """
     job_id = job_id_for(task_id)
     try:
-        submit(runtime, Submission(parse_job(fields), Origin(), job_id))
+        submit(runtime, Submission(parse_job(fields), Origin(), job_id, may_repeat=True))
     except InputError as error:
         if patient and isinstance(error, UnknownId):
             raise

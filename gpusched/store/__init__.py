@@ -1,5 +1,6 @@
 """Models and queries. Every function takes the caller's transaction."""
 
+from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
-__all__ = ["Session"]
+__all__ = ["IntegrityError", "Session"]

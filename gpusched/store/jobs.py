@@ -19,7 +19,6 @@ _EXISTS = select(
     select(Job.id).where(Job.id == bindparam("id")).exists()
     | select(Group.id).where(Group.id == bindparam("id")).exists()
 )
-_SHAPE_REASON = select(Shape.reason).where(Shape.key == bindparam("key"))
 _SHAPE_REASONS = select(Shape.key, Shape.reason)
 _LINES = (
     select(func.min(Job.seq).label("seq"), func.count().label("length"))
@@ -121,10 +120,6 @@ def line(session: Session, head: Job, length: int) -> Iterator[Job]:
             return
         yield from page
         last, taken = page[-1], taken + len(page)
-
-
-def shape_reason(session: Session, key: str) -> str | None:
-    return session.connection().scalar(_SHAPE_REASON, {"key": key})
 
 
 def shape_reasons(session: Session) -> dict[str, str | None]:

@@ -2,6 +2,8 @@
 
 import pickle
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from celery import Celery, chain, chord
@@ -99,6 +101,33 @@ def test_a_forked_producer_has_connections_of_its_own(here):
 
     assert stack.spawn(sys.executable, "-c", script).wait() == 0, stack.logs()
     assert stack.client.status()["counts"]["pending"] == 61
+
+
+def test_callers_that_race_with_one_task_id_share_one_job(here):
+    stack = here(production=True)
+    stack.client.migrate()
+    together = threading.Barrier(4)
+
+    def add(task_id):
+        together.wait(30)
+        return launch.apply_async(kwargs={"command": "true"}, task_id=task_id).id
+
+    ids = [f"run-{n}" for n in range(10) for _ in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(add, ids)) == ids
+    assert stack.client.status()["counts"]["pending"] == 10
+
+
+def test_a_burst_of_jobs_shares_its_matches_and_leaves_none_for_the_next_poll(here, production):
+    stack = here(production=production, local_gpus="0", poll_interval=3600, scan_interval=3600)
+    stack.start()
+    launch.delay(command="true").get(timeout=60)
+
+    for _ in range(50):
+        launch.delay(command="true", gpu_count=8)  # these wait, so no ending brings a match
+    last = launch.delay(command="true")
+
+    assert last.get(timeout=60)["status"] == "completed"
 
 
 def test_a_remote_broker_needs_a_shared_store(tmp_path):
