@@ -1,6 +1,8 @@
 """One process that is worker and beat, and that leaves once nobody needs it."""
 
+import logging
 import os
+import signal
 import sys
 import threading
 import time
@@ -10,26 +12,59 @@ from celery.beat import EmbeddedService
 
 from gpusched.errors import ServiceError
 from gpusched.lifecycle import notify
+from gpusched.lifecycle.broker import host_queue
+from gpusched.lifecycle.presence import served_from_elsewhere, shared_queues_are_served
 from gpusched.store import jobs
 from gpusched.supervisor import ATTACHED_LOCK, is_held
-from workers.app import app, runtime, settings
+from workers.app import app, presence, runtime, settings
+
+log = logging.getLogger(__name__)
+
+_restarting = threading.Event()
 
 
 def serve() -> None:
     """Without Celery's command line, which takes long to load."""
     # Events cost more than a short step does. A Flower that joins turns them on again.
     app.conf.update(worker_send_task_events=False, task_send_sent_event=False)
-    EmbeddedService(app, thread=True).start()
+    with runtime.db.read() as session:
+        presence.is_guest = served_from_elsewhere(runtime, session)
+    if presence.is_guest:  # this caller's keys and budget must not decide for a team
+        log.info("other hosts serve the shared queues, so this worker serves %s only", runtime.host)
+        app.select_queues([host_queue(runtime.host)])
+        threading.Thread(target=_restart_once_deserted, daemon=True).start()
+    else:
+        EmbeddedService(app, thread=True).start()
     threading.Thread(target=_leave_when_idle, daemon=True).start()
     name = f"gpusched-{os.getpid()}@{runtime.host}"
     worker = app.Worker(hostname=name, quiet=True, without_mingle=True, without_gossip=True)
     worker.start()
-    sys.exit(worker.exitcode)
+    sys.exit(os.EX_TEMPFAIL if _restarting.is_set() else worker.exitcode)
 
 
 def _has_work() -> bool:
     with runtime.db.read() as session:
         return jobs.anything_to_do(session)
+
+
+def _is_deserted() -> bool:
+    with runtime.db.read() as session:
+        return not shared_queues_are_served(runtime, session)
+
+
+def _restart_once_deserted() -> None:
+    """To serve all queues, or rentals would go on billing behind workers that have gone."""
+    while True:
+        time.sleep(settings.poll_interval)
+        with suppress(ServiceError):
+            # After an outage of the broker or the database, the others first get time to answer.
+            if _is_deserted() and runtime.send("reconcile"):
+                time.sleep(2 * settings.lease)
+                if _is_deserted():
+                    break
+    log.warning("nobody serves the shared queues any more; restarting to do so")
+    _restarting.set()
+    os.kill(os.getpid(), signal.SIGTERM)
 
 
 def _leave_when_idle() -> None:
@@ -45,7 +80,7 @@ def _leave_when_idle() -> None:
 
 
 def _leave() -> None:
-    if settings.notify_urls:
+    if settings.notify_urls and not presence.is_guest:
         notify.notify(runtime)
     # Holding the queue's lock to the end, so that no order can be made and left without a worker.
     with runtime.db.write() as session:

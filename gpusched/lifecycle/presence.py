@@ -20,6 +20,17 @@ def workers_are_up(runtime: Runtime, session: Session, *, here: bool = False) ->
     return any(_is_alive(each.pid) if each.host == runtime.host else not here for each in workers)
 
 
+def shared_queues_are_served(runtime: Runtime, session: Session) -> bool:
+    """Lately, that is: a restart of all the workers does not count against them."""
+    since = runtime.now() - runtime.settings.unreachable_timeout - runtime.settings.poll_interval
+    return coordination.duty_began_at(session, "reconcile") > since
+
+
+def served_from_elsewhere(runtime: Runtime, session: Session) -> bool:
+    hosts = {each.host for each in coordination.workers(session, runtime.now())}
+    return bool(hosts - {runtime.host}) and shared_queues_are_served(runtime, session)
+
+
 def _is_alive(pid: int) -> bool:
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
@@ -33,6 +44,7 @@ class Presence:
         self._period_s = runtime.settings.poll_interval
         self._leaving = threading.Event()
         self._caught_up = False
+        self.is_guest = False  # serves its own host only, beside a team's workers
 
     def arrive(self) -> None:
         threading.Thread(target=self._stay, name="presence", daemon=True).start()
@@ -65,7 +77,8 @@ class Presence:
             mine = orders.on_host(session, runtime.host)
             hints = orders.wake(session, mine, runtime.now())
         runtime.send_steps(hints)
-        scan.scan_all(runtime)
+        if not self.is_guest:
+            scan.scan_all(runtime)
         runtime.ask_for_match()
         runtime.send("reconcile")
 

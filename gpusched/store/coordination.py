@@ -24,6 +24,10 @@ def end_duty(session: Session, name: str, started_at: float) -> None:
     session.execute(update(Duty).where(*mine).values(busy_until=0))
 
 
+def duty_began_at(session: Session, name: str) -> float:
+    return session.scalar(select(Duty.started_at).where(Duty.name == name)) or 0
+
+
 def rate_limit(session: Session, bucket: str) -> RateLimit:
     insert_missing(session, RateLimit, bucket=bucket)
     return session.get_one(RateLimit, bucket, with_for_update=True)
