@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpusched.market import bids
+from gpusched.market import bids, gpus
 from gpusched.market.memory import Host, What
 from gpusched.market.nearness import RoundTrips, distance_km, doubt_km
 from gpusched.market.offer import Offer
@@ -106,6 +106,11 @@ class Admission:
                 lambda row: (
                     f"GPU is {cards.distinct[cards.codes[row]].name}, not {' or '.join(spec.gpu)}"
                 ),
+            )
+        if spec.gpu_count and self._placement.probe_gpu:
+            yield Rule(
+                self._rental & cards.where(lambda card: not gpus.is_nvidia(card.gpu or "")),
+                lambda _: "GPU is not NVIDIA's, and would fail the probe; set probe_gpu = false",
             )
         count = self._table.figures("gpu_count")
         yield Rule(

@@ -11,6 +11,9 @@ from gpusched.market.catalogue import COMMON_SIZES_GB, MODELS, SIZES_BY_FORM, Mo
 _NOISE = re.compile(
     "nvidia|geforce|tesla|amd|radeon|instinct|intel|blackwell|generation|edition|graphics|lhr|oam"
 )
+_OTHER_MAKERS = re.compile(
+    r"amd|radeon|instinct|intel|gaudi|^(mi|rx|arc)[ _-]?[ab]?\d", re.IGNORECASE
+)
 _FORMS = {
     r"sxm(?:[2-6](?!\dg))?|mega": "SXM",  # in SXM440GB the first 4 is the socket's
     "pcie": "PCIe",
@@ -118,6 +121,11 @@ def model_name(advertised: str) -> str:
 
 def is_known(name: str) -> bool:
     return _read(name).model is not None
+
+
+def is_nvidia(name: str) -> bool:
+    """Markets seldom name NVIDIA, so a card is taken for theirs unless it says otherwise."""
+    return not _OTHER_MAKERS.search(name)
 
 
 def suggest(name: str, seen: Iterable[str] = ()) -> str | None:

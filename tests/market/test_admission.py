@@ -16,6 +16,7 @@ VERIFIED = {"verification": "verified"}
     [
         ({"gpu": "4090"}, {}, {"gpu": "RTX 4090D"}, "GPU is RTX 4090D"),
         ({"gpu": "4090"}, {}, {"gpu": None}, "unnamed GPU"),
+        ({}, {}, {"gpu": "MI300X"}, "not NVIDIA's"),
         ({"gpu_count": 2}, {"gpu_count": 4}, {}, "GPU count is 1"),
         ({"gpu_count": 0}, {"gpu": None, "gpu_count": 0}, {}, "GPU count is 1"),
         ({"min_vram_gb": 24}, {"vram_gb": 23.6}, {"gpu": "T4"}, "GPU memory is 16 GB"),
@@ -55,6 +56,11 @@ def test_each_rule_refuses_with_its_reason(needs, good, bad, reason):
     admitted, [refused] = board([offer("good", **good), offer("bad", **bad)]).explain(job(**needs))
     assert [candidate.offer.id for candidate in admitted] == ["good"]
     assert reason in refused.reason
+
+
+def test_another_makers_card_is_rented_without_the_probe():
+    admitted, _ = board([offer("amd", gpu="MI300X")]).explain(job(probe_gpu=False))
+    assert len(admitted) == 1
 
 
 def test_the_limit_is_exact():
