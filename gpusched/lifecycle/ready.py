@@ -1,6 +1,7 @@
 """await_ready: wait until the machine answers over SSH, or give up on it."""
 
 from gpusched.lifecycle import limits, probe, sighting
+from gpusched.lifecycle.endings import End
 from gpusched.lifecycle.turn import MONITOR, PROBE, READY, Next, Turn
 from gpusched.providers.base import ProviderError
 from gpusched.remote.errors import RemoteError
@@ -28,6 +29,9 @@ def await_ready(turn: Turn) -> Next:
             order.host_key = turn.host.connect()
             return _arrived(turn, waited_s)
     except ProviderError as error:
+        if left_s <= 0:  # no evidence against the host
+            detail = f"not known to be up after {waited_s:.0f} s: {error}"
+            return turn.end(End.LOST, detail, reachable=False)
         again = turn.retry(error)
     except RemoteError as error:
         again = turn.retry(f"it does not answer yet: {error}")

@@ -226,6 +226,17 @@ def test_a_machine_that_is_up_and_never_answers_says_so_and_is_replaced(make_wor
     assert one_after_another(world.ledger.rentals())
 
 
+def test_a_host_is_not_blamed_for_its_markets_outage(make_world):
+    world = make_world(boot_timeout=3, cooldown=0.5)
+    world.vast.add("0.30")
+    outage = world.vast.fail("get", "500", times=None)
+    job_id = world.add()
+    world.stack.event(job_id, "ending")
+    outage.clear()
+
+    world.ends(job_id, "completed", "lost", "completed")
+
+
 def test_a_booting_machine_is_watched_through_the_listing(make_world):
     world = make_world("runpod")
     runpod = world.markets.market("runpod")

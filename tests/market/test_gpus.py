@@ -89,6 +89,4 @@ def test_a_misspelt_name_gets_a_suggestion():
 def test_other_makers_are_told_from_nvidia():
     others = ["MI250", "MI300X", "MI325X", "MI355X", "Gaudi2", "Gaudi3"]
     assert [model.name for model in MODELS if not gpus.is_nvidia(model.name)] == others
-    assert not any(
-        map(gpus.is_nvidia, ["AMD Instinct MI210", "RX_7900XTX", "Arc A770"])
-    )
+    assert not any(map(gpus.is_nvidia, ["AMD Instinct MI210", "RX_7900XTX", "Arc A770"]))
