@@ -85,10 +85,10 @@ def logs(id: str, follow: bool, as_json: bool) -> None:
 @json_option
 def wait(ids: tuple[str, ...], timeout: str | None, as_json: bool) -> int:
     """Wait for jobs or groups to end. Exits with 0 only if all succeeded."""
-    from gpusched.client import _duration
     from gpusched.client.views import NO_WORKER
+    from gpusched.spec.units import named_duration
 
-    timeout_s = None if timeout is None else _duration("timeout", timeout)
+    timeout_s = None if timeout is None else named_duration("timeout", timeout)
     ours = client()
     if NO_WORKER in ours.status(*ids, limit=0)["notes"]:
         remark(f"note: {NO_WORKER}")

@@ -23,7 +23,7 @@ from gpusched.lifecycle.turn import open_host
 from gpusched.settings import Settings, load_settings, worker_environment
 from gpusched.spec import parse_job
 from gpusched.spec.sweep import unused_keys
-from gpusched.spec.units import parse_duration
+from gpusched.spec.units import named_duration
 from gpusched.store import Session, events, jobs, orders, prices, schema
 from gpusched.store.models import Alert
 
@@ -273,7 +273,7 @@ class Client:
 
     def prices(self, gpu: str | None = None, *, history: object = None) -> View:
         """The lowest rent per GPU and market; with a duration for `history`, its past too."""
-        span_s = None if history is None else _duration("history", history)
+        span_s = None if history is None else named_duration("history", history)
         spec = parse_job({"command": ":", "gpu": gpu, "max_price": 1})
         listed = shopping.price_list(self._runtime, gpu)
         submit.check(self._runtime, spec)  # after the scan, which may have seen a new GPU
@@ -283,7 +283,7 @@ class Client:
 
     def costs(self, by: str = "job", *, since: object = None) -> View:
         """`since` is a duration back from now."""
-        start = 0 if since is None else self._runtime.now() - _duration("since", since)
+        start = 0 if since is None else self._runtime.now() - named_duration("since", since)
         return costs.report(self._runtime, by, start)
 
     def add_alert(
@@ -372,10 +372,3 @@ class Client:
         home, warn = runtime.settings.home, self._warn_of_other_settings
         with supervisor.attached(home, environment, are_needed, have_work, warn):
             yield
-
-
-def _duration(field: str, value: object) -> float:
-    try:
-        return parse_duration(value)
-    except InputError as error:
-        raise InputError(f"{field}: {error}") from None

@@ -9,6 +9,7 @@ from gpusched.client.views import View, moment, usd
 from gpusched.lifecycle import capacity, scan
 from gpusched.lifecycle.runtime import Runtime
 from gpusched.lifecycle.shelf import make_board
+from gpusched.lifecycle.submit import with_upload_size
 from gpusched.lifecycle.wants import current_wants, unfinished_specs, want_of
 from gpusched.market import gpus
 from gpusched.market.memory import Memory
@@ -100,18 +101,10 @@ def price_history(runtime: Runtime, gpu: str | None, span_s: float) -> list[View
         ]
 
 
-def _with_upload_size(runtime: Runtime, spec: JobSpec, folder: Path) -> JobSpec:
-    if not spec.inputs:
-        return spec
-    size = runtime.artifacts.measure(folder, spec.inputs, runtime.settings.home)
-    if spec.placement.upload_gb is not None:
-        return spec
-    placement = spec.placement.model_copy(update={"upload_gb": round(size / 1e9, 3)})
-    return spec.model_copy(update={"placement": placement})
-
-
 def dry_run(runtime: Runtime, spec: JobSpec, folder: Path) -> View:
-    settings, spec = runtime.settings, _with_upload_size(runtime, spec, folder)
+    settings = runtime.settings
+    if spec.inputs:
+        spec = with_upload_size(spec, runtime.artifacts.measure(folder, spec.inputs, settings.home))
     local = ["local"] if settings.local_gpus and settings.uses("local") else []
     usable = [*local, *runtime.pools_in_use(), *runtime.markets_in_use()]
     names = [name for name in usable if name in (spec.providers or usable)]

@@ -7,6 +7,7 @@ from gpusched.lifecycle import limits, meter, sighting
 from gpusched.lifecycle.endings import End
 from gpusched.lifecycle.turn import LAUNCH, MONITOR, READY, Next, Superseded, Turn
 from gpusched.lifecycle.watch import came_in_time, has_image, looks_like, reopen
+from gpusched.market.offer import MICRO
 from gpusched.providers.base import (
     BadKey,
     Created,
@@ -64,8 +65,8 @@ def _confirm_price(turn: Turn) -> Next | None:
     if turn.now() - (order.quoted_at or 0) < min(QUOTE_LIFE_S, turn.settings.scan_interval):
         return None
     quote = turn.provider.quote(turn.offer)
-    rent = quote.rent_usd_per_hour.quantize(meter.MICRO)
-    disk = quote.disk_usd_per_hour(turn.spec.disk_gb).quantize(meter.MICRO)
+    rent = quote.rent_usd_per_hour.quantize(MICRO)
+    disk = quote.disk_usd_per_hour(turn.spec.disk_gb).quantize(MICRO)
     if rent + disk > order.usd_per_hour:
         rise = f"${order.usd_per_hour:.4f} to ${rent + disk:.4f}/h"
         return turn.end(End.REPRICED, f"the price rose from {rise} before buying")
@@ -163,35 +164,34 @@ def _find(turn: Turn) -> Next:
         _adopt(turn, order.machine_id, order.create_done_at)
         return Next(READY)
     try:
-        found = _candidates(turn, turn.provider.machines())
+        ours, unsure = _candidates(turn, turn.provider.machines())
     except ProviderError as error:
         if not order.live and not order.rental:
             return turn.end_as_asked()
         return turn.retry(error)
-    if len(found) > 1 or (
-        found and not turn.provider.labels and not has_image(turn.spec, found[0])
-    ):
-        ids = ", ".join(machine.id for machine in found)
+    if unsure:
+        ids = ", ".join(machine.id for machine in unsure)
         trouble = f"cannot tell which of {ids} on {order.provider} is ours, if any; end it there"
         if order.alarmed_at is None:
             order.alarmed_at = began
             turn.note("stuck", trouble)
         return turn.retry(trouble)
-    if found:
-        machine = found[0]
+    if ours:
         # The provider's clock may be off, or count whole seconds.
-        made_at = max(machine.created_at or order.create_done_at, order.create_sent_at or 0)
-        _adopt(turn, machine.id, min(made_at, turn.now()))
-        sighting.record(turn, machine)
+        made_at = max(ours.created_at or order.create_done_at, order.create_sent_at or 0)
+        _adopt(turn, ours.id, min(made_at, turn.now()))
+        sighting.record(turn, ours)
         return Next(READY)
     if not sighting.stays_missing(turn, began):
         return turn.retry(f"looking for the machine in {order.provider}'s listing")
     return turn.end(End.NOT_CREATED, f"{order.provider} never listed the machine")
 
 
-def _candidates(turn: Turn, listed: Sequence[Machine]) -> list[Machine]:
+def _candidates(turn: Turn, listed: Sequence[Machine]) -> tuple[Machine | None, list[Machine]]:
+    """The machine that is certainly ours, or else those that may be."""
     order = turn.order
     if turn.provider.labels:
-        return [machine for machine in listed if machine.label == order.label][:1]
+        return next((machine for machine in listed if machine.label == order.label), None), []
     alike = [m for m in listed if looks_like(order, m) and came_in_time(turn.settings, order, m)]
-    return [machine for machine in alike if has_image(turn.spec, machine)] or alike
+    with_image = [machine for machine in alike if has_image(turn.spec, machine)]
+    return (with_image[0], []) if len(with_image) == 1 else (None, with_image or alike)

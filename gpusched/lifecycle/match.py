@@ -9,13 +9,13 @@ from functools import partial
 from typing import Any
 
 from gpusched.lifecycle import capacity, deadlines, endings, hearing
-from gpusched.lifecycle.meter import MICRO
 from gpusched.lifecycle.origin import Origin
 from gpusched.lifecycle.runtime import Runtime
 from gpusched.lifecycle.shelf import OFFER, Stock, is_fresh, make_board
 from gpusched.lifecycle.turn import LAUNCH
 from gpusched.lifecycle.wants import want_key, want_of
 from gpusched.market.matching import Assignment, Line, match
+from gpusched.market.offer import MICRO
 from gpusched.market.ranking import Board, Candidate
 from gpusched.providers import registry
 from gpusched.settings import MARKETS

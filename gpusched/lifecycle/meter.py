@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from decimal import Decimal
 
+from gpusched.market.offer import MICRO
 from gpusched.providers.base import Machine, Provider
 from gpusched.store.models import Order
 
-MICRO = Decimal("0.000001")
 RATE_TOLERANCE = Decimal("0.00001")  # providers compute rates in floats
 
 

@@ -7,13 +7,12 @@ from decimal import Decimal
 
 from gpusched.lifecycle import alerts
 from gpusched.lifecycle.match import match_jobs
-from gpusched.lifecycle.meter import MICRO
 from gpusched.lifecycle.runtime import Runtime
 from gpusched.lifecycle.shelf import OFFERS
 from gpusched.lifecycle.wants import current_wants, unfinished_specs, want_key
 from gpusched.market import gpus
 from gpusched.market.memory import Observation
-from gpusched.market.offer import Offer
+from gpusched.market.offer import MICRO, Offer
 from gpusched.providers.base import ProviderError, Scan, Want
 from gpusched.remote.probes import measure_rtt_ms
 from gpusched.remote.text import one_line

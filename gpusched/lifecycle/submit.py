@@ -127,8 +127,12 @@ def submit(runtime: Runtime, submission: Submission) -> list[dict[str, str]]:
     check(runtime, spec, private=bool(origin.slots or origin.pool))
     if not submission.is_group and (spec.max_running or spec.group_max_cost is not None):
         raise InputError("max_running and group_max_cost: are for a sweep; use max_cost")
+    inputs = None
+    if spec.inputs:
+        base = Path(origin.folder) if origin.folder else None
+        snapshot = runtime.artifacts.snapshot(base, spec.inputs, runtime.settings.home)
+        spec, inputs = with_upload_size(spec, snapshot.bytes), snapshot.pointer
     stored = spec.model_dump(mode="json", exclude_defaults=True, exclude=_FOR_THE_GROUP)
-    inputs = _snapshot(runtime, submission, stored)
     group_id = submission.id if submission.is_group else None
     shape, now = _shape(stored, origin, group_id), runtime.now()
     stored_origin = origin.model_dump(mode="json", exclude_defaults=True)
@@ -176,15 +180,11 @@ def _store(
     return [{"id": row["id"], "name": row["name"]} for row in rows]
 
 
-def _snapshot(runtime: Runtime, submission: Submission, stored: dict[str, Any]) -> str | None:
-    spec, folder = submission.spec, submission.origin.folder
-    if not spec.inputs:
-        return None
-    base = Path(folder) if folder else None
-    snapshot = runtime.artifacts.snapshot(base, spec.inputs, runtime.settings.home)
-    if spec.placement.upload_gb is None:
-        stored.setdefault("placement", {})["upload_gb"] = round(snapshot.bytes / 1e9, 3)
-    return snapshot.pointer
+def with_upload_size(spec: JobSpec, input_bytes: int) -> JobSpec:
+    if spec.placement.upload_gb is not None:
+        return spec
+    placement = spec.placement.model_copy(update={"upload_gb": round(input_bytes / 1e9, 3)})
+    return spec.model_copy(update={"placement": placement})
 
 
 def _shape(stored: Mapping[str, Any], origin: Origin, group_id: str | None) -> str:

@@ -2,16 +2,15 @@
 
 from decimal import ROUND_FLOOR, Decimal
 
-from gpusched.market.offer import Offer
+from gpusched.market.offer import MICRO, Offer
 from gpusched.spec import JobSpec
 
 UNDER_ON_DEMAND = Decimal("0.001")
-_MICRO_DOLLAR = Decimal("0.000001")
 _SMALLEST_RAISE = Decimal("1.01")  # Clore refuses a bid that beats the top one by under 1%
 
 
 def _round_down(rent: Decimal) -> Decimal:
-    return rent.quantize(_MICRO_DOLLAR, ROUND_FLOOR)
+    return rent.quantize(MICRO, ROUND_FLOOR)
 
 
 def _over(rent: Decimal, margin: float) -> Decimal:

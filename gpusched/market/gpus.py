@@ -11,9 +11,7 @@ from gpusched.market.catalogue import COMMON_SIZES_GB, MODELS, SIZES_BY_FORM, Mo
 _NOISE = re.compile(
     "nvidia|geforce|tesla|amd|radeon|instinct|intel|blackwell|generation|edition|graphics|lhr|oam"
 )
-_OTHER_MAKERS = re.compile(
-    r"amd|radeon|instinct|intel|gaudi|^(mi|rx|arc)[ _-]?[ab]?\d", re.IGNORECASE
-)
+_OTHER_MAKERS = re.compile(r"(?i)amd|radeon|instinct|intel|gaudi|^(mi|rx|arc)[ _-]?[ab]?\d")
 _FORMS = {
     r"sxm(?:[2-6](?!\dg))?|mega": "SXM",  # in SXM440GB the first 4 is the socket's
     "pcie": "PCIe",

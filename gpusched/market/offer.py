@@ -7,6 +7,7 @@ from typing import Literal
 
 Kind = Literal["spot", "on-demand"]
 ZERO = Decimal(0)
+MICRO = Decimal("0.000001")  # money is stored in whole micro-dollars
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

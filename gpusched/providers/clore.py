@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from decimal import ROUND_UP, Decimal
 from typing import Any
 
-from gpusched.market.offer import ZERO, Offer
+from gpusched.market.offer import MICRO, ZERO, Offer
 from gpusched.providers import clore_replies as replies
 from gpusched.providers.base import (
     BadKey,
@@ -34,7 +34,6 @@ CREATE_GAP_S = 5.5
 FEES_FRESH_S = 3600
 LEAST_RAISE = Decimal("1.01")
 RIVALS_KEPT_SCANS = 20
-MICRO = Decimal("1e-6")
 OFFER_GONE = (
     "server-already-rented",
     "currency-not-allowed",

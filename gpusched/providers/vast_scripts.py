@@ -3,6 +3,8 @@
 import math
 import shlex
 
+from gpusched.remote.access import armed_file
+
 KEY_FILE = '"$HOME/.gpusched/vast-instance"'
 
 _PYTHON_DELETE = (
@@ -25,7 +27,7 @@ exit 1
 
 def onstart(base_url: str, label: str, start_within_s: float) -> str:
     """Keeps the instance's key, which SSH sessions may not see, and starts the watchdog."""
-    armed = f'"$HOME/.gpusched/"{shlex.quote(label)}/armed'
+    armed = armed_file(label)
     return f"""touch "$HOME/.no_auto_tmux"
 umask 077
 mkdir -p "$HOME/.gpusched"

@@ -1,5 +1,6 @@
 """How to reach a machine. Stored with its order, so it holds no secret."""
 
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -24,3 +25,8 @@ class Access:
     scheduled: bool = False  # a batch scheduler starts the runner, on a node that we cannot see
     prelude: str = ""  # shell lines before setup and command: modules, conda, venv
     env: Mapping[str, str] = field(default_factory=dict)  # such as CUDA_VISIBLE_DEVICES
+
+
+def armed_file(label: str, home: str = '"$HOME"') -> str:
+    """As a shell word: what the runner makes, and a rental's start script waits for."""
+    return f"{home}/{Access.root}/{shlex.quote(label)}/armed"

@@ -65,6 +65,7 @@ class Card:
 
 
 def survey_script(access: Access, with_gpus: bool) -> str:
+    # Files are read with sed, which the sandbox replaces to give its machines their sizes.
     script = """
         cgroup=/sys/fs/cgroup
         echo @disk; df -Pk .
@@ -183,7 +184,7 @@ def _card_faults(cards: list[Card], spec: JobSpec, offer: Offer) -> Iterator[str
         yield f"{len(cards)} GPUs, where {_ordered(spec, offer)} were ordered"
     ordered_gb = gpus.nominal_vram_gb(offer.gpu, offer.vram_gb)
     for card in cards:
-        if offer.gpu and not _is_model(offer.gpu, card):
+        if offer.gpu and _is_other_model(offer.gpu, card):
             yield f"the GPU is {card.name}, where {offer.gpu} was ordered"
         if _under(card.vram_gb, ordered_gb, _REPORTED_SHARE):
             yield f"the GPU has {card.vram_gb:g} GB, where {ordered_gb:g} were ordered"
@@ -193,17 +194,18 @@ def _card_faults(cards: list[Card], spec: JobSpec, offer: Offer) -> Iterator[str
         yield f"GPU {busy[0].index} is in use by someone else ({used:g} GB, {load:g}% busy)"
 
 
-def _is_model(ordered: str, card: Card) -> bool:
+def _can_compare(ordered: str, card: Card) -> bool:
+    return gpus.is_known(ordered) and gpus.is_known(card.name)
+
+
+def _is_other_model(ordered: str, card: Card) -> bool:
     """Markets and drivers name forms and sizes differently, so only a different model counts."""
-    if not (gpus.is_known(ordered) and gpus.is_known(card.name)):
-        return True
-    return gpus.model_name(ordered) == gpus.model_name(card.name)
+    return _can_compare(ordered, card) and gpus.model_name(ordered) != gpus.model_name(card.name)
 
 
 def _is_other_form(ordered: str, card: Card) -> bool:
-    if not (gpus.is_known(ordered) and gpus.is_known(card.name)):
-        return False
-    return not (gpus.matches(ordered, card.name, card.vram_gb) or gpus.matches(card.name, ordered))
+    agree = gpus.matches(ordered, card.name, card.vram_gb) or gpus.matches(card.name, ordered)
+    return _can_compare(ordered, card) and not agree
 
 
 def _is_busy(card: Card) -> bool:

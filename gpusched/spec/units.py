@@ -118,3 +118,11 @@ def parse_moment(value: object) -> float:
     if moment >= _UNIX_TIMES.stop:
         raise InputError(f"{shown(value)} is too far in the future")
     return moment
+
+
+def named_duration(name: str, value: object) -> float:
+    """For an argument, where no model is there to say which one was wrong."""
+    try:
+        return parse_duration(value)
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None

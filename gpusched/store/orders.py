@@ -11,7 +11,7 @@ from gpusched.store.jobs import among
 from gpusched.store.models import Job, Order
 from gpusched.store.spending import FOR_BUDGETS
 
-_OPEN = Order.closed_at.is_(None)
+OPEN = Order.closed_at.is_(None)
 _QUIET = {"synchronize_session": False}
 
 
@@ -45,7 +45,7 @@ _CLAIM = (
         Order.step == bindparam("claimed_step"),
         Order.token == bindparam("claimed_token"),
         Order.lease_until <= bindparam("now"),
-        _OPEN,
+        OPEN,
     )
     .values(token=Order.token + 1, lease_until=bindparam("until"), woken=False)
     .returning(Order)
@@ -58,12 +58,12 @@ _FENCE = (
 )
 _HOLDINGS = select(
     Order.provider, Order.claim, Order.host_id, Order.rental, Order.group_id, Order.live
-).where(_OPEN)
+).where(OPEN)
 _RECENT_ENDINGS = select(
     *(Order.provider, Order.offer_id, Order.kind, Order.host_id, Order.rental),
     *(Order.end_reason, Order.ended_at),
 ).where(
-    _OPEN | (Order.closed_at >= bindparam("since")),
+    OPEN | (Order.closed_at >= bindparam("since")),
     Order.end_reason != "completed",
     Order.end_reason != "failed",
 )
@@ -111,7 +111,7 @@ def renew_leases(
 
 
 def _hinted(session: Session, *where: ColumnElement[bool], **values: Any) -> list[Hint]:
-    statement = update(Order).where(_OPEN, *where).values(values).returning(*_HINT)
+    statement = update(Order).where(OPEN, *where).values(values).returning(*_HINT)
     return [Hint._make(row) for row in session.connection().execute(statement)]
 
 
@@ -140,7 +140,7 @@ def ask_to_stop(
 def take_unhinted(session: Session, now: float, horizon_s: float, patience_s: float) -> list[Hint]:
     """Steps due soon that have no message, or whose message or worker seems lost."""
     due = select(Order.id).where(
-        _OPEN,
+        OPEN,
         Order.next_run_at <= now + horizon_s,
         Order.lease_until <= now,
         Order.hinted_at <= now - patience_s,
@@ -175,13 +175,13 @@ def budgeted(session: Session, *, all_that_cost: bool) -> Sequence[tuple[Order, 
     query = select(Order, Job.spec["max_cost"].as_string()).join(Job, Job.id == Order.job_id)
     query = query.options(FOR_BUDGETS).order_by(Order.created_at)
     capped = costs if all_that_cost else Order.funded_until.is_not(None)
-    return session.execute(query.where(_OPEN, capped)).all()
+    return session.execute(query.where(OPEN, capped)).all()
 
 
 def stranded(session: Session, due_before: float, served_hosts: Collection[str]) -> Sequence[Order]:
     """Live orders that only one host can serve, where no worker is left."""
     query = select(Order).where(
-        _OPEN,
+        OPEN,
         Order.live,
         Order.next_run_at < due_before,
         Order.worker_host.is_not(None),
@@ -215,14 +215,12 @@ def watched(session: Session, provider: str) -> Sequence[Any]:
         Order.disk_usd_per_hour,
     )
     return (
-        session.connection()
-        .execute(select(*columns).where(_OPEN, Order.provider == provider))
-        .all()
+        session.connection().execute(select(*columns).where(OPEN, Order.provider == provider)).all()
     )
 
 
 def providers_in_use(session: Session) -> set[str]:
-    return set(session.scalars(select(Order.provider).where(_OPEN).distinct()))
+    return set(session.scalars(select(Order.provider).where(OPEN).distinct()))
 
 
 def by_label(session: Session, label: str) -> Order | None:
@@ -241,13 +239,13 @@ def tombstones(session: Session, provider: str, offer_id: str) -> Sequence[Order
         Order.machine_id.is_(None),
         Order.offer_id == offer_id,
         Order.create_sent_at.is_not(None),
-        ~_OPEN,
+        ~OPEN,
     )
     return session.scalars(query).all()
 
 
 def rename_account(session: Session, provider: str, old: str, new: str) -> None:
-    same = (Order.provider == provider, Order.account == old, _OPEN)
+    same = (Order.provider == provider, Order.account == old, OPEN)
     session.connection().execute(update(Order).where(*same).values(account=new))
 
 
@@ -259,11 +257,11 @@ def of_jobs(session: Session, job_ids: Collection[str], *, only_live: bool = Fal
 def unclosed(session: Session, ids: Collection[str]) -> Sequence[Order]:
     """The open orders of these jobs and groups."""
     query = select(Order).join(Job, Job.id == Order.job_id)
-    return session.scalars(query.where(among(ids), _OPEN)).all()
+    return session.scalars(query.where(among(ids), OPEN)).all()
 
 
 def troubled(session: Session) -> Sequence[Order]:
-    return session.scalars(select(Order).where(_OPEN, Order.alarmed_at.is_not(None))).all()
+    return session.scalars(select(Order).where(OPEN, Order.alarmed_at.is_not(None))).all()
 
 
 def awaiting_bills(session: Session, closed_after: float) -> Sequence[Order]:
@@ -277,4 +275,4 @@ def awaiting_bills(session: Session, closed_after: float) -> Sequence[Order]:
 
 
 def on_host(session: Session, host: str) -> Sequence[str]:
-    return session.scalars(select(Order.id).where(_OPEN, Order.worker_host == host)).all()
+    return session.scalars(select(Order.id).where(OPEN, Order.worker_host == host)).all()

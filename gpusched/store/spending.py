@@ -9,13 +9,13 @@ from sqlalchemy.orm import InstrumentedAttribute, Session, load_only
 
 from gpusched.store.models import Group, Job, MicroDollars, Order
 
-_BOOKED = Order.rent_usd + Order.disk_usd + Order.traffic_usd + Order.fees_usd
+BOOKED = Order.rent_usd + Order.disk_usd + Order.traffic_usd + Order.fees_usd
 # Budgets count an open order's reservation; then the higher of our figure and the provider's,
 # until the provider's is final.
 _COMMITTED = case(
     (Order.closed_at.is_(None), Order.reserved_usd),
-    (Order.bill_final | (Order.billed_usd > _BOOKED), Order.billed_usd),
-    else_=_BOOKED,
+    (Order.bill_final | (Order.billed_usd > BOOKED), Order.billed_usd),
+    else_=BOOKED,
 )
 # What an order's cost and funding are worked out from: budgets read thousands of rows at a time.
 FOR_BUDGETS = load_only(
@@ -28,14 +28,14 @@ FOR_BUDGETS = load_only(
 )
 
 
-def _total(amount: ColumnElement[Any]) -> ColumnElement[Decimal]:
+def total(amount: ColumnElement[Any]) -> ColumnElement[Decimal]:
     return type_coerce(func.coalesce(func.sum(amount), 0), MicroDollars)
 
 
 def _committed_by(
     session: Session, owner: InstrumentedAttribute[Any], ids: Collection[str]
 ) -> dict[str, Decimal]:
-    query = select(owner, _total(_COMMITTED)).where(owner.in_(ids)).group_by(owner)
+    query = select(owner, total(_COMMITTED)).where(owner.in_(ids)).group_by(owner)
     found = dict(session.execute(query).all()) if ids else {}
     return {key: found.get(key, Decimal(0)) for key in ids}
 
@@ -54,7 +54,7 @@ def _unfinished_at(moment: float) -> ColumnElement[bool]:
 
 def committed_since(session: Session, moment: float) -> Decimal:
     """Over the orders that were open at any time since; all of each, earlier parts too."""
-    return session.scalars(select(_total(_COMMITTED)).where(_unfinished_at(moment))).one()
+    return session.scalars(select(total(_COMMITTED)).where(_unfinished_at(moment))).one()
 
 
 def open_across(session: Session, moment: float) -> Sequence[Order]:

@@ -9,9 +9,9 @@ from sqlalchemy import ColumnElement, func, select
 from sqlalchemy.orm import Session, defer
 
 from gpusched.store.models import Group, Job, Order
-from gpusched.store.spending import _BOOKED, _total
+from gpusched.store.orders import OPEN
+from gpusched.store.spending import BOOKED, total
 
-_OPEN = Order.closed_at.is_(None)
 _HAS_JOBS = select(Job.id).where(Job.group_id == Group.id, ~Job.removed).exists()
 _FOR_METERING = select(Order).options(defer(Order.placement), defer(Order.probe))
 
@@ -56,25 +56,25 @@ def counts_by_group(session: Session, group_ids: Collection[str]) -> dict[str | 
 
 def holdings(session: Session) -> dict[str, Holding]:
     """Each provider's open orders, and their rates."""
-    rate = _total(Order.rent_usd_per_hour + Order.disk_usd_per_hour)
-    query = select(Order.provider, func.count(), rate).where(_OPEN).group_by(Order.provider)
+    rate = total(Order.rent_usd_per_hour + Order.disk_usd_per_hour)
+    query = select(Order.provider, func.count(), rate).where(OPEN).group_by(Order.provider)
     return {name: Holding(count, usd) for name, count, usd in session.execute(query)}
 
 
 def orders_by_step(session: Session) -> dict[str, int]:
-    query = select(Order.step, func.count()).where(_OPEN).group_by(Order.step)
+    query = select(Order.step, func.count()).where(OPEN).group_by(Order.step)
     return dict(session.execute(query).all())
 
 
 def longest_due(session: Session, now: float) -> dict[str, float]:
     """For each step, since when its oldest run has been due with no worker at it."""
     query = select(Order.step, func.min(Order.next_run_at)).group_by(Order.step)
-    waiting = query.where(_OPEN, Order.next_run_at <= now, Order.lease_until <= now)
+    waiting = query.where(OPEN, Order.next_run_at <= now, Order.lease_until <= now)
     return dict(session.execute(waiting).all())
 
 
 def open_orders(session: Session, group_ids: Collection[str] | None = None) -> Sequence[Order]:
-    query = _FOR_METERING.where(_OPEN, Order.held_from.is_not(None))
+    query = _FOR_METERING.where(OPEN, Order.held_from.is_not(None))
     chosen = query if group_ids is None else query.where(Order.group_id.in_(group_ids))
     return session.scalars(chosen).all()
 
@@ -85,7 +85,7 @@ def _closed_between(start: float, end: float) -> ColumnElement[bool]:
 
 def booked_within(session: Session, start: float, end: float) -> dict[str, Decimal]:
     """By provider, over the orders that both took their machine and closed in the period."""
-    query = select(Order.provider, _total(_BOOKED)).group_by(Order.provider)
+    query = select(Order.provider, total(BOOKED)).group_by(Order.provider)
     within = query.where(_closed_between(start, end), Order.held_from >= start)
     return dict(session.execute(within).all())
 
@@ -97,5 +97,5 @@ def carried_into(session: Session, start: float, end: float) -> Sequence[Order]:
 
 
 def booked_by_group(session: Session, group_ids: Collection[str]) -> dict[str | None, Decimal]:
-    query = select(Order.group_id, _total(_BOOKED)).group_by(Order.group_id)
-    return dict(session.execute(query.where(Order.group_id.in_(group_ids), ~_OPEN)).all())
+    query = select(Order.group_id, total(BOOKED)).group_by(Order.group_id)
+    return dict(session.execute(query.where(Order.group_id.in_(group_ids), ~OPEN)).all())

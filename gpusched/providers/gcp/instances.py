@@ -1,7 +1,6 @@
 """A VM as we ask for it, and as Google describes it."""
 
 import math
-import shlex
 from typing import Any
 
 from pydantic import AwareDatetime, Field
@@ -9,7 +8,7 @@ from pydantic import AwareDatetime, Field
 from gpusched.providers.base import Billing, Machine, Purchase, State
 from gpusched.providers.gcp.catalogue import HYPERDISK, LONGEST_RUN_S
 from gpusched.providers.gcp.service import Reply
-from gpusched.remote.access import Access, SshTarget
+from gpusched.remote.access import Access, SshTarget, armed_file
 
 USER = "gpusched"
 LABEL = "gpusched"
@@ -101,7 +100,7 @@ class Instance(Reply):
 def startup_script(label: str, start_within_s: float) -> str:
     """Runs as root. Powers off when asked to, or when no runner is armed in time."""
     folder = f"/home/{USER}/.gpusched"
-    armed = f"{folder}/{shlex.quote(label)}/armed"
+    armed = armed_file(label, f"/home/{USER}")
     return f"""\
 #!/bin/sh
 rm -f {armed}

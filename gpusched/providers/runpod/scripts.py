@@ -4,6 +4,8 @@ import base64
 import math
 import shlex
 
+from gpusched.remote.access import armed_file
+
 # Stock images often have Python and no curl. Either way the key stays out of argv.
 _PYTHON_CALL = (
     "import os,sys,urllib.request as u;m,a,b=sys.argv[1:];"
@@ -54,7 +56,7 @@ runpod() {{
 
 def start_command(url: str, label: str, start_within_s: float) -> str:
     """Start sshd in any image, and end the pod if no runner is armed in time."""
-    armed = f'"$HOME/.gpusched/"{shlex.quote(label)}/armed'
+    armed = armed_file(label)
     watchdog = (
         f"(rm -f {armed}; sleep {math.ceil(start_within_s)}\n"
         f"until [ -e {armed} ]; do\n"
