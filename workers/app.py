@@ -16,6 +16,7 @@ runtime = Runtime(settings)
 presence = Presence(runtime)
 
 app = runtime.celery
+app.events.dispatcher_cls = "workers.events:Dispatcher"
 app.conf.update(
     imports=["workers.tasks"],
     task_queues={name: {} for name in (QUEUE, TRANSFER_QUEUE, host_queue(runtime.host))},
