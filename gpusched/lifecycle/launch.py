@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 
+from gpusched.errors import ServiceError
 from gpusched.lifecycle import limits, meter, sighting
 from gpusched.lifecycle.endings import End
 from gpusched.lifecycle.turn import LAUNCH, MONITOR, READY, Next, Superseded, Turn
@@ -20,6 +21,7 @@ from gpusched.providers.base import (
     RateLimited,
     Refused,
 )
+from gpusched.remote.bucket import Missing
 from gpusched.settings import SECRET_PREFIX, job_secrets
 from gpusched.store import orders
 
@@ -42,7 +44,7 @@ def launch_job(turn: Turn) -> Next:
         theirs = turn.settings.gcp_project
         return turn.end(End.INVALID, f"project_name: the workers' GPUSCHED_GCP_PROJECT is {theirs}")
     try:
-        return _confirm_price(turn) or _buy(turn)
+        return _check_inputs(turn) or _confirm_price(turn) or _buy(turn)
     except RateLimited as error:  # thousands may be waiting for a few turns a minute
         return turn.retry(error, longest_s=MOST_POLLS_BETWEEN_TRIES * turn.settings.poll_interval)
     except NoFunds:
@@ -57,6 +59,19 @@ def launch_job(turn: Turn) -> Next:
         if order.setbacks >= MOST_SETBACKS_BEFORE_BUYING:
             return turn.end(End.OFFER_GONE, str(error))
         return turn.retry(error)
+
+
+def _check_inputs(turn: Turn) -> Next | None:
+    """Staging would find them missing too, but only on a machine that is already billing."""
+    if not (turn.order.rental and turn.job.inputs):
+        return None
+    try:
+        turn.runtime.artifacts.require(turn.job.inputs)
+    except Missing as error:
+        return turn.end_unstored(error)
+    except ServiceError as error:
+        return turn.retry(error)
+    return None
 
 
 def _confirm_price(turn: Turn) -> Next | None:

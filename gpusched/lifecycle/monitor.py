@@ -94,7 +94,7 @@ def _start(turn: Turn) -> Next:
     try:
         order.bytes_in += turn.host.stage(run, runtime.artifacts, job.inputs, job.checkpoint)
     except Missing as error:
-        return turn.end(End.INVALID, f"{error}; do all share one GPUSCHED_STORAGE_URL?")
+        return turn.end_unstored(error)
     except ServiceError as error:
         if turn.now() - order.created_at > limits.start_within_s(turn):
             return turn.end(End.ERROR, str(error))

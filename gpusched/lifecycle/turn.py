@@ -188,6 +188,9 @@ class Turn:
         else:
             self.note("warning", f"the last fetch was given up: {cause}")
 
+    def end_unstored(self, missing: Exception) -> Next:
+        return self.end(End.INVALID, f"{missing}; do all share one GPUSCHED_STORAGE_URL?")
+
     def end_as_asked(self, *, reachable: bool = True) -> Next:
         order = self.order
         return self.end(order.stop_reason or "", order.stop_detail or "", reachable=reachable)

@@ -53,6 +53,10 @@ class Artifacts:
         found = inputs.find(self.bucket, base, rules, home, self.max_bytes)
         return trees.total_bytes(entry for entry, _ in found.values())
 
+    def require(self, pointer: str) -> None:
+        """Raises Missing unless the tree is stored whole."""
+        self.bucket.read(f"{pointer}/manifest")
+
     def download(self, pointer: str, destination: Path) -> list[Path]:
         return trees.unpack(self.bucket, trees.read_manifest(self.bucket, pointer), destination)
 

@@ -143,7 +143,7 @@ def test_retention_and_remove_delete_files_and_keep_costs(make_world):
     assert world.client.costs()["total_usd"] == cost_usd > 0
 
 
-def test_inputs_that_the_workers_store_lacks_fail_at_once(make_world):
+def test_inputs_that_the_workers_store_lacks_fail_before_anything_is_rented(make_world):
     world = make_world(start=False)
     world.vast.add("0.30")
     (world.stack.work / "data").touch()
@@ -152,6 +152,24 @@ def test_inputs_that_the_workers_store_lacks_fail_at_once(make_world):
     world.stack.start(env={"GPUSCHED_STORAGE_URL": str(world.stack.folder / "elsewhere")})
 
     assert "GPUSCHED_STORAGE_URL" in world.ends(job_id, "failed", "invalid")["reason"]
+    assert not world.ledger.rentals()
+
+
+def test_nothing_is_rented_while_the_inputs_cannot_be_read(make_world):
+    world = make_world(start=False)
+    world.vast.add("0.30")
+    (world.stack.work / "data").touch()
+    job_id = world.add(inputs=["data"])
+    store, aside = world.stack.home / "artifacts", world.stack.home / "aside"
+    store.rename(aside), store.touch()
+
+    world.stack.start()
+    world.reason(job_id, "the artifact store")
+    assert not world.ledger.rentals()
+
+    (world.stack.home / "link").symlink_to(aside)
+    (world.stack.home / "link").replace(store)
+    world.ends(job_id, "completed", "completed")
 
 
 def test_a_bug_in_the_last_fetch_does_not_keep_the_machine(make_world):
