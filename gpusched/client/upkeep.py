@@ -13,6 +13,7 @@ from gpusched.lifecycle import presence, watch
 from gpusched.lifecycle.runtime import Runtime
 from gpusched.providers import registry
 from gpusched.providers.base import ProviderError
+from gpusched.remote.bucket import without_credentials
 from gpusched.settings import MARKETS
 from gpusched.store import events, markets, orders
 
@@ -53,7 +54,8 @@ def _database(runtime: Runtime) -> str:
         workers = (
             "workers are up" if presence.workers_are_up(runtime, session) else "no worker is up"
         )
-    return f"{runtime.db.engine.dialect.name}, schema is current; {workers}"
+    where = f"sqlite in {runtime.db.file}" if runtime.db.file else "postgresql"
+    return f"{where}, schema is current; {workers}"
 
 
 def _broker(runtime: Runtime) -> str:
@@ -67,7 +69,7 @@ def _broker(runtime: Runtime) -> str:
 
 def _artifacts(runtime: Runtime) -> str:
     runtime.artifacts.check()
-    return "can be written and read"
+    return f"{without_credentials(runtime.settings.storage)} can be written and read"
 
 
 def _tool(name: str) -> str:

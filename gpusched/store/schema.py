@@ -1,7 +1,7 @@
 """Checking and upgrading the schema."""
 
 import fcntl
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -50,6 +50,8 @@ def migrate(database: Database) -> None:
             # Two first connections would race to switch the new file to WAL.
             lock = stack.enter_context(open(f"{database.file}.lock", "w"))
             fcntl.flock(lock, fcntl.LOCK_EX)
+            with suppress(FileExistsError):  # it will hold our SSH key, and the home may be open
+                Path(database.file).touch(0o600, exist_ok=False)
         _refuse_newer(revision(database))
         connection = stack.enter_context(database.engine.begin())
         if not database.embedded:
@@ -62,7 +64,7 @@ def migrate(database: Database) -> None:
 
 def require_current(database: Database) -> None:
     """SQLite is migrated on first use; a shared database only when its operator says so."""
-    is_new = database.file and not Path(database.file).exists()
+    is_new = database.file and _is_empty(Path(database.file))
     found = None if is_new else revision(database)
     if found == HEAD:
         return
@@ -74,6 +76,10 @@ def require_current(database: Database) -> None:
         f"the database has schema {found or 'none'} and this version needs {HEAD}: "
         "run `gpusched migrate`"
     )
+
+
+def _is_empty(file: Path) -> bool:
+    return not file.exists() or not file.stat().st_size
 
 
 def _refuse_newer(found: str | None) -> None:

@@ -13,18 +13,48 @@ from tests.support.needs import need
 from tests.support.waiting import until
 
 
-def run_documented(stack, title):
+def run_documented(stack, title, **variables):
+    """As pasted into a shell, which does not stop at an error."""
     manual = (ROOT / "docs/operating.md").read_text()
     (script,) = re.findall(rf"```sh\n# {title}\n(.*?)```", manual, re.DOTALL)
-    env = stack.env | {"ARTIFACTS": str(stack.home / "artifacts")}
-    subprocess.run(["sh", "-ec", script], env=env, cwd=stack.folder, check=True)
+    places = {"ARTIFACTS": stack.home / "artifacts", "BACKUP": stack.folder / "my backup"}
+    env = stack.env | {name: str(path) for name, path in (places | variables).items()}
+    subprocess.run(["sh", "-c", script], env=env, cwd=stack.folder, check=True)
+
+
+@pytest.fixture
+def database(production):
+    need("pg_dump", "postgresql") if production else need("sqlite3")
+    return "PostgreSQL" if production else "SQLite"
+
+
+def test_a_slip_of_the_operators_spoils_neither_backup_nor_database(
+    make_stack, production, database, tmp_path
+):
+    stack, empty = make_stack(production=production), tmp_path / "empty"
+    (empty / "artifacts").mkdir(parents=True)
+    (stack.work / "data").touch()
+    first = stack.add(inputs=["data"])
+    run_documented(stack, f"Back up {database}")
+    stack.add()
+
+    nowhere = {"GPUSCHED_HOME": empty, "GPUSCHED_DATABASE_URL": "", "BACKUP": tmp_path / "other"}
+    for action, slip in (("Back up", {}), ("Back up", nowhere), ("Restore", {"BACKUP": empty})):
+        with pytest.raises(subprocess.CalledProcessError):
+            run_documented(stack, f"{action} {database}", **slip)
+    assert stack.client.status()["counts"]["pending"] == 2
+
+    fresh = make_stack(production=production)
+    fresh.home.rmdir()
+    run_documented(fresh, f"Restore {database}", BACKUP=stack.folder / "my backup")
+    assert [job["id"] for job in fresh.client.status()["jobs"]] == [first]
+    assert list(fresh.home.glob("artifacts/inputs/*/manifest"))
+    assert production or fresh.home.stat().st_mode & 0o777 == 0o700
 
 
 def test_an_old_backup_keeps_results_repeats_later_work_and_ends_nothing_unasked(
-    markets, vast, make_stack, production, tmp_path
+    markets, vast, make_stack, production, database, tmp_path
 ):
-    database = "PostgreSQL" if production else "SQLite"
-    need("pg_dump", "postgresql") if production else need("sqlite3")
     stack = make_stack(markets.env("vast"), production, max_concurrent_jobs=5)
     client, worker = stack.client, stack.start()
     ran, gate = tmp_path / "ran", tmp_path / "gate"

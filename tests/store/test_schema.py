@@ -61,6 +61,14 @@ def test_the_head_revision_equals_the_models(database):
         assert compare_metadata(MigrationContext.configure(connection), Base.metadata) == []
 
 
+def test_a_new_sqlite_file_is_private_even_in_an_open_folder(tmp_path):
+    database = Database(f"sqlite:///{tmp_path}/db")
+    schema.require_current(database)
+
+    assert {(tmp_path / name).stat().st_mode & 0o777 for name in ("db", "db-wal")} == {0o600}
+    database.engine.dispose()
+
+
 def test_the_database_itself_refuses_a_double(database):
     add_order(database, "first", "job", "offer")
 
