@@ -40,12 +40,17 @@ groups:
         expr: gpusched_scan_age_seconds{provider!~"local@.*"} > 600
         labels: {severity: warn}
         annotations:
-          summary: "{{ $labels.provider }} has not been scanned for 10 minutes. Check beat and its key."
+          summary: "{{ $labels.provider }} has had no good scan for 10 minutes. Check beat and its key."
       - alert: GpuschedProviderFailing
         expr: increase(gpusched_provider_errors_total[15m]) > 20
         labels: {severity: warn}
         annotations:
           summary: "Calls to {{ $labels.provider }} keep failing. See `gpusched doctor`."
+      - alert: GpuschedProviderPaused
+        expr: gpusched_provider_paused == 1
+        labels: {severity: warn}
+        annotations:
+          summary: "Nothing is bought on {{ $labels.provider }}. Check its balance and key."
       - alert: GpuschedBudgetNearlySpent
         expr: sum without (provider) (gpusched_spent_today_usd) > 0.9 * gpusched_daily_budget_usd
         labels: {severity: warn}

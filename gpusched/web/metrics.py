@@ -3,6 +3,7 @@
 They describe the whole installation, so any one dashboard gives them all.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from decimal import Decimal
 from typing import SupportsFloat
@@ -85,7 +86,8 @@ def _money(session: Session, now: float, budget: Decimal | None) -> Iterator[Met
 
 def _providers(session: Session, now: float) -> Iterator[Metric]:
     states = [state for state in markets.states(session) if state.private_pool is None]
-    ages = {state.name: now - state.scanned_at for state in states if state.scanned_at}
+    tried = [state for state in states if state.scanned_at or state.scan_note]
+    ages = {state.name: now - (state.scanned_at or -math.inf) for state in tried}
     yield _by("provider", "scan_age_seconds", "Since the last scan that succeeded began", ages)
     errors = {state.name: state.errors for state in states}
     yield _by(

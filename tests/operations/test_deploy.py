@@ -108,6 +108,7 @@ def test_the_alert_rules_name_real_metrics_and_fire(make_stack, tmp_path):
         'gpusched_step_lag_seconds{step="settle_cost"}': "1x10 90x10",
         'gpusched_scan_age_seconds{provider="vast"}': "30x10 900x10",
         'gpusched_provider_errors_total{provider="vast"}': "0x10 0+6x10",
+        'gpusched_provider_paused{provider="vast"}': "0x10 1x10",
         'gpusched_spent_today_usd{provider="vast"}': "5x10 9.5x10",
         "gpusched_daily_budget_usd": "10x21",
     }

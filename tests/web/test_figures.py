@@ -51,6 +51,7 @@ def test_metrics_show_lag_alarms_and_queues(make_stack, production, dashboard):
     with runtime.db.write() as session:
         session.add(Orphan(provider="vast", machine_id="7", label="gs-x"))
         markets.state(session, "vast").scanned_at = now - 5000
+        markets.state(session, "runpod").scan_note = "the key is wrong"
     before = samples(web.get("/metrics").text)
     runtime.send("reconcile", "gpusched.transfer"), runtime.send("reconcile", "gpusched.transfer")
 
@@ -61,6 +62,7 @@ def test_metrics_show_lag_alarms_and_queues(make_stack, production, dashboard):
     assert (found["usd_per_hour vast"], found["usd_per_hour clore"]) == (0.75, 1)
     assert (found["stuck_teardowns"], found["orphans"], found["workers"]) == (1, 1, 0)
     assert found["scan_age_seconds vast"] >= 4999
+    assert found["scan_age_seconds runpod"] == float("inf")
     lengths = [each["queue_length gpusched.transfer"] for each in (before, found)]
     assert (lengths, found["broker_up"]) == ([0, 2], 1)
     page = web.get("/providers").text
