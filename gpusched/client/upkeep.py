@@ -1,8 +1,10 @@
 """`doctor` and `reap`: looking at accounts, servers and tools."""
 
 import shutil
+import time
 from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 from kombu.exceptions import OperationalError
 
@@ -12,10 +14,13 @@ from gpusched.errors import GpuschedError, ServiceError
 from gpusched.lifecycle import presence, watch
 from gpusched.lifecycle.runtime import Runtime
 from gpusched.providers import registry
-from gpusched.providers.base import ProviderError
+from gpusched.providers.base import ProviderError, RateLimited
 from gpusched.remote.bucket import without_credentials
 from gpusched.settings import MARKETS
 from gpusched.store import events, markets, orders
+
+Answer = TypeVar("Answer")
+PATIENCE_S = 15
 
 
 def doctor(runtime: Runtime) -> View:
@@ -78,17 +83,29 @@ def _tool(name: str) -> str:
     raise ServiceError(f"{name} is not on PATH; install it")
 
 
+def _patiently(call: Callable[[], Answer]) -> Answer:
+    """Workers draw on the same rate limit, and a short wait for a turn is no fault."""
+    give_up_at = time.monotonic() + PATIENCE_S
+    while True:
+        try:
+            return call()
+        except RateLimited as error:
+            if time.monotonic() + error.retry_after_s > give_up_at:
+                raise
+            time.sleep(max(error.retry_after_s, 1))
+
+
 def _provider(runtime: Runtime, name: str) -> str:
     provider = runtime.provider(name)
-    machines, scan = provider.machines(), provider.offers([])
+    machines, scan = _patiently(provider.machines), _patiently(partial(provider.offers, []))
     facts = [f"{len(scan.offers)} {'offers' if provider.rents else 'slots'}", *scan.notes]
     if provider.rents:
         facts.append(f"{len(machines)} machines in the account")
-        if (balance := provider.balance()) is not None:
+        if (balance := _patiently(provider.balance)) is not None:
             if balance <= 0:
                 raise ServiceError("the key works, but the balance is empty; add funds")
             facts.append(f"balance ${balance:.2f}")
-    return "; ".join([*facts, *provider.check()])
+    return "; ".join([*facts, *_patiently(provider.check)])
 
 
 def _notify_urls(runtime: Runtime) -> str:

@@ -224,6 +224,7 @@ def test_offers_prices_and_doctor_need_no_worker_and_buy_nothing(here, command, 
     )
     assert command(*JOB, "--gpu", "novel x1", "--max-price", "1")[0] == 0  # seen, so rentable
 
+    markets.market("vast").fail("list", "429", seconds=1)
     code, out, _ = command("doctor", "--json")
     results = {check["name"]: check["result"] for check in json.loads(out)["checks"]}
     assert code == 1
