@@ -78,6 +78,7 @@ class Settings(BaseSettings):
         env_prefix="GPUSCHED_",
         env_file_encoding="utf-8-sig",
         env_ignore_empty=True,
+        coerce_numbers_to_str=True,  # local_gpus = [0, 1]
         extra="ignore",
         frozen=True,
     )
@@ -218,7 +219,7 @@ def load_settings(**overrides: Any) -> Settings:
     except ValidationError as error:
         problem = error.errors()[0]
         name = ".".join(map(str, problem["loc"]))
-        name = name if "." in name else _variable(name)
+        name = name if "." in name else variable_of(name)
         raise InputError(f"{name}: {problem['msg'].removeprefix('Value error, ')}") from None
     except UnicodeError:
         raise InputError(f"{env_file()} is not UTF-8 text; save it as UTF-8") from None
@@ -228,7 +229,7 @@ def load_settings(**overrides: Any) -> Settings:
     return settings
 
 
-def _variable(setting: str) -> str:
+def variable_of(setting: str) -> str:
     return setting.upper() if setting.endswith("_api_key") else f"GPUSCHED_{setting.upper()}"
 
 
@@ -247,19 +248,25 @@ def worker_environment(settings: Settings, overrides: Mapping[str, Any]) -> dict
         paths["GPUSCHED_DATABASE_URL"] = f"sqlite:///{Path(relative[1]).absolute()}"
     return {
         **os.environ,
-        **{_variable(name): text(value) for name, value in overrides.items() if value is not None},
+        **{
+            variable_of(name): text(value) for name, value in overrides.items() if value is not None
+        },
         **paths,
         "GPUSCHED_HOME": str(settings.home),
         "GPUSCHED_ENV_FILE": str(env_file()),
     }
 
 
+def variables() -> dict[str, str | None]:
+    """Those of the environment, over those of `.env`."""
+    return {**dotenv_values(env_file(), encoding="utf-8-sig", interpolate=False), **os.environ}
+
+
 def job_secrets() -> dict[str, str]:
     """The values that jobs may ask for by name."""
-    from_file = dotenv_values(env_file(), encoding="utf-8-sig", interpolate=False)
     return {
         name.removeprefix(SECRET_PREFIX): value
-        for name, value in {**from_file, **os.environ}.items()
+        for name, value in variables().items()
         if name.startswith(SECRET_PREFIX) and value is not None
     }
 

@@ -44,6 +44,7 @@ def show_life(role: str, home: Path) -> None:
 
 def main(role: str, *arguments: str) -> None:
     gc.disable()  # loading makes no garbage, and looking for some is a fifth of the start
+    from gpusched.slips import warn_of_slips
     from workers.tasks import app, runtime
 
     gc.freeze()
@@ -61,6 +62,7 @@ def main(role: str, *arguments: str) -> None:
 
         serve()
     elif role == "worker":
+        warn_of_slips()
         name = f"--hostname=gpusched-{os.getpid()}@%h"
         app.start(["--quiet", "worker", name, "--without-mingle", "--without-gossip", *arguments])
     else:

@@ -21,6 +21,7 @@ from gpusched.lifecycle import control, presence, submit
 from gpusched.lifecycle.runtime import Runtime
 from gpusched.lifecycle.turn import open_host
 from gpusched.settings import Settings, load_settings, worker_environment
+from gpusched.slips import warn_of_slips
 from gpusched.spec import parse_job
 from gpusched.spec.sweep import unused_keys
 from gpusched.spec.units import named_duration
@@ -46,6 +47,7 @@ class Client:
             raise InputError(f"{unknown[0]}: unknown setting; see docs/settings.md")
         self._overrides = settings
         self._unchecked = Runtime(load_settings(**settings))
+        warn_of_slips()
         self._warned_of: int | None = None
 
     @cached_property

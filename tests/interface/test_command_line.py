@@ -105,16 +105,41 @@ def test_settings_come_from_the_environment_then_dotenv_then_config(here, monkey
         '\ufeffexport VAST_API_KEY="k3y" \r\nGPUSCHED_SCAN_INTERVAL=2m\r\nGPUSCHED_POLL_INTERVAL=1'
     )
     (stack.work / ".env").write_text(dotenv)
-    (stack.home / "config.toml").write_text('scan_interval = 5\ndaily_budget_usd = "$20"')
+    (stack.home / "config.toml").write_text(
+        'scan_interval = 5\ndaily_budget_usd = "$20"\nlocal_gpus = [0, 1]'
+    )
 
     settings = load_settings()
 
     assert settings.vast_api_key.get_secret_value() == "k3y"
+    assert settings.local_gpus == ("0", "1")
     assert (settings.poll_interval, settings.scan_interval, settings.daily_budget_usd) == (
         7,
         120,
         20,
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "warning"),
+    [
+        ("DAILY_BUDGET_USD", "did you mean GPUSCHED_DAILY_BUDGET_USD?"),
+        ("GPUSCHED_DAILY_BUDGET", "did you mean GPUSCHED_DAILY_BUDGET_USD?"),
+        ("GPUSCHED_VAST_API_KEY", "did you mean VAST_API_KEY?"),
+        ("GPUSCHED_ENV_FILE", "does not exist"),
+    ],
+)
+def test_a_setting_that_would_go_unread_is_warned_of(here, monkeypatch, caplog, name, warning):
+    here()
+    others = "WEB_PORT WEB_ADDRESS JOB_ID ATTEMPT CHECKPOINT_DIR SECRET_HOME SERVICE_HOST"
+    for other in others.split():
+        monkeypatch.setenv(f"GPUSCHED_{other}", "1")
+    monkeypatch.setenv(name, "20")
+
+    Client()
+
+    (message,) = caplog.messages
+    assert name in message and warning in message
 
 
 def test_a_file_flags_and_python_make_the_same_job(here, command):
