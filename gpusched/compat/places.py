@@ -4,6 +4,7 @@ import os
 import posixpath
 import sys
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -96,6 +97,8 @@ class Place(ABC):
             if results:
                 fields["outputs"] = [results]
                 fields["setup"] = f"mkdir -p ./{quote(results)}\n{fields.get('setup', '')}"
+            else:
+                tell("WARNING: without experiment_dir, no file that the run writes comes back")
         return self._submit(fields, runs if at_once else None, at_once or 1)
 
     def _submit(
@@ -108,7 +111,12 @@ class Place(ABC):
     def collect(self, target: str, results: str | None) -> None:
         """Bring the results of ended runs into the working folder."""
         if self.copies:
-            self.client.fetch(target)
+            written: Counter[str] = Counter(self.client.fetch(target)["files"])
+            if shared := [path for path, runs in written.items() if runs > 1]:
+                tell(
+                    f"WARNING: several runs wrote {shared[0]} ({len(shared)} in all), and the "
+                    "last one's is kept; `gpusched fetch JOB FOLDER` has each run's own"
+                )
 
     def _on_pool(self, pool: Pool, environment: Mapping[str, str]) -> tuple[Origin, Pool]:
         runtime = self.client._runtime

@@ -52,6 +52,18 @@ def test_ssh_sends_the_folder_fetches_results_and_deletes_only_its_own(project, 
     assert not [*remote.rglob("train.py"), *lab.servers.home.rglob("pwned")]
 
 
+def test_copied_runs_warn_of_files_that_do_not_come_back(project, lab, capsys):
+    settings = ssh_settings(lab.servers, start_up_copy_dir=True, remote_dir="copies")
+    project.write("own.py", "open('result', 'w')")
+    project.write("shared.yaml", "echo $$ > exp/all.csv")
+
+    assert MLEJob("ssh-node", "own.py", ssh_settings=settings).run() == 0
+    assert "without experiment_dir" in capsys.readouterr().err
+
+    MLEQueue("ssh-node", "train.py", {}, "shared.yaml", "exp", 2, ssh_settings=settings).run()
+    assert "exp/all.csv (1 in all)" in capsys.readouterr().err
+
+
 def test_ssh_runs_code_that_is_already_there_and_outlives_the_connection(project, lab, tmp_path):
     remote = tmp_path / "over there"
     remote.mkdir()
