@@ -126,7 +126,7 @@ def alert() -> None:
 
 def _alert_table(alerts: list[View]) -> None:
     table(
-        ("ID", "GPU", "KIND", "AT OR UNDER", "MET NOW"),
+        ("ID", "GPU", "KIND", "AT OR UNDER", "FIRED"),
         (
             (a["id"], _machine(a), a["kind"], rate(a["max_price"]), "yes" if a["met"] else "no")
             for a in alerts
@@ -190,7 +190,7 @@ def costs(by: str, since: str | None, as_csv: bool, as_json: bool) -> None:
             ),
         )
         unbilled = sum(row["unbilled"] for row in view["rows"])
-        say(f"total {dollars(view['total_usd'])}" + f"; {unbilled} not billed yet" * bool(unbilled))
+        say(f"total {dollars(view['total_usd'])}" + f"; {unbilled} without a bill" * bool(unbilled))
 
     report(client().costs(by, since=since), as_json, _write_csv if as_csv else show)
 
