@@ -1,5 +1,7 @@
 """The Celery application, for `celery -A workers.app` as well as for our own commands."""
 
+import ctypes
+import platform
 from typing import Any
 
 from celery import signals
@@ -10,6 +12,8 @@ from gpusched.lifecycle.broker import QUEUE, TRANSFER_QUEUE, host_queue
 from gpusched.lifecycle.presence import Presence
 from gpusched.lifecycle.runtime import Runtime
 from gpusched.settings import load_settings
+
+M_ARENA_MAX = -8  # from glibc's malloc.h
 
 settings = load_settings()
 runtime = Runtime(settings)
@@ -45,6 +49,12 @@ def _set_up_logging(**_: Any) -> None:
     logs.configure(as_json=settings.log_json)
 
 
+def _share_heaps(**_: Any) -> None:
+    """glibc gives each thread a heap, and each keeps the room of the longest listing it read."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(M_ARENA_MAX, 2)
+
+
 def _arrive(**_: Any) -> None:
     presence.arrive()
 
@@ -54,5 +64,6 @@ def _leave(**_: Any) -> None:
 
 
 signals.setup_logging.connect(_set_up_logging)
+signals.worker_init.connect(_share_heaps)
 signals.worker_ready.connect(_arrive)
 signals.worker_shutdown.connect(_leave)

@@ -6,8 +6,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
-from kombu.exceptions import OperationalError
-
 from gpusched.client.shopping import at_once
 from gpusched.client.views import View, usd
 from gpusched.errors import GpuschedError, ServiceError
@@ -64,6 +62,8 @@ def _database(runtime: Runtime) -> str:
 
 
 def _broker(runtime: Runtime) -> str:
+    from kombu.exceptions import OperationalError
+
     try:
         with runtime.celery.connection_for_write() as connection:
             connection.ensure_connection(max_retries=0)

@@ -1,36 +1,29 @@
 """The Celery application's configuration, shared by producers and workers."""
 
-import ctypes
-import platform
+from __future__ import annotations
+
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import SplitResult, urlsplit
 
-from celery import Celery, bootsteps
-
 from gpusched.errors import InputError
-from gpusched.lifecycle import folder_broker
 from gpusched.settings import Settings
+
+if TYPE_CHECKING:
+    from celery import Celery
 
 QUEUE = "gpusched"
 TRANSFER_QUEUE = "gpusched.transfer"
-M_ARENA_MAX = -8  # from glibc's malloc.h
 
 
 def host_queue(host: str) -> str:
     return f"gpusched.host.{re.sub(r'[^A-Za-z0-9._-]', '_', host)}"
 
 
-class _SharedHeap(bootsteps.Step):  # type: ignore[misc]
-    """glibc gives each thread a heap, and each keeps the room of the longest listing it read."""
-
-    def create(self, worker: Any) -> None:
-        if platform.libc_ver()[0] == "glibc":
-            ctypes.CDLL(None).mallopt(M_ARENA_MAX, 2)
-
-
 def make_app(settings: Settings) -> Celery:
     """Nothing of the application's settings goes in, since Flower shows this configuration."""
+    from celery import Celery  # commands that only read never need it
+
     app = Celery("gpusched", set_as_current=False, fixups=[])
     app.conf.update(
         # CELERY_BROKER_URL would override broker_url, and may be set for a producer's own app.
@@ -53,7 +46,6 @@ def make_app(settings: Settings) -> Celery:
         beat_scheduler="celery.beat:Scheduler",  # ticks are idempotent, so none is remembered
         **_transport(settings),
     )
-    app.steps["worker"].add(_SharedHeap)
     return app
 
 
@@ -68,6 +60,8 @@ def split_url(url: str) -> SplitResult:
 
 def _transport(settings: Settings) -> dict[str, Any]:
     if settings.broker.startswith("filesystem://"):
+        from gpusched.lifecycle import folder_broker
+
         return {
             "broker_transport": f"{folder_broker.__name__}:Transport",
             "broker_transport_options": folder_broker.transport_options(settings.home / "broker"),

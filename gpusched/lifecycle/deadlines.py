@@ -1,8 +1,11 @@
 """Puts the stored price history and the offers of the moment to the timing policy."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from decimal import Decimal
+from typing import TYPE_CHECKING
 
 from gpusched.lifecycle import capacity, meter
 from gpusched.lifecycle.runtime import Runtime
@@ -10,11 +13,13 @@ from gpusched.lifecycle.shelf import Stock
 from gpusched.lifecycle.turn import Turn
 from gpusched.market import gpus
 from gpusched.market.offer import Offer
-from gpusched.market.ranking import Candidate
 from gpusched.market.timing import Advice, Holding, Quote, Task, advise
 from gpusched.spec import JobSpec
 from gpusched.store import Session, events, jobs, markets, prices, spending
 from gpusched.store.models import Job
+
+if TYPE_CHECKING:
+    from gpusched.market.ranking import Candidate
 
 HISTORY_S = 5 * 86400
 WORK_MARGIN = 1.05  # the policy may wait until the last moment, and run times are estimates

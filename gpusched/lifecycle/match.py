@@ -1,12 +1,14 @@
 """Turns waiting jobs into orders, with their money reserved in the same transaction."""
 
+from __future__ import annotations
+
 import secrets
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from decimal import Decimal
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gpusched.lifecycle import capacity, deadlines, endings, hearing
 from gpusched.lifecycle.origin import Origin
@@ -16,12 +18,14 @@ from gpusched.lifecycle.turn import LAUNCH
 from gpusched.lifecycle.wants import want_key, want_of
 from gpusched.market.matching import Assignment, Line, match
 from gpusched.market.offer import MICRO
-from gpusched.market.ranking import Board, Candidate
 from gpusched.providers import registry
 from gpusched.settings import MARKETS
 from gpusched.spec import JobSpec
 from gpusched.store import Session, events, jobs, markets, orders, spending
 from gpusched.store.models import Job, Order, ProviderState
+
+if TYPE_CHECKING:
+    from gpusched.market.ranking import Board, Candidate
 
 RIVALS_KEPT = 3
 MOST_PER_ROUND = 250  # keeps the queue's lock short

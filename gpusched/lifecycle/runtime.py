@@ -1,5 +1,7 @@
 """The services that one process shares among its threads."""
 
+from __future__ import annotations
+
 import logging
 import socket
 import threading
@@ -7,10 +9,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from decimal import Decimal
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from celery import Celery
-from kombu.exceptions import OperationalError
 from pydantic import TypeAdapter
 
 from gpusched.errors import InputError
@@ -28,6 +28,9 @@ from gpusched.spec.pools import Pool
 from gpusched.store import coordination, jobs, markets, schema
 from gpusched.store.database import Database
 from gpusched.store.orders import Hint
+
+if TYPE_CHECKING:
+    from celery import Celery
 
 log = logging.getLogger(__name__)
 
@@ -109,6 +112,8 @@ class Runtime:
 
     def send(self, task: str, queue: str = broker.QUEUE, delay_s: float = 0, **ids: Any) -> bool:
         """Publish a hint. Losing one costs time only, so a broker that is down is no error."""
+        from kombu.exceptions import OperationalError
+
         try:
             self.celery.send_task(
                 f"gpusched.{task}",

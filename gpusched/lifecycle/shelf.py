@@ -1,25 +1,32 @@
 """The stored offers, decoded and ranked once for each scan that changed them."""
 
+from __future__ import annotations
+
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from pydantic import TypeAdapter
 
 from gpusched.market.memory import Memory
 from gpusched.market.offer import Offer
-from gpusched.market.ranking import Board, Ranking
 from gpusched.settings import MARKETS, Settings
 from gpusched.spec import JobSpec
 from gpusched.store import Session, markets
 from gpusched.store.database import Database
 from gpusched.store.models import ProviderState
 
+if TYPE_CHECKING:
+    from gpusched.market.ranking import Board, Ranking
+
 OFFER = TypeAdapter(Offer)
 OFFERS = TypeAdapter(list[Offer])
 
 
 def make_board(settings: Settings, offers: Sequence[Offer], memory: Memory) -> Board:
+    from gpusched.market.ranking import Board  # loads NumPy, which most commands do without
+
     order = settings.providers or ("local", *settings.pools, *MARKETS)
     return Board(offers, memory, order, settings.bid_margin)
 

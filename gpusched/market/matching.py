@@ -1,15 +1,19 @@
 """Which waiting job gets which offer: a snapshot in, a plan out."""
 
+from __future__ import annotations
+
 import heapq
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
-from typing import Any, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from gpusched.market.budgets import DAILY, GROUP, OWN, Funding, fund
 from gpusched.market.offer import Offer
-from gpusched.market.ranking import Candidate, Ranking
 from gpusched.spec import JobSpec
+
+if TYPE_CHECKING:
+    from gpusched.market.ranking import Candidate, Ranking
 
 PRIORITIES = ("urgent", "high", "normal", "low")
 USEFUL_RUN_S = 300

@@ -142,6 +142,15 @@ def test_a_setting_that_would_go_unread_is_warned_of(here, monkeypatch, caplog, 
     assert name in message and warning in message
 
 
+def test_status_loads_neither_numpy_nor_celery(make_stack):
+    stack = make_stack()
+    stack.add()
+
+    loaded = stack.cli("status", env=stack.env | {"PYTHONPROFILEIMPORTTIME": "1"}).stderr.split()
+
+    assert {"sqlalchemy", "numpy", "celery", "kombu"} & set(loaded) == {"sqlalchemy"}
+
+
 def test_a_file_flags_and_python_make_the_same_job(here, command):
     stack = here()
     (stack.work / "job.toml").write_text(
