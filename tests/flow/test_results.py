@@ -155,6 +155,20 @@ def test_inputs_that_the_workers_store_lacks_fail_before_anything_is_rented(make
     assert not world.ledger.rentals()
 
 
+def test_inputs_that_vanish_after_the_purchase_end_the_machine(world):
+    world.vast.add("0.30")
+    (world.stack.work / "data").touch()
+    in_flight = world.vast.fail("create", "hold", after=True)
+    job_id = world.add(inputs=["data"])
+    until(lambda: in_flight.hits)
+
+    (world.stack.home / "artifacts/inputs").rename(world.stack.folder / "gone")
+    in_flight.clear()
+
+    assert "GPUSCHED_STORAGE_URL" in world.ends(job_id, "failed", "invalid")["reason"]
+    assert len(world.ledger.rentals()) == 1
+
+
 def test_nothing_is_rented_while_the_inputs_cannot_be_read(make_world):
     world = make_world(start=False)
     world.vast.add("0.30")
