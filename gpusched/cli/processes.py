@@ -34,13 +34,10 @@ def _become(role: str, *arguments: str) -> NoReturn:
 
 def _flower_logins() -> str | None:
     """Flower reads only the environment, so a login in `.env` is moved there."""
-    from dotenv import dotenv_values
-
-    from gpusched.settings import env_file, load_settings
+    from gpusched.settings import load_settings, variables
 
     load_settings()  # says what is wrong with the file, if anything
-    from_file = dotenv_values(env_file(), encoding="utf-8-sig", interpolate=False)
-    if logins := os.environ.pop(FLOWER_LOGIN, None) or from_file.get(FLOWER_LOGIN):
+    if logins := os.environ.pop(FLOWER_LOGIN, None) or variables().get(FLOWER_LOGIN):
         os.environ[FLOWER_LOGIN] = logins
     return logins
 

@@ -6,7 +6,7 @@ from gpusched.market.offer import MICRO, Offer
 from gpusched.spec import JobSpec
 
 UNDER_ON_DEMAND = Decimal("0.001")
-_SMALLEST_RAISE = Decimal("1.01")  # Clore refuses a bid that beats the top one by under 1%
+LEAST_RAISE = Decimal("1.01")  # Clore refuses a bid that beats the top one by under 1%
 
 
 def _round_down(rent: Decimal) -> Decimal:
@@ -49,6 +49,6 @@ def raised_rent(
         return None
     if rival_rent < current_rent and _over(rival_rent, margin / 2) <= current_rent:
         return None
-    least = max(current_rent, rival_rent) * _SMALLEST_RAISE
+    least = max(current_rent, rival_rent) * LEAST_RAISE
     raised = min(max(_over(rival_rent, margin), least), _round_down(ceiling_rent))
     return raised if raised >= least else None

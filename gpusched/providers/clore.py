@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from decimal import ROUND_UP, Decimal
 from typing import Any
 
+from gpusched.market.bids import LEAST_RAISE
 from gpusched.market.offer import MICRO, ZERO, Offer
 from gpusched.providers import clore_replies as replies
 from gpusched.providers.base import (
@@ -32,7 +33,6 @@ from gpusched.providers.pacing import Pacer
 CALL_GAP_S = 1.1
 CREATE_GAP_S = 5.5
 FEES_FRESH_S = 3600
-LEAST_RAISE = Decimal("1.01")
 RIVALS_KEPT_SCANS = 20
 OFFER_GONE = (
     "server-already-rented",

@@ -55,7 +55,7 @@ class Artifacts:
 
     def require(self, pointer: str) -> None:
         """Raises Missing unless the tree is stored whole."""
-        self.bucket.read(f"{pointer}/manifest")
+        self.bucket.read(trees.manifest_key(pointer))
 
     def download(self, pointer: str, destination: Path) -> list[Path]:
         return trees.unpack(self.bucket, trees.read_manifest(self.bucket, pointer), destination)
@@ -115,7 +115,7 @@ class Artifacts:
         if not keep:
             self.bucket.delete_all(prefix)
             return
-        needed = {f"{pointer}/manifest" for pointer in keep}
+        needed = {trees.manifest_key(pointer) for pointer in keep}
         try:
             for pointer in keep:
                 needed |= {entry.blob for entry in trees.read_manifest(self.bucket, pointer)}
@@ -129,7 +129,7 @@ class Artifacts:
         """Remove inputs or outputs. Checkpoints share blobs, and go by `prune_checkpoints`."""
         if not _POINTER.fullmatch(pointer):
             raise ValueError(f"{pointer!r} is not a pointer")
-        self.bucket.delete([f"{pointer}/manifest"])
+        self.bucket.delete([trees.manifest_key(pointer)])
         self.bucket.delete_all(pointer)
 
     def remove_job(self, job_id: str) -> None:

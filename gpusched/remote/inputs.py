@@ -81,7 +81,7 @@ def snapshot(
             pass
         whole.update(ascii((entry, digests.get(entry.path))).encode())
     pointer = f"inputs/{whole.hexdigest()[:40]}"
-    if f"{pointer}/manifest" not in bucket.keys(pointer):
+    if trees.manifest_key(pointer) not in bucket.keys(pointer):
         stored = trees.store_contents(bucket, pointer, entries, contents)
         bucket.sync(pointer)  # later snapshots trust whatever has a manifest
         trees.write_manifest(bucket, pointer, stored)

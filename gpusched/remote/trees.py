@@ -84,12 +84,16 @@ def store_contents(
     return stored
 
 
+def manifest_key(pointer: str) -> str:
+    return f"{pointer}/manifest"
+
+
 def write_manifest(bucket: Bucket, pointer: str, entries: Iterable[Entry]) -> None:
-    bucket.write(f"{pointer}/manifest", [json.dumps(list(entries)).encode()])
+    bucket.write(manifest_key(pointer), [json.dumps(list(entries)).encode()])
 
 
 def read_manifest(bucket: Bucket, pointer: str) -> list[Entry]:
-    return [Entry(*fields) for fields in json.loads(bucket.read(f"{pointer}/manifest"))]
+    return [Entry(*fields) for fields in json.loads(bucket.read(manifest_key(pointer)))]
 
 
 def read_tree(bucket: Bucket, entries: Sequence[Entry]) -> Iterator[tuple[Entry, Iterable[bytes]]]:
