@@ -27,13 +27,14 @@ class End(StrEnum):
     OVERPRICED = "overpriced"
     REFUSED = "refused"
     ERROR = "error"  # ours
+    CRASHED = "crashed"  # a bug of ours, which would strike again on another machine
     NO_FUNDS = "no_funds"
     OFFER_GONE = "offer_gone"
     REPRICED = "repriced"
     NOT_CREATED = "not_created"
 
 
-FATAL = frozenset({End.TIMEOUT, End.OUTPUTS_LOST, End.INVALID})
+FATAL = frozenset({End.TIMEOUT, End.OUTPUTS_LOST, End.INVALID, End.CRASHED})
 # After these the same offer may be taken again as soon as a newer scan shows it.
 FLEETING = frozenset({End.REPRICED, End.PREEMPTED})
 HOST_AT_FAULT = frozenset({End.LOST, End.BAD_HOST, End.TOO_SLOW, End.OVERPRICED})

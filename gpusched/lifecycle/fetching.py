@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from gpusched.errors import ServiceError
-from gpusched.lifecycle import runs
+from gpusched.lifecycle import runs, sighting
 from gpusched.lifecycle.endings import End, is_last
-from gpusched.lifecycle.turn import Turn, brief, open_host
+from gpusched.lifecycle.turn import Next, Turn, brief, open_host
+from gpusched.providers.base import ProviderError
 from gpusched.remote.errors import Hostile, RemoteError
 from gpusched.store import jobs
 
@@ -26,7 +27,6 @@ def _save_checkpoint(turn: Turn, *, settled: bool) -> bool:
     pulled = turn.host.pull_checkpoint(
         artifacts, job.id, runs.describe(turn), job.checkpoint, settled
     )
-    order.bytes_out += pulled.bytes
     if pulled.pointer is None:
         return not pulled.busy
     artifacts.bucket.sync(pulled.pointer)
@@ -41,6 +41,40 @@ def _save_checkpoint(turn: Turn, *, settled: bool) -> bool:
         artifacts.prune_checkpoints(
             job.id, [p for p in (job.checkpoint, job.previous_checkpoint) if p]
         )
+    return True
+
+
+def fetch_after_end(turn: Turn) -> Next | None:
+    order, settings = turn.order, turn.settings
+    if not order.fetch_pending:
+        return None
+    succeeded = order.end_reason == End.COMPLETED
+    give_up_at = (order.ended_at or 0) + (
+        settings.output_grace if succeeded else settings.last_fetch
+    )
+    only_checks = runs.workdir(turn) is not None and not turn.spec.checkpoint
+    if not only_checks and not turn.may_transfer():
+        if order.stop_asked_at is None or turn.now() < order.stop_asked_at + settings.last_fetch:
+            return turn.queue_transfer()
+        turn.give_up_fetching("no transfer slot came free in time")
+        return None
+    # A fetch that moves may take long, unless a cancel or a budget asks for the machine's end.
+    already_waited_s = max((order.ended_at or 0) - (order.stop_asked_at or turn.now()), 0)
+    turn.lease.patience_s = already_waited_s + settings.last_fetch
+    try:
+        fetch_results(turn)
+        order.fetch_pending = False
+    except (RemoteError, ServiceError) as error:
+        if turn.now() < give_up_at and not turn.lease.abort.is_set() and is_still_there(turn):
+            return turn.retry(error)
+        turn.give_up_fetching(error)
+    return None
+
+
+def is_still_there(turn: Turn) -> bool:
+    with suppress(ProviderError):
+        machine = sighting.sight(turn) if turn.order.rental else None
+        return machine is None or machine.state == "running"
     return True
 
 
@@ -63,7 +97,6 @@ def _fetch_outputs(turn: Turn) -> None:
     except Hostile as error:
         turn.give_up_fetching(error)
         return
-    order.bytes_out += fetched.bytes
     if fetched.refused:
         left = f"not fetched, being links out of the folder or devices: {fetched.refused[:5]}"
         order.end_detail = brief(f"{order.end_detail}; {left}")

@@ -92,7 +92,7 @@ def _start(turn: Turn) -> Next:
         return turn.queue_transfer()
     turn.lease.patience_s = 0
     try:
-        order.bytes_in += turn.host.stage(run, runtime.artifacts, job.inputs, job.checkpoint)
+        turn.host.stage(run, runtime.artifacts, job.inputs, job.checkpoint)
     except Missing as error:
         return turn.end_unstored(error)
     except ServiceError as error:
@@ -172,7 +172,6 @@ def _store_log(turn: Turn, look: Look) -> bool:
         turn.runtime.artifacts.append_log(order.job_id, order.attempt, order.log_offset, text)
     except ServiceError:
         return False  # read again next time; a log is no reason to keep a machine
-    order.bytes_out += len(look.log)
     order.log_offset = PAST_ANY_LOG if is_full else order.log_offset + len(look.log)
     return look.more_log and not is_full
 

@@ -74,8 +74,6 @@ def _check_link(turn: Turn) -> Next | None:
         return None
     receipt = probes.probe_network(turn.host, megabytes, placement.probe_timeout_s)
     order.probe = {**(order.probe or {}), "network": asdict(receipt)}
-    order.bytes_in += receipt.bytes
-    order.bytes_out += receipt.bytes
     turn.remember("download_mbps", receipt.download_mbps)
     turn.remember("upload_mbps", receipt.upload_mbps)
     speeds = f"{receipt.download_mbps:.0f} Mbit/s in, {receipt.upload_mbps:.0f} out"

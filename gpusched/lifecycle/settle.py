@@ -2,8 +2,7 @@
 
 from contextlib import suppress
 
-from gpusched.errors import ServiceError
-from gpusched.lifecycle import endings, fetching, meter, runs, sighting
+from gpusched.lifecycle import endings, fetching, meter, sighting
 from gpusched.lifecycle.endings import End
 from gpusched.lifecycle.match import match_jobs
 from gpusched.lifecycle.turn import SETTLE, Next, Turn, WrongAccount
@@ -16,7 +15,7 @@ STUCK_REMINDER_S = 3600
 
 def settle_cost(turn: Turn) -> Next | None:
     order = turn.order
-    if order.live and (following := _fetch(turn) or _keep_for_inspection(turn)):
+    if order.live and (following := fetching.fetch_after_end(turn) or _keep_for_inspection(turn)):
         return following
     if order.machine_id is not None:
         order.teardown_began_at = order.teardown_began_at or turn.now()
@@ -31,47 +30,13 @@ def settle_cost(turn: Turn) -> Next | None:
     return None
 
 
-def _fetch(turn: Turn) -> Next | None:
-    order, settings = turn.order, turn.settings
-    if not order.fetch_pending:
-        return None
-    succeeded = order.end_reason == End.COMPLETED
-    give_up_at = (order.ended_at or 0) + (
-        settings.output_grace if succeeded else settings.last_fetch
-    )
-    only_checks = runs.workdir(turn) is not None and not turn.spec.checkpoint
-    if not only_checks and not turn.may_transfer():
-        if order.stop_asked_at is None or turn.now() < order.stop_asked_at + settings.last_fetch:
-            return turn.queue_transfer()
-        turn.give_up_fetching("no transfer slot came free in time")
-        return None
-    # A fetch that moves may take long, unless a cancel or a budget asks for the machine's end.
-    already_waited_s = max((order.ended_at or 0) - (order.stop_asked_at or turn.now()), 0)
-    turn.lease.patience_s = already_waited_s + settings.last_fetch
-    try:
-        fetching.fetch_results(turn)
-        order.fetch_pending = False
-    except (RemoteError, ServiceError) as error:
-        if turn.now() < give_up_at and not turn.lease.abort.is_set() and _still_there(turn):
-            return turn.retry(error)
-        turn.give_up_fetching(error)
-    return None
-
-
-def _still_there(turn: Turn) -> bool:
-    with suppress(ProviderError):
-        machine = sighting.sight(turn) if turn.order.rental else None
-        return machine is None or machine.state == "running"
-    return True
-
-
 def _keep_for_inspection(turn: Turn) -> Next | None:
     order = turn.order
     failed = order.end_reason in (End.FAILED, End.OUTPUTS_LOST) and order.started_at is not None
     left_s = (order.ended_at or 0) + turn.spec.keep_on_failure - turn.now()
     if not failed or left_s <= 0 or order.stop_reason or order.teardown_began_at:
         return None
-    if not endings.is_last(turn.job, order, turn.spec) or not _still_there(turn):
+    if not endings.is_last(turn.job, order, turn.spec) or not fetching.is_still_there(turn):
         return None
     if order.trouble is None:
         turn.note("kept", f"the machine is kept for {left_s:.0f} s: gpusched ssh {order.job_id}")

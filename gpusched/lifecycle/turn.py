@@ -19,6 +19,7 @@ from gpusched.market.memory import Observation, What
 from gpusched.market.offer import Offer
 from gpusched.providers.base import Declined, Provider, RateLimited
 from gpusched.remote.access import Access
+from gpusched.remote.channel import Traffic
 from gpusched.remote.host import Host
 from gpusched.remote.text import one_line
 from gpusched.spec import JobSpec
@@ -59,10 +60,13 @@ def brief(text: str) -> str:
     return one_line(text[:LONGEST_REASON], LONGEST_REASON)
 
 
-def open_host(runtime: Runtime, order: Order, lease: Lease | None = None) -> Host:
+def open_host(
+    runtime: Runtime, order: Order, lease: Lease | None = None, traffic: Traffic | None = None
+) -> Host:
     access = ACCESS.validate_python(order.access)
     identity = runtime.ssh_keys[0] if order.rental else None
-    return Host(access, order.label, identity, order.host_key, lease.abort if lease else None)
+    abort = lease.abort if lease else None
+    return Host(access, order.label, identity, order.host_key, abort, traffic)
 
 
 class Turn:
@@ -73,6 +77,7 @@ class Turn:
     ) -> None:
         self.runtime, self.order, self.job, self.lease = runtime, order, job, lease
         self.settings, self.now = runtime.settings, runtime.now
+        self.traffic = Traffic()  # not yet added to the order
         self._stack = stack
         self._events: list[tuple[float, str, str]] = []
         self._observations: list[Observation] = []
@@ -91,7 +96,7 @@ class Turn:
 
     @cached_property
     def host(self) -> Host:
-        return open_host(self.runtime, self.order, self.lease)
+        return open_host(self.runtime, self.order, self.lease, self.traffic)
 
     @property
     def access(self) -> Access:
@@ -122,6 +127,9 @@ class Turn:
     @contextmanager
     def commit(self, *, lock_queue: bool = False) -> Iterator[Session]:
         order = self.order
+        order.bytes_in += self.traffic.sent
+        order.bytes_out += self.traffic.received
+        self.traffic.sent = self.traffic.received = 0
         try:
             with self.runtime.db.write() as session:
                 if lock_queue:
@@ -218,7 +226,9 @@ def take_turn(runtime: Runtime, name: str, step: Step, order_id: str, token: int
         except Exception as error:
             log.exception("%s crashed", name, extra=ids)
             with suppress(Superseded, NotSaved):
-                _recover(Turn(runtime, _reread(runtime, order_id, token), job, lease, stack), error)
+                fresh = Turn(runtime, _reread(runtime, order_id, token), job, lease, stack)
+                fresh.traffic = turn.traffic
+                _recover(fresh, error)
 
 
 def _reread(runtime: Runtime, order_id: str, token: int) -> Order:

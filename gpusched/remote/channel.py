@@ -33,6 +33,14 @@ _ABORT_POLL_S = 0.1
 _SMALL_PIECE = 4096
 
 
+@dataclass
+class Traffic:
+    """Bytes sent to and received from a machine, whether or not the call then succeeded."""
+
+    sent: int = 0
+    received: int = 0
+
+
 @dataclass(frozen=True)
 class Result:
     code: int
@@ -62,6 +70,7 @@ class Channel:
         timeout_s: float | None,
         max_output: int,
         abort: threading.Event | None,
+        traffic: Traffic,
     ) -> None:
         assert process.stdin and process.stdout and process.stderr
         self._process = process
@@ -72,6 +81,7 @@ class Channel:
         self._patience_s = STALL_S
         self._max_output = max_output
         self._abort = abort
+        self._traffic = traffic
         self._output: deque[memoryview] = deque()
         self._held = 0
         self._errors = self._chatter = b""
@@ -115,6 +125,7 @@ class Channel:
             if not sent:
                 raise OSError("the object is shorter than recorded")
             done += sent
+            self._traffic.sent += sent
             self._progress(sent)
             if done < size:
                 self._let_pipe_work()
@@ -198,6 +209,7 @@ class Channel:
             data = os.read(pipe.fileno(), CHUNK if self._deadline is None else 1 << 16)
         except BlockingIOError:
             return
+        self._traffic.received += len(data)
         if not data:
             pipe.close()
         elif pipe is self._err:

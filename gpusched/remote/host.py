@@ -8,11 +8,12 @@ from collections.abc import Callable
 from gpusched.remote import pulling, staging
 from gpusched.remote.access import Access
 from gpusched.remote.artifacts import Artifacts
+from gpusched.remote.channel import Traffic
 from gpusched.remote.errors import Hostile
 from gpusched.remote.identity import Identity
 from gpusched.remote.local import LocalFolder
 from gpusched.remote.look import MAX_LOG_BYTES, Look, look_script, read_look
-from gpusched.remote.pulling import Fetched, Pulled
+from gpusched.remote.pulling import Fetched, KeepTrying, Pulled
 from gpusched.remote.run import (
     Run,
     assignments,
@@ -65,12 +66,13 @@ class Host:
         identity: Identity | None,
         host_key: str | None,
         abort: threading.Event | None = None,
+        traffic: Traffic | None = None,
     ) -> None:
         if not re.fullmatch(r"\w[\w.-]*", label, re.ASCII):
             raise ValueError(f"{label!r} is not a label")
         self.access = access
         self.label = label
-        self.shell = Shell(access.ssh, identity, label, host_key, abort)
+        self.shell = Shell(access.ssh, identity, label, host_key, abort, traffic)
         self._folder = f"{path_word(access.root)}/{label}"
         here = access.ssh is None and not access.scheduled
         self._local = LocalFolder(access.root, label) if here else None
@@ -152,13 +154,21 @@ class Host:
         self.shell.close()
 
     def pull_checkpoint(
-        self, artifacts: Artifacts, job_id: str, run: Run, previous: str | None, settled: bool
+        self,
+        artifacts: Artifacts,
+        job_id: str,
+        run: Run,
+        previous: str | None,
+        settled: bool,
+        keep_trying: KeepTrying | None = None,
     ) -> Pulled:
-        source = pulling.Source(self.shell, self._folder, run)
+        source = pulling.Source(self.shell, self._folder, run, self.access.scheduled, keep_trying)
         return pulling.pull_checkpoint(source, artifacts, job_id, previous, settled)
 
-    def pull_outputs(self, artifacts: Artifacts, job_id: str, run: Run) -> Fetched:
-        source = pulling.Source(self.shell, self._folder, run)
+    def pull_outputs(
+        self, artifacts: Artifacts, job_id: str, run: Run, keep_trying: KeepTrying | None = None
+    ) -> Fetched:
+        source = pulling.Source(self.shell, self._folder, run, self.access.scheduled, keep_trying)
         return pulling.pull_outputs(source, artifacts, job_id)
 
     def interactive_argv(self) -> list[str]:

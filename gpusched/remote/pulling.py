@@ -6,7 +6,7 @@ ever unpacked, and no more is read than was listed and allowed.
 
 import posixpath
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from shlex import quote
@@ -29,6 +29,8 @@ LISTING_TIMEOUT_S = 300.0
 _TRIES = 3
 _CHEAP_TO_RETRY_BYTES = 32 << 20
 _COMMAND_LENGTH = 30_000
+
+KeepTrying = Callable[[bool], bool]
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,9 @@ class _Torn(RemoteError):
 class Source:
     """A run's work folder."""
 
-    def __init__(self, shell: Shell, folder: str, run: Run) -> None:
+    def __init__(
+        self, shell: Shell, folder: str, run: Run, scheduled: bool, keep_trying: KeepTrying | None
+    ) -> None:
         self.run = run
         self.received = 0
         self._shell = shell

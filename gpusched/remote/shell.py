@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from gpusched.remote.access import SshTarget
-from gpusched.remote.channel import Channel, Result
+from gpusched.remote.channel import Channel, Result, Traffic
 from gpusched.remote.errors import RemoteError
 from gpusched.remote.identity import Identity
 from gpusched.remote.openssh import Connection
@@ -46,9 +46,11 @@ class Shell:
         label: str,
         host_key: str | None,
         abort: threading.Event | None = None,
+        traffic: Traffic | None = None,
     ) -> None:
         self._connection = Connection(target, identity, label, host_key) if target else None
         self._abort = abort
+        self._traffic = traffic or Traffic()
 
     def run(
         self, script: str, *, timeout_s: float, stdin: bytes = b"", max_output: int = MAX_OUTPUT
@@ -91,6 +93,7 @@ class Shell:
             timeout_s=timeout_s,
             max_output=max_output,
             abort=self._abort,
+            traffic=self._traffic,
         )
         try:
             if piped:

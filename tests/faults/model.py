@@ -197,10 +197,10 @@ class Host:
     def stop(self):
         self.box.commands[self.label].end(self.clock(), 143, "stopped")
 
-    def pull_checkpoint(self, artifacts, job_id, run, previous, settled):
+    def pull_checkpoint(self, artifacts, job_id, run, previous, settled, keep_trying=None):
         return Pulled(f"jobs/{job_id}/checkpoints/{int(self.clock())}-{self.box.id}")
 
-    def pull_outputs(self, artifacts, job_id, run):
+    def pull_outputs(self, artifacts, job_id, run, keep_trying=None):
         return Fetched(outputs_of(self.box, job_id))
 
     def close(self):
