@@ -10,6 +10,9 @@ from tests.support.stack import Stack, isolated_environment
 
 # A shell ignores SIGINT for what it runs in the background, and our children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Likewise SIGHUP under `nohup`. A handler that does nothing is not inherited.
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 @pytest.fixture(autouse=True, scope="session")
