@@ -186,8 +186,7 @@ class Client:
     ) -> View:
         """Write the outputs, or the last checkpoint. A sweep's runs get a folder each."""
         folder = Path(destination).absolute()
-        paths = results.fetch(self._runtime, self._resolve(id), folder, checkpoint=checkpoint)
-        return {"folder": str(folder), "files": [str(path) for path in paths]}
+        return results.fetch(self._runtime, self._resolve(id), folder, checkpoint=checkpoint)
 
     def cancel(self, id: str, *, force: bool = False) -> View:
         """`force` frees the job without waiting for proof that its machine is gone."""

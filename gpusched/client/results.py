@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from gpusched.client.views import View
 from gpusched.errors import InputError
 from gpusched.lifecycle.origin import Origin
 from gpusched.lifecycle.runtime import Runtime
@@ -50,7 +51,7 @@ class LogReader:
         yield from self.read()
 
 
-def fetch(runtime: Runtime, target: str, destination: Path, *, checkpoint: bool) -> list[Path]:
+def fetch(runtime: Runtime, target: str, destination: Path, *, checkpoint: bool) -> View:
     with runtime.db.read() as session:
         members = jobs.members(session, [target])
     if len(members) == 1 and members[0].pruned:
@@ -69,7 +70,7 @@ def fetch(runtime: Runtime, target: str, destination: Path, *, checkpoint: bool)
         raise InputError(f"cannot copy all the outputs: {one_line(str(error))}") from None
     except OSError as error:
         raise InputError(f"cannot write {error.filename}: {error.strerror}") from None
-    return fetched
+    return {"folder": str(destination), "files": [str(path) for path in fetched]}
 
 
 def _copy_from_where_it_ran(runtime: Runtime, job: Job, destination: Path) -> list[Path]:

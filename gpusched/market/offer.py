@@ -49,6 +49,7 @@ class Offer:
     upload_mbps: float | None = None
     cuda: float | None = None
     compute_capability: float | None = None  # 8.9, not 890
+    cpu_arch: Literal["amd64", "arm64"] | None = None
     dlperf: float | None = None
     reliability: float | None = None
     verification: Literal["verified", "unverified", "deverified"] | None = None
@@ -56,6 +57,7 @@ class Offer:
     max_duration_s: float | None = None
     boot_s: float | None = None
     pulls_image: bool = False
+    takes_image_login: bool = False  # can pull from a private registry
     volume: str | None = None  # the network volume that this offer was looked up for
 
     details: Mapping[str, str] = field(default_factory=dict)  # the adapter's own, for create

@@ -29,6 +29,10 @@ class BadKey(Declined):
     pass
 
 
+class QuotaSpent(RateLimited):
+    """The provider takes no such call for a long time, so a job should use another."""
+
+
 class NoFunds(Declined):
     pass
 
@@ -70,6 +74,7 @@ class Purchase:
     public_key: str
     start_within_s: float  # with no runner armed so long after a start, a machine ends itself
     end_within_s: float | None  # for the provider's own timer; None on a pool with no limit
+    image_login: tuple[str, str] | None = field(default=None, repr=False)  # user and password
 
 
 State = Literal[

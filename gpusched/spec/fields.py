@@ -194,6 +194,7 @@ Total = Annotated[Decimal, BeforeValidator(partial(parse_money, hourly=False))]
 _Unique = AfterValidator(_unique)
 Names = Annotated[tuple[Line, ...], BeforeValidator(_split), _Unique]
 Words = Annotated[tuple[Line, ...], BeforeValidator(_words), _Unique]
+Arguments = Annotated[tuple[Line, ...], BeforeValidator(listed)]
 Identifiers = Annotated[tuple[Identifier, ...], BeforeValidator(_words), _Unique]
 Patterns = Annotated[
     tuple[Annotated[Filled, AfterValidator(_pattern)], ...], BeforeValidator(listed)

@@ -19,6 +19,7 @@ from gpusched.spec.sweep import Sweep, check_sweep
 from gpusched.spec.units import parse_moment
 
 DEFAULT_IMAGE = "pytorch/pytorch:2.7.1-cuda12.8-cudnn9-runtime"
+HOST_IMAGE = "host"  # a virtual machine's own system, without a container
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ class Cluster(_Table):
     exclude_nodes: f.Words = ()
     conda_env: f.Line | None = None
     venv: f.Line | None = None
+    options: f.Arguments = ()
 
 
 class Placement(_Table):
@@ -137,6 +139,7 @@ class JobSpec(_Table):
     command: f.Filled
     setup: f.Text | None = None
     image: f.Line = DEFAULT_IMAGE
+    image_login: f.Identifier | None = None
 
     gpu: f.Names = ()
     gpu_count: Annotated[f.Count, Field(le=4096)] = 1

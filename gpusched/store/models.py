@@ -120,6 +120,7 @@ class Job(Base):
     checkpoint: Mapped[str | None]
     previous_checkpoint: Mapped[str | None]
     outputs: Mapped[str | None]
+    checkpoint_details: Mapped[Json | None]  # which save it is, and what is known about it
 
     created_at: Mapped[float]
     finished_at: Mapped[float | None]
@@ -182,6 +183,7 @@ class Order(Base):
     reserved_usd: Mapped[Decimal]
     funded_until: Mapped[float | None]
     funded_by: Mapped[str | None]  # the tightest budget
+    warned_unsaved_at: Mapped[float | None]
 
     quoted_at: Mapped[float | None]
     earlier_machines: Mapped[list[str] | None]  # already listed, where there are no labels
@@ -203,6 +205,8 @@ class Order(Base):
     log_offset: Mapped[int] = mapped_column(BigInteger, default=0)
     unreachable_since: Mapped[float | None]
     checkpoint_due_at: Mapped[float | None]
+    checkpoint_overdue_at: Mapped[float | None]  # with nothing stored by then, users are warned
+    checkpoint_problem: Mapped[str | None]  # why the last look stored nothing
     progressed: Mapped[bool] = mapped_column(default=False)
     reviewed_at: Mapped[float] = mapped_column(default=0)  # its bid and its deadline
     stop_sent_at: Mapped[float | None]
@@ -294,6 +298,17 @@ class RateLimit(Base):
     __tablename__ = "rate_limits"
     bucket: Mapped[str] = mapped_column(primary_key=True)
     free_at: Mapped[float] = mapped_column(default=0)
+
+
+class Quota(Base):
+    """An allowance that a provider renews at a set time, as its last reply stated it."""
+
+    __tablename__ = "quotas"
+    name: Mapped[str] = mapped_column(primary_key=True)
+    allowance: Mapped[int]
+    remaining: Mapped[int]
+    resets_at: Mapped[float]
+    spent_at: Mapped[float]  # when some of it was last used
 
 
 class Worker(Base):
