@@ -3,8 +3,8 @@
 import logging
 from collections.abc import Sequence
 
-from gpusched.errors import ServiceError
-from gpusched.lifecycle import limits, meter, sighting
+from gpusched.errors import InputError, ServiceError
+from gpusched.lifecycle import image_login, limits, meter, sighting
 from gpusched.lifecycle.endings import End
 from gpusched.lifecycle.turn import LAUNCH, MONITOR, READY, Next, Superseded, Turn
 from gpusched.lifecycle.watch import came_in_time, has_image, looks_like, reopen
@@ -44,7 +44,11 @@ def launch_job(turn: Turn) -> Next:
         theirs = turn.settings.gcp_project
         return turn.end(End.INVALID, f"project_name: the workers' GPUSCHED_GCP_PROJECT is {theirs}")
     try:
-        return _check_inputs(turn) or _confirm_price(turn) or _buy(turn)
+        login = image_login.read(turn.spec) if order.rental else None
+    except InputError as error:
+        return turn.end(End.INVALID, str(error))
+    try:
+        return _check_stored(turn) or _confirm_price(turn) or _buy(turn, login)
     except RateLimited as error:  # thousands may be waiting for a few turns a minute
         return turn.retry(error, longest_s=MOST_POLLS_BETWEEN_TRIES * turn.settings.poll_interval)
     except NoFunds:
@@ -61,12 +65,13 @@ def launch_job(turn: Turn) -> Next:
         return turn.retry(error)
 
 
-def _check_inputs(turn: Turn) -> Next | None:
-    """Staging would find them missing too, but only on a machine that is already billing."""
-    if not (turn.order.rental and turn.job.inputs):
+def _check_stored(turn: Turn) -> Next | None:
+    """Staging would miss the inputs or the checkpoint too, but on a machine that is billing."""
+    if not turn.order.rental:
         return None
     try:
-        turn.runtime.artifacts.require(turn.job.inputs)
+        for pointer in filter(None, (turn.job.inputs, turn.job.checkpoint)):
+            turn.runtime.artifacts.require(pointer)
     except Missing as error:
         return turn.end_unstored(error)
     except ServiceError as error:
@@ -91,7 +96,7 @@ def _confirm_price(turn: Turn) -> Next | None:
     return None
 
 
-def _buy(turn: Turn) -> Next:
+def _buy(turn: Turn, login: tuple[str, str] | None) -> Next:
     order, provider = turn.order, turn.provider
     purchase = Purchase(
         label=order.label,
@@ -101,6 +106,7 @@ def _buy(turn: Turn) -> Next:
         public_key=turn.runtime.ssh_keys[1] if order.rental else "",
         start_within_s=limits.start_within_s(turn),
         end_within_s=limits.end_within_s(turn, extendable=provider.timer_extends),
+        image_login=login,
     )
     if not provider.labels:
         listed = provider.machines()

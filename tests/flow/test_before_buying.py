@@ -1,0 +1,44 @@
+"""What is checked before any money is spent."""
+
+import shutil
+
+import pytest
+
+from gpusched.errors import InputError
+from gpusched.lifecycle import image_login
+from gpusched.spec import parse_job
+
+PRIVATE = parse_job({"command": "true", "image": "ghcr.io/me/net:1", "image_login": "HUB"})
+
+
+def test_a_login_splits_at_its_first_colon(monkeypatch):
+    monkeypatch.setenv("GPUSCHED_SECRET_HUB", '_json_key:{"a": "b c"}\n')
+
+    assert image_login.read(PRIVATE) == ("_json_key", '{"a": "b c"}')
+    assert image_login.read(parse_job({"command": "true"})) is None
+
+
+@pytest.mark.parametrize("secret", ["", "hunter2", ":hunter2", "hunter2:", "a b:hunter2"])
+def test_a_malformed_login_is_named_and_not_shown(monkeypatch, secret):
+    monkeypatch.setenv("GPUSCHED_SECRET_HUB", secret)
+
+    with pytest.raises(InputError) as raised:
+        image_login.read(PRIVATE)
+
+    assert str(raised.value) == "image_login: GPUSCHED_SECRET_HUB must hold user:password"
+
+
+def test_a_checkpoint_that_is_no_longer_stored_rents_nothing(world):
+    world.vast.add("0.30")
+    save = "mkdir -p saves; echo 1 > saves/step"
+    job_id, rental = world.running(f"{save}; {world.held}", checkpoint="saves", checkpoint_every=1)
+    world.stack.event(job_id, "checkpoint")
+    world.vast.fail("create", "429", times=None, seconds=0.2)
+    world.vast.change(rental, "stopped")
+    world.stack.until(job_id, lambda job: len(job["orders"]) == 2)
+
+    shutil.rmtree(next(world.stack.home.rglob("checkpoints")))
+
+    job = world.ends(job_id, "failed", "preempted", "invalid")
+    assert "checkpoints" in job["reason"]
+    assert len(world.ledger.rentals()) == 1
