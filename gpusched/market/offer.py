@@ -56,7 +56,8 @@ class Offer:
     udp: bool | None = None
     max_duration_s: float | None = None
     boot_s: float | None = None
-    pulls_image: bool = False
+    pulls_image: bool = False  # the market itself starts the job's image
+    runs_images: bool = True  # False on a machine that can run nothing but its own system
     takes_image_login: bool = False  # can pull from a private registry
     volume: str | None = None  # the network volume that this offer was looked up for
 

@@ -9,9 +9,10 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from gpusched.market import gpus
+from gpusched.market import gpus, images
 from gpusched.market.memory import Host, Memory, What
 from gpusched.market.offer import Offer
+from gpusched.spec import JobSpec
 
 Floats = NDArray[np.float64]  # NaN is "not known", and so fails every comparison
 Mask = NDArray[np.bool_]
@@ -135,6 +136,11 @@ class OfferTable:
     @cached_property
     def on_demand_rents(self) -> Floats:
         return np.array([self.on_demand_rent(offer) for offer in self.offers], dtype=float)
+
+    def pulls_image(self, spec: JobSpec) -> Mask:
+        """Where the job's image is downloaded, by the market or by Docker on a virtual machine."""
+        by_docker = self.labels("provider").where(lambda name: images.uses_docker(spec, name))
+        return self.flags("pulls_image") | by_docker
 
     def disk_rate(self, disk_gb: float) -> Floats:
         billed_gb = np.maximum(self.figures("min_disk_gb"), disk_gb)

@@ -2,7 +2,15 @@
 
 import shlex
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+
+
+@dataclass(frozen=True, kw_only=True)
+class Container:
+    """A Docker container that we started on a virtual machine."""
+
+    name: str
+    sudo: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,6 +24,7 @@ class SshTarget:
     key_file: str | None = None
     jump: str | None = None  # [user@]host[:port]
     config_file: str | None = None
+    container: Container | None = None  # where every script runs, if not on the host itself
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +34,14 @@ class Access:
     scheduled: bool = False  # a batch scheduler starts the runner, on a node that we cannot see
     prelude: str = ""  # shell lines before setup and command: modules, conda, venv
     env: Mapping[str, str] = field(default_factory=dict)  # such as CUDA_VISIBLE_DEVICES
+
+    @property
+    def container(self) -> Container | None:
+        return self.ssh.container if self.ssh else None
+
+    def inside(self, container: Container | None) -> "Access":
+        """The same machine, entered through that container."""
+        return replace(self, ssh=replace(self.ssh, container=container)) if self.ssh else self
 
 
 def armed_file(label: str, home: str = '"$HOME"') -> str:

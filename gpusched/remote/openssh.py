@@ -7,6 +7,7 @@ import stat
 import subprocess
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from gpusched.remote.access import SshTarget
@@ -62,7 +63,7 @@ class Connection:
         self._host_key = host_key
         # Not TMPDIR: a socket's path must stay under about 100 bytes.
         self._folder = Path(f"/tmp/gpusched-ssh-{os.getuid()}")
-        login = (label, target, None if target.own_host else identity)
+        login = (label, replace(target, container=None), None if target.own_host else identity)
         name = hashlib.sha256(repr(login).encode()).hexdigest()[:24]
         self._socket = self._folder / "open" / name
         self._config = self._folder / f"{name}.config"

@@ -6,8 +6,9 @@ import subprocess
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from shlex import quote
 
-from gpusched.remote.access import SshTarget
+from gpusched.remote.access import Container, SshTarget
 from gpusched.remote.channel import Channel, Result, Traffic
 from gpusched.remote.errors import RemoteError
 from gpusched.remote.identity import Identity
@@ -36,6 +37,15 @@ def sh_command(script: str) -> str:
     return f"""exec sh -c 'eval "$(printf %b "{octal}")"'"""
 
 
+def _inside(container: Container | None, command: str, *, terminal: bool = False) -> str:
+    """Turn the command line `exec PROGRAM ...` into one that runs the program in the container."""
+    if container is None:
+        return command
+    sudo = "sudo -n " if container.sudo else ""
+    docker = f"{sudo}docker exec {'-it' if terminal else '-i'} {quote(container.name)}"
+    return f"exec {docker} {command.removeprefix('exec ')}"
+
+
 class Shell:
     """Cheap to make. Shells with the same target and label share one connection."""
 
@@ -49,6 +59,7 @@ class Shell:
         traffic: Traffic | None = None,
     ) -> None:
         self._connection = Connection(target, identity, label, host_key) if target else None
+        self._container = target.container if target else None
         self._abort = abort
         self._traffic = traffic or Traffic()
 
@@ -68,7 +79,7 @@ class Shell:
         greeting = None
         piped = self._connection is not None or len(script) > _LONGEST_ARGUMENT
         if self._connection:
-            argv, environment = self._connection.argv(_BOOTSTRAP), None
+            argv, environment = self._connection.argv(_inside(self._container, _BOOTSTRAP)), None
             greeting = f"gpusched-{secrets.token_hex(8)}"
         else:
             argv = ["/bin/sh", "-c", _BOOTSTRAP if piped else script]
@@ -111,7 +122,8 @@ class Shell:
     def interactive_argv(self, script: str) -> list[str]:
         if self._connection is None:
             return ["/bin/sh", "-c", script]
-        return self._connection.argv(sh_command(script), terminal=True)
+        command = _inside(self._container, sh_command(script), terminal=True)
+        return self._connection.argv(command, terminal=True)
 
     def close(self) -> None:
         """End the shared connection. A later call opens a new one."""
