@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpusched.market import bids, gpus
+from gpusched.market import bids, gpus, images
 from gpusched.market.memory import Host, What
 from gpusched.market.nearness import RoundTrips, distance_km, doubt_km
 from gpusched.market.offer import Offer
 from gpusched.market.table import Floats, Mask, OfferTable
 from gpusched.spec import JobSpec
+from gpusched.spec.job import HOST_IMAGE
 
 BROKEN_RENTAL_RESTS_S = 3600.0
 BROKEN_POOL_HOST_RESTS_S = 300.0  # trying the user's own host again costs nothing
@@ -55,6 +56,7 @@ class Admission:
             *self._terms(),
             *self._gpus(),
             *self._floors(),
+            *self._image(),
             *self._places(),
             *self._hosts(busy_hosts),
             *self._duration(compute_s),
@@ -130,15 +132,51 @@ class Admission:
             ("download_mbps", "download", placement.min_host_download_mbps, " Mbit/s"),
             ("upload_mbps", "upload", placement.min_host_upload_mbps, " Mbit/s"),
             ("cuda", "CUDA", placement.min_cuda, ""),
-            ("compute_capability", "compute capability", placement.min_compute_capability, ""),
             ("dlperf", "DLPerf", placement.min_dlperf, ""),
             ("reliability", "reliability", placement.min_reliability, ""),
         )
         for field, name, floor, unit in floors:
             if floor:
                 yield _floor(name, self._table.figures(field), floor, unit)
+        if floor := placement.min_compute_capability:
+            yield _floor("compute capability", self._table.compute_capabilities, floor, "")
         if any(port.endswith("/udp") for port in spec.ports):
             yield Rule(self._table.figures("udp") == 0, lambda _: "cannot open UDP ports")
+
+    def _image(self) -> Iterator[Rule]:
+        """Pools ignore the image, and so does a virtual machine on which the job runs directly."""
+        spec, table, providers = self._spec, self._table, self._table.labels("provider")
+        if spec.image_login:
+            yield Rule(
+                self._rental & ~table.flags("takes_image_login"),
+                lambda row: f"{table.offers[row].provider} takes no image_login for this machine",
+            )
+        in_image = self._rental & providers.where(lambda name: images.runs_in_image(spec, name))
+        if spec.image == HOST_IMAGE:
+            reason = f'rents containers, and image = "{HOST_IMAGE}" needs a virtual machine'
+            yield Rule(in_image, lambda row: f"{table.offers[row].provider} {reason}")
+            return
+        yield Rule(
+            in_image & ~table.flags("runs_images"),
+            lambda _: f'has no Docker to run image {spec.image}; set image = "{HOST_IMAGE}"',
+        )
+        needs, archs = images.implied(spec), table.cpu_archs
+        if needs.cpu_arch:
+            yield Rule(
+                in_image & ~archs.among([needs.cpu_arch, None]),
+                lambda row: images.wrong_arch(spec, str(archs.distinct[archs.codes[row]])),
+            )
+        capability, cuda = table.compute_capabilities, table.figures("cuda")
+        too_old = capability < (needs.min_compute_capability or 0)
+        too_new = capability > (needs.max_compute_capability or np.inf)
+        yield Rule(
+            in_image & (too_old | too_new),
+            lambda row: images.wrong_capability(spec, capability[row]),
+        )
+        yield Rule(
+            in_image & (cuda < (needs.min_cuda or 0)),
+            lambda row: images.cuda_too_old(spec, cuda[row]),
+        )
 
     def _places(self) -> Iterator[Rule]:
         regions, blocked = self._spec.regions, self._placement.blocked_countries

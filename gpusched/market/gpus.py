@@ -117,6 +117,17 @@ def model_name(advertised: str) -> str:
     return _read(advertised).key
 
 
+def compute_capability(name: str | None) -> float | None:
+    model = _read(name or "").model
+    return model.capability if model else None
+
+
+def cpu_arch(name: str | None) -> str | None:
+    """That of the machines in which this card is sold."""
+    model = _read(name or "").model
+    return model.cpu_arch if model else None
+
+
 def is_known(name: str) -> bool:
     return _read(name).model is not None
 

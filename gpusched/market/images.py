@@ -59,6 +59,11 @@ def uses_docker(spec: JobSpec, provider: str) -> bool:
     return "image" in spec.model_fields_set or may_rent_containers
 
 
+def runs_in_image(spec: JobSpec, provider: str) -> bool:
+    """Whether a rental of this provider would run the job in its image."""
+    return provider not in VM_MARKETS or uses_docker(spec, provider)
+
+
 def needs(spec: JobSpec) -> ImageNeeds:
     """The floors for a machine that runs the job in its image. The job's own floors win."""
     known, wanted = implied(spec), spec.placement
@@ -130,7 +135,8 @@ def _read(image: str) -> ImageNeeds:
         cuda = leading[0] + leading[1] / 10
     if cuda is None:
         return ImageNeeds(cpu_arch=arch)
-    if "torch" not in f"{product}:{tag}":
+    # A bare cuda12 may well be 12.8, so it does not tell PyTorch's build.
+    if "torch" not in f"{product}:{tag}" or cuda == 12:
         # The toolkit's own floor. It has no ceiling, since its libraries can compile for new GPUs.
         return ImageNeeds(cuda, 7.5 if cuda >= 13 else 5.0 if cuda >= 12 else None, arch)
     # Elsewhere a leading version is the image's own, not PyTorch's.

@@ -100,6 +100,18 @@ class OfferTable:
         return Labels(gpus.model_name(offer.gpu or "") for offer in self.offers)
 
     @cached_property
+    def compute_capabilities(self) -> Floats:
+        """As advertised, or else from the catalogue."""
+        advertised = self.figures("compute_capability")
+        known = self.cards.map(lambda card: gpus.compute_capability(card.gpu))
+        return np.where(np.isnan(advertised), known, advertised)
+
+    @cached_property
+    def cpu_archs(self) -> Labels[str | None]:
+        """As advertised, or else from the catalogue."""
+        return Labels(offer.cpu_arch or gpus.cpu_arch(offer.gpu) for offer in self.offers)
+
+    @cached_property
     def _rows_by_host(self) -> dict[Host, list[int]]:
         rows: dict[Host, list[int]] = {}
         for row, offer in enumerate(self.offers):

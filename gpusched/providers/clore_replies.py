@@ -220,7 +220,7 @@ class Order(BaseModel):
             id=str(self.id),
             state=state,
             billing="none" if self.expired or self.paused else "full",
-            access=Access(ssh=ssh) if state == "running" else None,
+            access=Access(ssh=ssh, in_image=True) if state == "running" else None,
             usd_per_hour=self.rent(fees),
             ports={name: f"{host}:{port}" for name, port in ports.items()},
             detail=detail,

@@ -34,6 +34,7 @@ class Access:
     scheduled: bool = False  # a batch scheduler starts the runner, on a node that we cannot see
     prelude: str = ""  # shell lines before setup and command: modules, conda, venv
     env: Mapping[str, str] = field(default_factory=dict)  # such as CUDA_VISIBLE_DEVICES
+    in_image: bool = False  # the provider runs the job's image, whose variables a login lacks
 
     @property
     def container(self) -> Container | None:

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from shlex import quote
 from typing import Any
 
-from gpusched.market import gpus
+from gpusched.market import gpus, images
 from gpusched.market.offer import Offer
 from gpusched.remote.access import Access
 from gpusched.remote.text import one_line, printable
@@ -110,6 +110,8 @@ def judge(
             faults += _card_faults(cards, spec, offer)
             faults += _cuda_faults(said.get("cuda", ""), _ordered(spec, offer), facts)
             shortfalls += _card_shortfalls(cards, facts.get("cuda"), spec, offer)
+            if offer.pulls_image or access.container:
+                shortfalls += _image_shortfalls(cards, facts.get("cuda"), spec)
     return MachineReport(facts, next(iter(faults), None), next(iter(shortfalls), None))
 
 
@@ -243,3 +245,15 @@ def _card_shortfalls(
             yield f"compute capability {card.compute_capability:g}, the job needs {floor:g}"
     if _under(cuda, floors.min_cuda):
         yield f"CUDA {cuda:g}, the job needs {floors.min_cuda:g}"
+
+
+def _image_shortfalls(cards: list[Card], cuda: float | None, spec: JobSpec) -> Iterator[str]:
+    """The CPU needs no check, since this probe has run in the image."""
+    needs = images.implied(spec)
+    least, greatest = needs.min_compute_capability, needs.max_compute_capability
+    for card in cards:
+        capability = card.compute_capability or gpus.compute_capability(card.name)
+        if capability and (_under(capability, least) or _under(greatest, capability)):
+            yield images.wrong_capability(spec, capability)
+    if cuda and _under(cuda, needs.min_cuda):
+        yield images.cuda_too_old(spec, cuda)

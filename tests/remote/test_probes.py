@@ -111,6 +111,22 @@ def test_machine_under_the_jobs_floor_is_not_broken(probe, job, words):
     assert words in report.unfit
 
 
+@pytest.mark.parametrize(
+    ("programs", "job", "words"),
+    [
+        ({"python3": "echo cuda ok 1 12.4"}, {}, "CUDA is 12.4, and image pytorch/pytorch"),
+        (smi("0, Tesla P40, 24576, 0, 0, 570, 6.1"), {}, "capability is 6.1"),
+        (smi("0, Tesla P40, 24576, 0, 0, 470"), {}, "capability is 6.1"),
+        (smi("0, RTX 5090, 32607, 0, 0, 570, 12.0"), {"image": "a/torch:cu124"}, "built before"),
+    ],
+)
+def test_the_images_needs_count_only_where_the_job_runs_in_it(probe, programs, job, words):
+    assert words in probe(programs, job, {"gpu": None, "pulls_image": True}).unfit
+    assert probe(programs, job, {"gpu": None}).unfit is None
+    own_floors = job | {"placement": {"min_cuda": 0, "min_compute_capability": 0}}
+    assert probe(programs, own_floors, {"gpu": None, "pulls_image": True}).unfit is None
+
+
 @pytest.mark.parametrize(("name", "words"), [("cpus", "cores"), ("memory_gb", "memory")])
 def test_what_a_market_advertises_is_checked_and_a_pools_word_is_taken(probe, name, words):
     assert words in probe(job={name: 4000}, offer={name: 4000}).unfit
