@@ -12,6 +12,7 @@ def upgrade() -> None:
     op.add_column("orders", sa.Column("checkpoint_overdue_at", sa.Double()))
     op.add_column("orders", sa.Column("checkpoint_problem", sa.Text()))
     op.add_column("orders", sa.Column("warned_unsaved_at", sa.Double()))
+    op.add_column("providers", sa.Column("searches", sa.JSON(none_as_null=True)))
     op.create_table(
         "quotas",
         sa.Column("name", sa.Text(), nullable=False),

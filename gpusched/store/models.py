@@ -264,6 +264,7 @@ class ProviderState(Base):
     offers_digest: Mapped[str] = mapped_column(default="")
     offer_count: Mapped[int] = mapped_column(default=0)
     wants: Mapped[list[str]] = mapped_column(default=list)  # what the scan looked for
+    searches: Mapped[Json | None]  # where searches have a quota: when each was made, and its finds
     scanned_at: Mapped[float | None]
     listed_at: Mapped[float | None]
     scan_note: Mapped[str | None]
