@@ -1,9 +1,10 @@
 """Settings, from the environment, then `.env`, then `config.toml` in the home folder."""
 
+import json
 import os
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Collection
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any
@@ -20,22 +21,25 @@ from pydantic import (
     ValidationError,
     field_validator,
 )
-from pydantic_core import to_json
 from pydantic_settings import (
     BaseSettings,
     InitSettingsSource,
     NoDecode,
     PydanticBaseSettingsSource,
     SettingsConfigDict,
+    SettingsError,
 )
 
 from gpusched.errors import InputError
+from gpusched.spec.files import naming, read_text
 from gpusched.spec.pools import Pool, slot_devices
+from gpusched.spec.toml import check_keys
 from gpusched.spec.units import parse_duration, parse_money
 
 MARKETS = ("vast", "runpod", "clore", "shadeform", "gcp")
 KEY_VARIABLES = ("VAST_API_KEY", "RUNPOD_API_KEY", "CLORE_API_KEY", "SHADEFORM_API_KEY")
 SECRET_PREFIX = "GPUSCHED_SECRET_"
+_FROM_CLIENT = "GPUSCHED_FROM_CLIENT"  # a `Client`'s keyword arguments, for its embedded workers
 
 
 def _split(separator: str) -> BeforeValidator:
@@ -68,6 +72,7 @@ Total = Annotated[Decimal, BeforeValidator(lambda value: parse_money(value, hour
 Words = Annotated[tuple[str, ...], NoDecode, _split(r"\s")]
 Names = Annotated[tuple[str, ...], NoDecode, _split(r"\s,")]
 Origin = Annotated[str, AfterValidator(_origin_only)]
+Location = Annotated[str, BeforeValidator(lambda at: str(at) if isinstance(at, Path) else at)]
 Key = Annotated[SecretStr, AfterValidator(_header_safe)]
 
 
@@ -86,7 +91,7 @@ class Settings(BaseSettings):
     home: Path = Field(default_factory=lambda: user_data_path("gpusched"), validate_default=True)
     database_url: SecretStr | None = None
     broker_url: SecretStr | None = None
-    storage_url: str | None = None
+    storage_url: Location | None = None
 
     vast_api_key: Key | None = _key_field("vast")
     runpod_api_key: Key | None = _key_field("runpod")
@@ -198,12 +203,12 @@ class Settings(BaseSettings):
 
 def _read_config(home: Path) -> dict[str, Any]:
     path = home / "config.toml"
-    if not path.exists():
+    if not os.path.exists(path):
         return {}
-    try:
-        config = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise InputError(f"{path}: {error}") from None
+    with naming(path):
+        text = read_text(path)
+        check_keys(text)
+        config = tomllib.loads(text)
     if unknown := sorted(config.keys() - Settings.model_fields.keys()):
         raise InputError(f"{path}: unknown setting {unknown[0]!r}; see docs/settings.md")
     return config
@@ -214,6 +219,7 @@ def env_file() -> Path:
 
 
 def load_settings(**overrides: Any) -> Settings:
+    overrides = json.loads(os.environ.get(_FROM_CLIENT, "{}")) | overrides
     try:
         settings = Settings(_env_file=env_file(), **overrides)
     except ValidationError as error:
@@ -223,6 +229,10 @@ def load_settings(**overrides: Any) -> Settings:
         raise InputError(f"{name}: {problem['msg'].removeprefix('Value error, ')}") from None
     except UnicodeError:
         raise InputError(f"{env_file()} is not UTF-8 text; save it as UTF-8") from None
+    except OSError as error:
+        raise InputError(f"{error.filename}: {error.strerror}") from None
+    except SettingsError:
+        raise InputError("GPUSCHED_POOLS: is not JSON; write pools in config.toml") from None
     known = (*MARKETS, "local", *settings.pools)
     if unknown := [name for name in settings.providers if name not in known]:
         raise InputError(f"GPUSCHED_PROVIDERS: no {unknown[0]!r}; choose from {', '.join(known)}")
@@ -233,28 +243,28 @@ def variable_of(setting: str) -> str:
     return setting.upper() if setting.endswith("_api_key") else f"GPUSCHED_{setting.upper()}"
 
 
-def worker_environment(settings: Settings, overrides: Mapping[str, Any]) -> dict[str, str]:
-    """Gives a process in another folder the settings that this one has."""
+def worker_environment(settings: Settings, overrides: Collection[str]) -> dict[str, str]:
+    """Gives a process in another folder the settings that this one has.
 
-    def text(value: Any) -> str:
-        if isinstance(value, Mapping):
-            return to_json(value).decode()
-        return " ".join(value) if isinstance(value, list | tuple) else str(value)
-
-    paths = {}
+    `overrides` names those that came as arguments. They go as JSON, since a variable of their own
+    could not say "none" or "empty" over what `.env` and config.toml say.
+    """
+    paths = {"home": str(settings.home)}
     if settings.storage_url and "://" not in settings.storage_url:
-        paths["GPUSCHED_STORAGE_URL"] = str(Path(settings.storage_url).expanduser().absolute())
+        paths["storage_url"] = str(Path(settings.storage_url).expanduser().absolute())
     if relative := re.fullmatch(r"sqlite:///([^/].*)", settings.database):
-        paths["GPUSCHED_DATABASE_URL"] = f"sqlite:///{Path(relative[1]).absolute()}"
+        paths["database_url"] = f"sqlite:///{Path(relative[1]).absolute()}"
+    given = settings.model_dump(include=set(overrides) - paths.keys())
     return {
         **os.environ,
-        **{
-            variable_of(name): text(value) for name, value in overrides.items() if value is not None
-        },
-        **paths,
-        "GPUSCHED_HOME": str(settings.home),
+        **{variable_of(name): path for name, path in paths.items()},
+        _FROM_CLIENT: json.dumps(given, default=lambda value: str(revealed(value))),
         "GPUSCHED_ENV_FILE": str(env_file()),
     }
+
+
+def revealed(value: Any) -> Any:
+    return value.get_secret_value() if isinstance(value, SecretStr) else value
 
 
 def variables() -> dict[str, str | None]:

@@ -7,15 +7,13 @@ from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
 
-from pydantic import SecretStr
-
 from gpusched.client.views import View, usd
 from gpusched.errors import InputError
 from gpusched.lifecycle.broker import split_url
 from gpusched.lifecycle.origin import TOOLCHAIN, Origin, store_environment
 from gpusched.lifecycle.runtime import Runtime
 from gpusched.market.budgets import max_runtime_s
-from gpusched.settings import KEY_VARIABLES, SECRET_PREFIX, Settings, job_secrets
+from gpusched.settings import SECRET_PREFIX, Settings, job_secrets, revealed, variable_of
 from gpusched.spec import JobSpec, parse_job, read_job_file
 from gpusched.spec.fields import pairs, respelled
 from gpusched.spec.sweep import sweep_lists
@@ -93,6 +91,5 @@ def fingerprints(settings: Settings) -> dict[str, str]:
     """16 bits for each setting and secret: enough to notice a change, and no way back to a key."""
     values = {SECRET_PREFIX + name: value for name, value in job_secrets().items()}
     for name, value in settings.model_dump(exclude=_NOT_FOR_WORKERS).items():
-        variable = name.upper() if name.upper() in KEY_VARIABLES else f"GPUSCHED_{name.upper()}"
-        values[variable] = value.get_secret_value() if isinstance(value, SecretStr) else value
+        values[variable_of(name)] = revealed(value)
     return {name: hashlib.sha256(ascii(v).encode()).hexdigest()[:4] for name, v in values.items()}

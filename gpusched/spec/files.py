@@ -5,11 +5,13 @@ import json
 import re
 import tomllib
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from datetime import date, datetime, time
 from pathlib import Path
 from typing import Any
 
 from gpusched.errors import InputError
+from gpusched.spec.toml import check_keys
 from gpusched.spec.units import shown
 
 MAX_FILE_BYTES = 1_000_000
@@ -20,21 +22,33 @@ _MAX_YAML_DEPTH = 20
 def read_job_file(path: str | Path) -> dict[str, Any]:
     """The file's fields, for `parse_job`."""
     path = Path(path)
-    try:
+    with naming(path):
         read = _READERS.get(path.suffix.lower())
         if read is None:
             raise InputError("a job file's name ends in .toml, .yaml, .yml or .json")
-        with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-        if len(data) > MAX_FILE_BYTES:
-            raise InputError("is over 1 MB; send data as inputs")
-        text = data.decode("utf-8-sig")
+        text = read_text(path)
         if not text.strip():
             raise InputError("is empty")
         fields = read(text)
         if not isinstance(fields, dict) or not fields:
             raise InputError("holds no table of fields, such as command and gpu")
         return fields
+
+
+def read_text(path: Path) -> str:
+    with path.open("rb") as file:
+        data = file.read(MAX_FILE_BYTES + 1)
+    if len(data) > MAX_FILE_BYTES:
+        raise InputError("is over 1 MB; keep data in other files")
+    return data.decode("utf-8-sig")
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Turns a failure to read or parse the file into one line that begins with its name."""
+    try:
+        yield
+        return
     except OSError as error:
         problem = error.strerror or "cannot be read"
     except UnicodeDecodeError:
@@ -78,6 +92,7 @@ def _json(text: str) -> Any:
 
 
 def _toml(text: str) -> Any:
+    check_keys(text)
     try:
         fields = tomllib.loads(text, parse_float=str)
     except tomllib.TOMLDecodeError as error:

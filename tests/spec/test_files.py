@@ -76,6 +76,11 @@ MISTAKES = [
     ("toml", 'command = "a"\nmax_price = nan', "max_price: expected US dollars"),
     ("toml", 'command = "a"\nmax_price = true', "max_price: expected US dollars"),
     ("toml", "a = " + "[" * 5000, "nested too deeply"),
+    ("toml", "a." * 20_000 + "a = 1", "line 1: its keys are nested too deeply"),
+    ("toml", "b = '''x''''\n[" + "'a' . " * 9 + '"a"]', "line 2: its keys are nested"),
+    ("toml", "b = {" + "1." * 9 + "1 = 1}", "use fewer dots"),
+    ("toml", "".join(f"k{n}.a.a.a = 1\n" for n in range(9000)), "fewer dots"),
+    ("json", "[" * 100_000, "nested too deeply"),
     ("toml", 'command = "a"'.encode("utf-16"), "UTF-8"),
     ("toml", "#" * 1_000_001, "over 1 MB"),
     ("yaml", ALIAS_BOMB, "aliases written out"),
@@ -104,6 +109,13 @@ def test_a_bad_file_gives_one_line_that_names_the_cause(load, suffix, content, w
         load(suffix, content)
     assert words in str(raised.value).rpartition(f"job.{suffix}: ")[2]
     assert "\n" not in str(raised.value)
+
+
+@pytest.mark.parametrize("quote", ['"', "'", '"""', "'''"])
+def test_dots_outside_keys_are_not_counted(load, quote):
+    dots, numbers = "a." * 50, ", ".join(["0.5"] * 25_000)
+    spec = load("toml", f"command = {quote}{dots}{quote}  # {dots}\nsweep.n = [{numbers}]")
+    assert (spec.command, len(spec.sweep["n"])) == (dots, 25_000)
 
 
 def test_a_missing_file_is_named(tmp_path):
