@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
@@ -19,7 +19,7 @@ from gpusched.market import gpus
 from gpusched.market.memory import work_digest
 from gpusched.remote.text import one_line
 from gpusched.settings import MARKETS
-from gpusched.spec import JobSpec, expand_sweep, parse_job
+from gpusched.spec import JobSpec, Variant, commands, expand_sweep, parse_job
 from gpusched.spec.pools import Pool, SshPool
 from gpusched.store import IntegrityError, Session, events, jobs, markets, prices
 from gpusched.store.models import Group, Job
@@ -77,13 +77,16 @@ def resolve(session: Session, prefix: str) -> str:
     return found[0]
 
 
-def check(runtime: Runtime, spec: JobSpec, *, private: bool = False) -> None:
+def check(
+    runtime: Runtime, spec: JobSpec, *, private: bool = False, batch: Sequence[Entry] | None = None
+) -> None:
     """What only the settings and the database can tell about a job."""
     with runtime.db.read() as session:
         if not private:
             _check_providers(runtime, session, spec)
             _check_gpus(runtime, session, spec)
-        _check_deadline(session, spec)
+        if _is_timed_from_history(spec):
+            _check_history(session, spec, batch or expand_sweep(spec))
 
 
 def _check_providers(runtime: Runtime, session: Session, spec: JobSpec) -> None:
@@ -114,17 +117,22 @@ def _check_gpus(runtime: Runtime, session: Session, spec: JobSpec) -> None:
             raise InputError(f"gpu: {name!r} is not a GPU that we know or have seen; {mend}")
 
 
-def _check_deadline(session: Session, spec: JobSpec) -> None:
-    if spec.deadline is None or spec.placement.compute_s or spec.placement.compute_s_by_gpu:
-        return
-    if not markets.has_run(session, work_digest(spec)):
-        raise InputError("deadline: needs placement.compute_s, since this command has not run yet")
+def _is_timed_from_history(spec: JobSpec) -> bool:
+    placement = spec.placement
+    return spec.deadline is not None and not (placement.compute_s or placement.compute_s_by_gpu)
+
+
+def _check_history(session: Session, spec: JobSpec, runs: Iterable[Entry | Variant]) -> None:
+    for command in dict.fromkeys(run.command for run in runs):
+        if not markets.has_run(session, work_digest(spec.model_copy(update={"command": command}))):
+            name = _default_name(command)
+            raise InputError(f"deadline: needs placement.compute_s, since `{name}` has not run yet")
 
 
 def submit(runtime: Runtime, submission: Submission) -> list[dict[str, str]]:
     """Store the jobs, and return their ids and names. A repeated id adds nothing."""
     spec, origin = submission.spec, submission.origin
-    check(runtime, spec, private=bool(origin.slots or origin.pool))
+    check(runtime, spec, private=bool(origin.slots or origin.pool), batch=submission.batch)
     if not submission.is_group and (spec.max_running or spec.group_max_cost is not None):
         raise InputError("max_running and group_max_cost: are for a sweep; use max_cost")
     inputs = None
@@ -140,10 +148,13 @@ def submit(runtime: Runtime, submission: Submission) -> list[dict[str, str]]:
         {
             "id": secrets.token_hex(6) if group_id else submission.id,
             "group_id": group_id,
-            "name": entry.name or one_line(entry.command[:60]),
+            "name": entry.name or _default_name(entry.command),
             "spec": stored | {"command": entry.command},
             "origin": stored_origin | dict(entry.origin),
-            "shape": shape,
+            # Jobs of one shape share one estimate, and each command has its own history.
+            "shape": _shape(stored | {"work": entry.command}, origin, group_id)
+            if _is_timed_from_history(spec)
+            else shape,
             "inputs": inputs,
             "created_at": now,
         }
@@ -180,6 +191,10 @@ def _store(
     return [{"id": row["id"], "name": row["name"]} for row in rows]
 
 
+def _default_name(command: str) -> str:
+    return one_line(commands.readable(command)[:60])
+
+
 def with_upload_size(spec: JobSpec, input_bytes: int) -> JobSpec:
     if spec.placement.upload_gb is not None:
         return spec
@@ -200,7 +215,7 @@ def _add_group(session: Session, submission: Submission, now: float) -> None:
     session.add(
         Group(
             id=submission.id,
-            name=spec.name or one_line(spec.command[:60]),
+            name=spec.name or _default_name(spec.command),
             max_running=spec.max_running,
             max_cost=spec.group_max_cost,
             batch_key=submission.batch_key,

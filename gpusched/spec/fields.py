@@ -6,11 +6,12 @@ from collections.abc import Mapping
 from decimal import Decimal
 from functools import partial
 from os import PathLike
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, FailFast, Field
 
 from gpusched.errors import InputError
+from gpusched.spec import commands
 from gpusched.spec.units import parse_duration, parse_money, parse_number, shown
 
 _COMMA = re.compile(r",(?![^\[\],]*(?:,[^\[\],]*){0,64}\])")  # not the one in node[1,3]
@@ -52,6 +53,19 @@ def _choice(value: object) -> str:
 def listed(value: object) -> list[Any]:
     """One value where a list is expected is a list of one."""
     return list(value) if isinstance(value, list | tuple | range) else [value]
+
+
+def _script(value: object) -> str:
+    """A shell command, or a list of them. Blank items are left out."""
+    if not isinstance(value, list | tuple):
+        return text(value)
+    items = [item for each in value if each is not None and (item := text(each)).strip()]
+    if option := next((item.split()[0] for item in items[1:] if item.startswith("-")), None):
+        raise InputError(
+            f"each item of a list is a whole command, and {shown(option.partition('=')[0])} is"
+            " an option; write a command and its arguments as one string"
+        )
+    return commands.joined(items)
 
 
 def _split(value: object) -> list[Any]:
@@ -170,6 +184,8 @@ def _joined(value: object) -> str:
 
 Text = Annotated[str, BeforeValidator(text)]
 Filled = Annotated[str, BeforeValidator(_filled)]
+Script = Annotated[str, BeforeValidator(_script)]
+Command = Annotated[Script, AfterValidator(_filled)]
 Line = Annotated[str, BeforeValidator(_line), Field(max_length=1000)]
 Joined = Annotated[str, BeforeValidator(_joined)]
 Identifier = Annotated[str, BeforeValidator(_identifier)]
@@ -192,16 +208,15 @@ Rate = Annotated[Decimal, BeforeValidator(parse_money)]
 Total = Annotated[Decimal, BeforeValidator(partial(parse_money, hourly=False))]
 
 _Unique = AfterValidator(_unique)
-Names = Annotated[tuple[Line, ...], BeforeValidator(_split), _Unique]
-Words = Annotated[tuple[Line, ...], BeforeValidator(_words), _Unique]
-Arguments = Annotated[tuple[Line, ...], BeforeValidator(listed)]
-Identifiers = Annotated[tuple[Identifier, ...], BeforeValidator(_words), _Unique]
-Patterns = Annotated[
-    tuple[Annotated[Filled, AfterValidator(_pattern)], ...], BeforeValidator(listed)
-]
-Ports = Annotated[
-    tuple[Annotated[str, BeforeValidator(_port)], ...], BeforeValidator(_words), _Unique
-]
+_Item = TypeVar("_Item")
+# Only the first error is shown, and collecting one for each item of a huge list takes long.
+Several = Annotated[tuple[_Item, ...], FailFast()]
+Names = Annotated[Several[Line], BeforeValidator(_split), _Unique]
+Words = Annotated[Several[Line], BeforeValidator(_words), _Unique]
+Arguments = Annotated[Several[Line], BeforeValidator(listed)]
+Identifiers = Annotated[Several[Identifier], BeforeValidator(_words), _Unique]
+Patterns = Annotated[Several[Annotated[Filled, AfterValidator(_pattern)]], BeforeValidator(listed)]
+Ports = Annotated[Several[Annotated[str, BeforeValidator(_port)]], BeforeValidator(_words), _Unique]
 Countries = Annotated[
-    tuple[Annotated[str, BeforeValidator(_country)], ...], BeforeValidator(_countries), _Unique
+    Several[Annotated[str, BeforeValidator(_country)]], BeforeValidator(_countries), _Unique
 ]

@@ -10,6 +10,9 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    SerializationInfo,
+    SerializerFunctionWrapHandler,
+    model_serializer,
     model_validator,
 )
 
@@ -41,9 +44,9 @@ def _from_inside(rule: PathRule) -> PathRule:
     return PathRule(f.inside(rule.src), rule.dst, rule.exclude)
 
 
-Inputs = Annotated[tuple[PathRule, ...], BeforeValidator(_rules)]
+Inputs = Annotated[f.Several[PathRule], BeforeValidator(_rules)]
 Outputs = Annotated[
-    tuple[Annotated[PathRule, AfterValidator(_from_inside)], ...], BeforeValidator(_rules)
+    f.Several[Annotated[PathRule, AfterValidator(_from_inside)]], BeforeValidator(_rules)
 ]
 
 
@@ -136,8 +139,8 @@ class Placement(_Table):
 
 class JobSpec(_Table):
     name: Annotated[f.Filled, Field(max_length=200)] | None = None
-    command: f.Filled
-    setup: f.Text | None = None
+    command: f.Command
+    setup: f.Script | None = None
     image: f.Line = DEFAULT_IMAGE
     image_login: f.Identifier | None = None
 
@@ -180,6 +183,16 @@ class JobSpec(_Table):
 
     cluster: Cluster = Field(default_factory=Cluster)
     placement: Placement = Field(default_factory=Placement)
+
+    @model_serializer(mode="wrap")
+    def _keep_named_image(
+        self, dump: SerializerFunctionWrapHandler, info: SerializationInfo
+    ) -> Any:
+        """Naming the default image is not the same as naming none, on virtual machines."""
+        fields = dump(self)
+        if info.exclude_defaults and "image" in self.model_fields_set:
+            fields["image"] = self.image
+        return fields
 
     @model_validator(mode="after")
     def _agree(self) -> Self:

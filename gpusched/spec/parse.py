@@ -54,6 +54,8 @@ def parse_job(fields: Mapping[str, Any]) -> JobSpec:
     if spec.deadline is not None and spec.deadline <= time.time():
         when = datetime.fromtimestamp(spec.deadline, UTC)
         raise InputError(f"deadline: {when:%Y-%m-%d %H:%M} UTC is in the past; give a later one")
+    if spec.image.startswith("-") or " " in spec.image:
+        raise InputError(f"image: {shown(spec.image)} is not a name such as ghcr.io/me/mine:1")
     _refuse_strays(spec)
     texts = (spec.command, spec.setup or "", *spec.env.values())
     if sum(len(text.encode()) for text in texts) > MAX_TEXT_BYTES:

@@ -87,3 +87,27 @@ def test_folders_are_safe_and_distinct():
 def test_a_bad_sweep_is_refused(sweep, words):
     with pytest.raises(InputError, match=words):
         variants("go {v}", **sweep)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        ["[1,2]", "[3,4]"],
+        ["[[1,2],[3]]", "[]", "5"],
+        ["(1, 2)", "f(3,4)"],
+        ['{"a": 1, "b": "],"}', "{}"],
+        ['"a,b"', "'c,d'", "e"],
+        ["it's", "that's", ":)", ":("],
+    ],
+)
+def test_a_list_as_text_is_split_only_outside_brackets_and_quotes(values):
+    assert parse_job({"command": "go", "sweep": f"v={', '.join(values)}"}).sweep == {"v": values}
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [("[1,2],[3,4", "not closed"), ('"a,b', "not closed"), ("[1,2]", "one value or several")],
+)
+def test_an_unclear_list_as_text_is_refused(text, words):
+    with pytest.raises(InputError, match=words):
+        parse_job({"command": "go", "sweep": f"v={text}"})
