@@ -40,6 +40,12 @@ STATES: dict[str, State] = {
     "deleting": "stopped",
     "deleted": "gone",
 }
+# A refused create comes in the words of whichever cloud refused it. The first match counts.
+REFUSALS = (
+    ("out.of.stock", OfferGone),
+    (r"balance\b|funds|wallet|credit|payment|top.?up", NoFunds),
+    ("stock|capacity|quota|sold.out|(un|no.|not.|no.longer.)availab", OfferGone),
+)
 
 
 class _Configuration(BaseModel):
@@ -155,11 +161,11 @@ class Shadeform(Provider):
             "auto_delete": _auto_delete(purchase.end_within_s or DEFAULT_LIFE_S),
         }
         response = self._call("POST", "/instances/create", json=body)
-        if response.status_code in (400, 403, 409):
-            if "OUT_OF_STOCK" in response.text:
-                raise OfferGone(self._api.describe(response))
-            if re.search("balance|funds|wallet|credit", response.text, re.IGNORECASE):
-                raise NoFunds(self._api.describe(response))
+        if response.status_code in (400, 403, 409, 422):
+            words = self._api.describe(response)  # which leaves out a gateway's web page
+            for sign, refusal in REFUSALS:
+                if re.search(sign, words, re.IGNORECASE):
+                    raise refusal(words)
         return Created(self._api.read(_Id, response).id or None)
 
     def _key_id(self, public_key: str) -> str:
@@ -310,6 +316,7 @@ def _gpu_name(machine: _Configuration) -> str:
 def _offers(row: _Type) -> Iterator[Offer]:
     machine, boot = row.configuration, row.boot_time
     cuda, image = _newest_cuda_image(machine.os_options or [])
+    is_whole_machine = row.deployment_type != "container"
     for entry in row.availability:
         if not entry.available or entry.rental_type not in ("spot", "on_demand"):
             continue
@@ -331,7 +338,9 @@ def _offers(row: _Type) -> Iterator[Offer]:
             country=_country(entry.display_name),
             cuda=cuda,
             verification="verified",
-            udp=row.deployment_type != "container",
+            udp=is_whole_machine,
+            runs_images=is_whole_machine,
+            takes_image_login=is_whole_machine,
             boot_s=(boot.min_boot_in_sec + boot.max_boot_in_sec) / 2 if boot else None,
             details={
                 "cloud": row.cloud,

@@ -5,9 +5,10 @@ A host is a machine type in one zone, and its price includes the public address.
 
 Quirks: "slow-operations" (inserts stay RUNNING, with no VM, until the quirk is removed),
 "no-quota", "unreachable-zone", "short-pages", "no-firewall-permission", "rate-limit-as-403",
-"internal-error" (an insert fails, and leaves its VM).
+"internal-error" (an insert fails, and leaves its VM), "zone-forbidden" (by a policy).
 """
 
+import itertools
 import re
 import secrets
 import shlex
@@ -21,7 +22,7 @@ from flask import request
 
 from gpusched.market.offer import Kind
 from gpusched.sandbox import gcp_catalogue as catalogue
-from gpusched.sandbox.market import EmptyBalance, SoldOut
+from gpusched.sandbox.market import EmptyBalance, Market, SoldOut
 from gpusched.sandbox.records import Account, Host, Rental, Rules
 from gpusched.sandbox.times import rfc3339
 from gpusched.sandbox.wire import Caller, Reply, Route, Wire
@@ -37,12 +38,28 @@ STATUSES = {
     "stopped": "TERMINATED",
 }
 REASONS = {401: "authError", 404: "notFound", 409: "alreadyExists", 429: "rateLimitExceeded"}
+# A failed operation's code and message. Those of one cause take turns.
+Problem = tuple[str, str]
+SOLD_OUT = (
+    ("ZONE_RESOURCE_POOL_EXHAUSTED_WITH_DETAILS", "The zone does not have enough resources"),
+    ("ZONE_RESOURCE_POOL_EXHAUSTED", "Try a different zone, or try again later"),
+    ("UNSUPPORTED_OPERATION", "A VM instance of this type is currently unavailable in the zone"),
+    ("IP_SPACE_EXHAUSTED", "IP space of the subnetwork is exhausted"),
+)
+NO_FUNDS = (
+    ("BILLING_DISABLED", "The project is suspended"),
+    ("PERMISSIONS_ERROR", "This API method requires billing to be enabled"),
+)
 POST = "import os,sys,urllib.request as u;u.build_opener(u.ProxyHandler({})).open(u.Request("
 POST += "sys.argv[1],b'',{'Authorization':'Bearer '+os.environ['VM_KEY']}))"
 
 
 class GcpWire(Wire):
     rules = Rules(rent_while_booting=False, disk_price=Decimal("0.10") / 730)
+
+    def __init__(self, market: Market, url: str) -> None:
+        super().__init__(market, url)
+        self._sold_out, self._no_funds = itertools.cycle(SOLD_OUT), itertools.cycle(NO_FUNDS)
 
     def routes(self) -> list[Route]:
         zone, firewalls = f"{PROJECT}/zones/<zone>", f"{PROJECT}/global/firewalls"
@@ -135,6 +152,8 @@ class GcpWire(Wire):
             return self.error(400, "Invalid value for field 'resource.scheduling.maxRunDuration'")
         if int(body["disks"][0]["initializeParams"]["diskSizeGb"]) < IMAGE_GB:
             return self.error(400, "Requested disk size cannot be smaller than the image size")
+        if "zone-forbidden" in self.market.quirks:
+            return self.error(403, f"{zone} violates constraint constraints/gcp.resourceLocations")
         operation = _operation("insert", f"zones/{zone}/instances/{name}", time.time())
         operation |= {"status": "RUNNING", "clientOperationId": request_id}
         history.append(operation)
@@ -142,8 +161,8 @@ class GcpWire(Wire):
 
         def finish() -> None:
             operation["status"] = "DONE"
-            if code := self._provision(caller.account, zone, body):
-                operation["error"] = {"errors": [{"code": code, "message": f"in {zone}"}]}
+            if problem := self._provision(caller.account, zone, body):
+                operation["error"] = {"errors": [{"code": problem[0], "message": problem[1]}]}
 
         caller.account.extra.setdefault("pending", []).append(finish)
         self._advance(caller.account)
@@ -154,10 +173,9 @@ class GcpWire(Wire):
         while pending and "slow-operations" not in self.market.quirks:
             pending.pop(0)()
 
-    def _provision(self, account: Account, zone: str, body: Json) -> str | None:
-        """Returns the code of a failure."""
+    def _provision(self, account: Account, zone: str, body: Json) -> Problem | None:
         if "no-quota" in self.market.quirks:
-            return "QUOTA_EXCEEDED"
+            return "QUOTA_EXCEEDED", "Quota 'GPUS_ALL_REGIONS' exceeded. Limit: 0.0 globally."
         kind: Kind = "spot" if body["scheduling"]["provisioningModel"] == "SPOT" else "on-demand"
         attached = sum(each["acceleratorCount"] for each in body.get("guestAccelerators", []))
         hosts = [
@@ -185,13 +203,13 @@ class GcpWire(Wire):
                 extra={"metadata": body["metadata"]["items"]},
             )
         except SoldOut:
-            return "ZONE_RESOURCE_POOL_EXHAUSTED_WITH_DETAILS"
+            return next(self._sold_out)
         except EmptyBalance:
-            return "BILLING_DISABLED"
+            return next(self._no_funds)
         rental.onstart_env = {"VM_KEY": rental.key}
         if limit := body["scheduling"].get("maxRunDuration"):
             self.market.set_timer(rental, time.time() + int(limit["seconds"]))
-        return "INTERNAL_ERROR" if "internal-error" in self.market.quirks else None
+        return ("INTERNAL_ERROR", "Try again") if "internal-error" in self.market.quirks else None
 
     def _confined(self, script: str, user: str) -> str:
         """A startup script that finds only `sleep` and `rm`, and powers off only its own VM."""

@@ -4,6 +4,7 @@ Quirks: "deleted-is-404", "slow-delete" (ended instances stay `deleting`), "seco
 "create-without-id", "null-ssh-port", "no-rental-type".
 """
 
+import itertools
 import uuid
 from datetime import datetime
 from decimal import ROUND_CEILING, Decimal
@@ -12,7 +13,7 @@ from typing import Any
 from flask import request
 
 from gpusched.market.offer import Kind
-from gpusched.sandbox.market import EmptyBalance, SoldOut
+from gpusched.sandbox.market import EmptyBalance, Market, SoldOut
 from gpusched.sandbox.records import Host, Rental, Rules
 from gpusched.sandbox.times import rfc3339
 from gpusched.sandbox.wire import Caller, Reply, Route, Wire
@@ -35,9 +36,26 @@ MANAGED_KEY = {
     "is_default": True,
 }
 
+# Shadeform documents no refusal and passes on those of its clouds, so these take turns.
+SOLD_OUT: tuple[Reply, ...] = (
+    ({"error_code": "OUT_OF_STOCK", "error": "Out of stock"}, 409),
+    ("The instance type is not available in the selected region", 400),
+    ({"error_code": "PROVIDER_ERROR", "error": "Not enough capacity to fulfill the request"}, 409),
+    ({"message": "GPU quota exceeded at the cloud provider"}, 403),
+)
+NO_FUNDS: tuple[Reply, ...] = (
+    ("Insufficient wallet balance", 400),
+    ({"message": "Launching is not available until you top up your account"}, 403),
+    ({"error_code": "INSUFFICIENT_FUNDS", "error": "Payment required"}, 409),
+)
+
 
 class ShadeformWire(Wire):
     rules = Rules(rent_while_booting=False)
+
+    def __init__(self, market: Market, url: str) -> None:
+        super().__init__(market, url)
+        self._sold_out, self._no_funds = itertools.cycle(SOLD_OUT), itertools.cycle(NO_FUNDS)
 
     def routes(self) -> list[Route]:
         instance = "/v1/instances/<instance_id>"
@@ -116,9 +134,9 @@ class ShadeformWire(Wire):
                 extra={"tags": body.get("tags", [])},
             )
         except SoldOut:
-            return {"error_code": "OUT_OF_STOCK", "error": "Out of stock"}, 409
+            return next(self._sold_out)
         except EmptyBalance:
-            return self.error(400, "Insufficient wallet balance")
+            return next(self._no_funds)
         self.market.set_timer(rental, ends_at)
         return {} if "create-without-id" in self.market.quirks else {"id": rental.id}
 

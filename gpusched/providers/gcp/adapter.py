@@ -1,4 +1,3 @@
-import re
 import threading
 import time
 import uuid
@@ -27,12 +26,11 @@ from gpusched.providers.gcp import instances
 from gpusched.providers.gcp.catalogue import Zone
 from gpusched.providers.gcp.instances import Instance
 from gpusched.providers.gcp.prices import Prices
-from gpusched.providers.gcp.service import Credentials, Page, Reply, Service
+from gpusched.providers.gcp.service import Credentials, Page, Reply, Service, refusal_in
 from gpusched.providers.http import fingerprint, read_offers
 from gpusched.providers.pacing import Pacer
 
 CATALOGUE_LIFE_S = 3 * 3600  # the Billing catalog is tens of megabytes, and changes daily at most
-TRY_ELSEWHERE = re.compile("RESOURCE_POOL_EXHAUSTED|QUOTA_EXCEEDED|STOCKOUT")
 PREEMPTED = "compute.instances.preempted"
 
 
@@ -230,7 +228,7 @@ class Gcp(Provider):
             message = f"gcp: {self._compute.api.clean(failure)}"
             if "INTERNAL_ERROR" in failure:  # it may have got halfway
                 raise ProviderError(message)
-            raise OfferGone(message) if TRY_ELSEWHERE.search(failure) else Refused(message)
+            raise (refusal_in(failure) or Refused)(message)
 
     def machines(self) -> list[Machine]:
         """In every zone, since a VM may outlive its zone's place in the settings."""

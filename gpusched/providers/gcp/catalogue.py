@@ -163,6 +163,7 @@ class Zone:
                     country=COUNTRIES.get(self.region),
                     verification="verified",
                     udp=True,
+                    takes_image_login=True,
                     max_duration_s=LONGEST_RUN_S,
                     details={
                         "zone": self.name,

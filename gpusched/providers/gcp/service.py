@@ -1,5 +1,6 @@
 """Calls to one Google API: the token, paging and error reasons."""
 
+import re
 import threading
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -22,6 +23,19 @@ from gpusched.providers.http import Api, Model
 from gpusched.providers.pacing import Pacer
 
 SCOPE = "https://www.googleapis.com/auth/cloud-platform"
+_NO_BILLING = re.compile("BILLING_DISABLED|billing (must|to) be enabled", re.IGNORECASE)
+_TRY_ELSEWHERE = re.compile(
+    r"_EXHAUSTED|STOCKOUT|quota_?exceeded|quota \S+ exceeded|enough resources|currently unavailable"
+    "|does not exist in zone|resourceLocations|LOCATION_POLICY_VIOLATED",
+    re.IGNORECASE,
+)
+
+
+def refusal_in(words: str) -> type[Declined] | None:
+    """Google gives one cause under several codes, in a reply or later in a failed operation."""
+    if _NO_BILLING.search(words):
+        return NoFunds
+    return OfferGone if _TRY_ELSEWHERE.search(words) else None
 
 
 class Reply(BaseModel):
@@ -93,10 +107,8 @@ class Service:
         if status < 300:
             return self.api.parse(model, self.api.json(response))
         message = self.api.describe(response)
-        if status == 403 and "quotaExceeded" in response.text:
-            raise OfferGone(message)
-        if status == 403 and "BILLING_DISABLED" in response.text:
-            raise NoFunds(message)
+        if status in (400, 403, 412) and (refusal := refusal_in(response.text)):
+            raise refusal(message)
         errors = {400: Refused, 401: BadKey, 403: BadKey, 404: Refused, 412: Refused}
         raise errors.get(status, ProviderError)(message)
 
