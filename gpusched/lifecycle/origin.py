@@ -28,6 +28,7 @@ class Origin(BaseModel, frozen=True):
     detected: bool = False  # the slots were idle GPUs, to be left alone if someone else comes
     pool: str | None = None  # a private pool, likewise its only place
     gcp_project: str | None = None  # the only project that may be billed for it
+    trial: bool = False  # made by `doctor --rent`: one machine only, checked before its teardown
 
     def slot_offers(self) -> list[Offer]:
         mark = {local.AUTO: "yes"} if self.detected else {}

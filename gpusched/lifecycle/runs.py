@@ -9,6 +9,7 @@ from shlex import join, quote
 
 from gpusched.lifecycle import limits
 from gpusched.lifecycle.turn import Turn
+from gpusched.providers import activation
 from gpusched.remote.host import Run
 from gpusched.settings import job_secrets
 from gpusched.spec import JobSpec
@@ -69,9 +70,21 @@ def prepare(turn: Turn) -> Run:
             _head_log(Path(run.log_file), turn)
     secrets = job_secrets() if spec.secrets else {}
     env |= spec.env | {name: secrets[name] for name in spec.secrets}
-    env |= {"GPUSCHED_JOB_ID": order.job_id, "GPUSCHED_ATTEMPT": str(order.attempt)}
+    gpu_count = turn.offer.gpu_count  # a cluster's offer has none: it gives what was asked for
+    env |= {
+        "GPUSCHED_JOB_ID": order.job_id,
+        "GPUSCHED_ATTEMPT": str(order.attempt),
+        "GPUSCHED_GPU_COUNT": str(spec.gpu_count if gpu_count is None else gpu_count),
+    }
     self_destruct = turn.runtime.provider(order.provider).self_destruct
-    return replace(run, env=env, setup=setup, self_destruct=self_destruct)
+    return replace(
+        run,
+        env=env,
+        setup=setup,
+        prelude=activation.prompt_tools(spec),
+        activation=activation.on_rental(spec) if order.rental else "",
+        self_destruct=self_destruct,
+    )
 
 
 def _head_log(log_file: Path, turn: Turn) -> None:

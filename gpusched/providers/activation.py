@@ -1,9 +1,10 @@
 """Shell lines that load modules and activate conda or a venv, or else fail the job.
 
-They are kept in a file in the order's folder, so that an order's `Access` follows from its
+A pool keeps them in a file in the order's folder, so that an order's `Access` follows from its
 machine id alone.
 """
 
+import re
 from shlex import quote
 
 from gpusched.spec import JobSpec
@@ -28,15 +29,43 @@ if ! command -v module >/dev/null; then
 fi
 """
 
-_CONDA = """\
-for gpusched_path in "${CONDA_EXE:-}" "$(command -v conda)" \\
+_FIND_CONDA = """\
+for gpusched_conda in "${CONDA_EXE:-}" "$(unset -f conda; command -v conda)" \\
     "$HOME"/miniforge3/bin/conda "$HOME"/miniconda3/bin/conda "$HOME"/anaconda3/bin/conda ''
-do [ ! -x "$gpusched_path" ] || break; done
-gpusched_path=${gpusched_path:-$(gpusched_ask_profile CONDA_EXE)}
-if [ -z "$gpusched_path" ] && [ -x /opt/conda/bin/conda ]; then
-    gpusched_path=/opt/conda/bin/conda
+do [ ! -x "$gpusched_conda" ] || break; done
+gpusched_conda=${gpusched_conda:-$(gpusched_ask_profile CONDA_EXE)}
+if [ -z "$gpusched_conda" ] && [ -x /opt/conda/bin/conda ]; then
+    gpusched_conda=/opt/conda/bin/conda
 fi
-gpusched_lines=$("${gpusched_path:-conda}" shell.posix activate %s) && eval "$gpusched_lines" \\
+"""
+
+_CONDA = f"""{_FIND_CONDA}\
+gpusched_lines=$(command "${{gpusched_conda:-conda}}" shell.posix activate %s) &&
+eval "$gpusched_lines" \\
+"""
+
+# At a prompt these are functions from the profile. Each is fetched at its first use, since the
+# setup may be what installs it.
+_CONDA_TOOLS = f"""\
+gpusched_fetch() {{
+    unset -f "$1"
+    [ -z "${{BASH_VERSION:-}}" ] || eval "$(bash -lic '{{
+        for name in $(compgen -A function); do
+            case $name in "$0" | _*conda* | _*mamba*) declare -f "$name" ;; esac
+        done
+        declare -p CONDA_EXE _CONDA_EXE _CONDA_ROOT CONDA_ENVS_PATH MAMBA_EXE MAMBA_ROOT_PREFIX |
+            sed "s/^declare -[-a-z]*/export/"
+    }} >&3' "$1" 3>&1 >/dev/null 2>&1 </dev/null)" 2>/dev/null
+    [ "$1" = conda ] && [ "$(command -v conda)" != conda ] || return 0
+    {_FIND_CONDA}
+    [ -z "$gpusched_conda" ] || conda() {{
+        case ${{1-}} in
+            activate | deactivate)
+                gpusched_lines=$("$gpusched_conda" shell.posix "$@") && eval "$gpusched_lines" ;;
+            *) "$gpusched_conda" "$@" ;;
+        esac
+    }}
+}}
 """
 
 _VENV = """\
@@ -59,6 +88,22 @@ def activation(spec: JobSpec, pool: SshPool | ClusterPool | None = None) -> str:
         steps.append(_CONDA % _word(name) + _or_fail("activate conda_env", name))
     if name := chosen.venv:
         steps.append(_VENV % _venv_places(name) + _or_fail("find venv", name))
+    return "".join([_ASK_PROFILE, *steps]) if steps else ""
+
+
+def on_rental(spec: JobSpec) -> str:
+    """Modules belong to a cluster, so a job that may go to either does without them here."""
+    cluster = spec.cluster.model_copy(update={"modules": ()})
+    return activation(spec.model_copy(update={"cluster": cluster}))
+
+
+def prompt_tools(spec: JobSpec) -> str:
+    """Lines that make `conda`, `mamba` and `module` work as at a prompt, if the job uses them."""
+    text = f"{spec.setup or ''}\n{spec.command}"
+    steps = [_MODULES] if re.search(r"\bmodule\s+(load|add|purge|use|swap)\b", text) else []
+    if names := sorted(set(re.findall(r"(?<![\w/.-])(conda|mamba|micromamba)\s", text))):
+        steps.append(_CONDA_TOOLS)
+        steps += [f'{name}() {{ gpusched_fetch {name}; {name} "$@"; }}\n' for name in names]
     return "".join([_ASK_PROFILE, *steps]) if steps else ""
 
 

@@ -3,6 +3,7 @@
 import math
 import shlex
 
+from gpusched.remote import environment
 from gpusched.remote.access import armed_file
 
 KEY_FILE = '"$HOME/.gpusched/vast-instance"'
@@ -15,9 +16,14 @@ _PYTHON_DELETE = (
 
 def self_destruct(base_url: str) -> str:
     """One attempt. It always fails: while the machine lives, it is worth another."""
+    # The only HTTP client may be the image's Python, which a login does not find.
+    return _delete(base_url, environment.load_container(or_first_process=True))
+
+
+def _delete(base_url: str, preparation: str = "") -> str:
     return f"""(
 read -r id key <{KEY_FILE} || exit 1
-url={shlex.quote(base_url)}/api/v0/instances/$id/
+{preparation}url={shlex.quote(base_url)}/api/v0/instances/$id/
 curl -fsS -m 30 -X DELETE -H "Authorization: Bearer $key" "$url" ||
   wget -qO- -T 30 -t 1 --method=DELETE --header="Authorization: Bearer $key" "$url" ||
   python3 -c "{_PYTHON_DELETE}" "$url" "$key"
@@ -26,17 +32,16 @@ exit 1
 
 
 def onstart(base_url: str, label: str, start_within_s: float) -> str:
-    """Keeps the instance's key, which SSH sessions may not see, and starts the watchdog."""
+    """Keeps the variables and the key, which SSH sessions do not see, and starts the watchdog."""
     armed = armed_file(label)
     return f"""touch "$HOME/.no_auto_tmux"
-umask 077
-mkdir -p "$HOME/.gpusched"
+{environment.SAVE}umask 077
 echo "$CONTAINER_ID $CONTAINER_API_KEY" >{KEY_FILE}
 (
 trap '' HUP
 rm -f {armed}
 sleep {math.ceil(start_within_s)}
-[ -e {armed} ] || until {self_destruct(base_url)}
+[ -e {armed} ] || until {_delete(base_url)}
 do sleep 15; done
 ) </dev/null >/dev/null 2>&1 &
 """

@@ -9,6 +9,7 @@ from gpusched.remote import pulling, staging
 from gpusched.remote.access import Access
 from gpusched.remote.artifacts import Artifacts
 from gpusched.remote.channel import Traffic
+from gpusched.remote.environment import load_image
 from gpusched.remote.errors import Hostile
 from gpusched.remote.identity import Identity
 from gpusched.remote.local import LocalFolder
@@ -20,9 +21,9 @@ from gpusched.remote.run import (
     batch_script,
     control_files,
     path_word,
-    sh_source,
     whole_seconds,
 )
+from gpusched.remote.scripts import sh_source
 from gpusched.remote.shell import Shell
 
 __all__ = ["Fetched", "Host", "Look", "Pulled", "Run", "batch_script"]
@@ -135,6 +136,10 @@ class Host:
         script = "clock\n" + _overwrite("postponed", due)
         self._call("postponing the self-destruct", self._with_processes(script))
 
+    def self_destruct_now(self) -> None:
+        """Have the dead-man switch of a run that has exited act without its wait."""
+        self._call("setting off the self-destruct", "true >>overdue\n")
+
     def end(self, clean: bool) -> None:
         """Bar a later start and prove that none of the command's processes is left.
 
@@ -172,7 +177,10 @@ class Host:
         return pulling.pull_outputs(source, artifacts, job_id)
 
     def interactive_argv(self) -> list[str]:
-        script = f'cd {self._folder}/run/work 2>/dev/null; exec "${{SHELL:-sh}}" -l'
+        # A login shell's profile would replace the image's PATH.
+        mode = "-i" if self.access.in_image or self.access.container else "-l"
+        script = f"cd -P {self._folder}/run/work 2>/dev/null\n{load_image(self.access)}"
+        script += f'exec "${{SHELL:-sh}}" {mode}'
         return self.shell.interactive_argv(script)
 
     def _settings(self) -> str:

@@ -5,11 +5,11 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
-from pathlib import Path
 from shlex import quote
 
 from gpusched.remote.access import Access
+from gpusched.remote.environment import load_image
+from gpusched.remote.scripts import sh_source as sh_source
 from gpusched.spec import PathRule
 
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
@@ -21,6 +21,8 @@ _LONGEST_S = 10**9
 class Run:
     command: str
     setup: str | None = None
+    prelude: str = ""  # shell lines before setup and command, after the machine's own
+    activation: str = ""  # likewise, but after the setup if that has to make the environment first
     env: Mapping[str, str] = field(default_factory=dict, repr=False)  # secrets too
     limit_s: float | None = None
     stop_grace_s: float = 30
@@ -32,13 +34,6 @@ class Run:
     log_file: str | None = None  # on the worker's own machine, the log is appended here
     self_destruct: str = ""
     self_destruct_after_s: float = 900
-
-
-@cache
-def sh_source(name: str) -> str:
-    """One of the scripts in sh/, without the comments and indents that would only slow it."""
-    lines = (Path(__file__).parent / "sh" / f"{name}.sh").read_text().splitlines()
-    return "".join(f"{text}\n" for line in lines if (text := line.strip()) and text[0] != "#")
 
 
 def path_word(path: str) -> str:
@@ -67,7 +62,7 @@ def control_files(run: Run, access: Access, label: str) -> dict[str, bytes]:
     # `command` keeps a name that this shell holds read-only from ending it.
     exports = "".join(
         f"command export {name}={quote(value)}\n"
-        for name, value in {**run.env, **access.env}.items()
+        for name, value in {"PYTHONUNBUFFERED": "1", **run.env, **access.env}.items()
         if _VARIABLE.fullmatch(name) and name not in _RUNNERS_OWN
     )
     files = {
@@ -90,14 +85,30 @@ def _job_script(run: Run, access: Access) -> str:
     else:
         lines += ['export GPUSCHED_CHECKPOINT_DIR="$GPUSCHED_ORDER_DIR/run/unsaved"']
     lines += [
+        load_image(access),
         '. "$GPUSCHED_ORDER_DIR/run/env" 2>/dev/null',
         ': >"$GPUSCHED_ORDER_DIR/run/env"',
         access.prelude,
-        f"(eval {quote(' ' + run.setup)}) || exit" if run.setup else "",
+        run.prelude,
+        *_setup_lines(run),
         ': >"$GPUSCHED_ORDER_DIR/run/set-up"',
         f"eval {quote(' ' + run.command)}\n",
     ]
     return "\n".join(lines)
+
+
+def _setup_lines(run: Run) -> list[str]:
+    if not run.setup:
+        return [run.activation]
+    setup = f"(eval {quote(' ' + run.setup)}) || exit"
+    if not run.activation:
+        return [setup]
+    return [
+        f"gpusched_activate() {{\n{run.activation}}}",
+        "if (gpusched_activate) >/dev/null 2>&1; then",
+        f"gpusched_activate; {setup}",
+        f"else {setup}; gpusched_activate; fi",
+    ]
 
 
 def batch_script(root: str, label: str, wait_s: float = 3600) -> str:

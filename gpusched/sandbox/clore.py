@@ -136,6 +136,7 @@ class CloreWire(Wire):
             return _refusal("server-already-rented")
         except EmptyBalance:
             return _refusal("not_enough_balance")
+        rental.onstart_env = {"SSH_KEY": key, "SSH_PASSWORD": rental.key}
         hours = order.get("rental_hours") if kind == "on-demand" else None
         self.market.set_timer(
             rental, time.time() + (hours * 3600 if hours else host.max_duration_s)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import resource
+import secrets
 import socket
 import threading
 from collections.abc import Callable
@@ -12,8 +13,10 @@ from typing import Self
 import asyncssh
 
 from gpusched.sandbox.container import Container
+from gpusched.sandbox.image import Image
 from gpusched.sandbox.records import Rental
 from gpusched.sandbox.sessions import Channel, Link, run_session
+from gpusched.sandbox.shared import Shared
 
 # With more machines than this, `onstart` waits for the first login, to spare the computer.
 EAGER_MACHINES = 200
@@ -21,9 +24,9 @@ OPEN_FILES = 16384  # a running machine holds one socket
 
 
 class _Machine:
-    def __init__(self, rental: Rental, folder: Path, listener: socket.socket) -> None:
-        self.rental = rental
-        self.container = Container(rental, folder)
+    def __init__(self, container: Container, listener: socket.socket) -> None:
+        self.rental = rental = container.rental
+        self.container = container
         self.listener = listener
         self.up = False
         self.host_key: asyncssh.SSHKey | None = None
@@ -87,8 +90,9 @@ class _Login(asyncssh.SSHServer):
 class Machines:
     """Runs an event loop in a thread. Other threads call in, and wait for the effect."""
 
-    def __init__(self, folder: Path, reuse_addresses: bool) -> None:
+    def __init__(self, folder: Path, reuse_addresses: bool, image: Image | None = None) -> None:
         self._folder = folder
+        self.shared = Shared(folder / f"shared-{secrets.token_hex(4)}", image or Image())
         self._reuse_addresses = reuse_addresses
         self._machines: dict[Rental, _Machine] = {}
         self._spare_listeners: list[socket.socket] = []
@@ -113,6 +117,7 @@ class Machines:
         with self._lock:
             self._destroy(list(self._machines.values()))
             self._machines.clear()
+            self.shared.delete()
             self._closed = True
         asyncio.run_coroutine_threadsafe(self._wind_down(), self._loop).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
@@ -184,7 +189,8 @@ class Machines:
         listener = spare.pop() if spare else socket.create_server(("127.0.0.1", 0))
         listener.setblocking(False)
         rental.ssh_port = listener.getsockname()[1]
-        machine = self._machines[rental] = _Machine(rental, self.folder_of(rental), listener)
+        container = Container(rental, self.folder_of(rental), self.shared)
+        machine = self._machines[rental] = _Machine(container, listener)
         self._loop.call_soon_threadsafe(self._loop.add_reader, listener, self._accept, machine)
         return machine
 

@@ -62,6 +62,8 @@ class Host:
     # Ways in which the machine differs from its advertisement.
     never_boots: bool = False
     cuda_broken: bool = False
+    kernels_fail: bool = False  # a CUDA context opens, and the first operation fails
+    image_env_lost: bool = False  # its containers start without their image's variables
     gpu_busy: bool = False
     real_gpu: str | None = None
     real_gpu_count: int | None = None

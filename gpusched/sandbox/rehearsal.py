@@ -1,6 +1,8 @@
 """The scripted market of `gpusched run --sandbox`: too dear, then cheap, then one preemption."""
 
 import math
+import os
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -10,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from gpusched.errors import InputError
-from gpusched.market import gpus
+from gpusched.market import gpus, images
 from gpusched.market.offer import ZERO, Kind
+from gpusched.sandbox.image import Image
 from gpusched.sandbox.market import Market, usd
 from gpusched.sandbox.records import Host
 from gpusched.sandbox.server import MARKETS, Sandbox
@@ -30,6 +33,10 @@ ON_DEMAND_OVER_SPOT = Decimal("1.5")
 WITHOUT_SPOT = ("runpod",)
 STEADY = ("gcp",)  # its adapter keeps prices for hours, and would miss the drop
 COUNTRIES = ("US", "CA", "DE", "NL", "FI", "JP", "GB", "FR", "AU", "SG")
+NETWORK = re.compile(
+    r"(?i:(https?|all|no)_proxy)|SSL_CERT_(FILE|DIR)|(REQUESTS|CURL)_CA_BUNDLE"
+    r"|PIP_((EXTRA_)?INDEX_URL|FIND_LINKS|NO_INDEX|CERT|TRUSTED_HOST)"
+)
 
 
 @contextmanager
@@ -46,6 +53,7 @@ def rehearse(
     if not names:
         raise InputError(f"providers: the sandbox has no pools; name one of {', '.join(MARKETS)}")
     with Sandbox(folder, names) as sandbox:
+        sandbox.markets[0].machines.shared.image = Image(env=_network_settings())
         script = _Script(sandbox, spec, spec.max_price, checkpointed)
         thread = threading.Thread(target=script.play, name="rehearsal", daemon=True)
         thread.start()
@@ -54,6 +62,11 @@ def rehearse(
         finally:
             script.over.set()
             thread.join()
+
+
+def _network_settings() -> dict[str, str]:
+    """A rehearsal reaches the internet the way that this computer does."""
+    return {name: value for name, value in os.environ.items() if NETWORK.fullmatch(name)}
 
 
 class _Script:
@@ -128,7 +141,7 @@ class _Script:
 
 
 def _fitting_host(spec: JobSpec) -> dict[str, Any]:
-    placement = spec.placement
+    placement, needs = spec.placement, images.needs(spec)
     least_vram_gb = spec.min_vram_gb or 0
     names = spec.gpu or ("RTX 4090", "L40S", "H100", "H200", "B200", "B300")
     gpu = next((n for n in names if (gpus.nominal_vram_gb(n) or 80) >= least_vram_gb), names[0])
@@ -139,8 +152,8 @@ def _fitting_host(spec: JobSpec) -> dict[str, Any]:
         "disk_gb": (500, spec.disk_gb),
         "download_mbps": (900, placement.min_host_download_mbps),
         "upload_mbps": (900, placement.min_host_upload_mbps),
-        "cuda": (12.8, placement.min_cuda),
-        "compute_capability": (8.9, placement.min_compute_capability),
+        "cuda": (12.8, needs.min_cuda),
+        "compute_capability": (8.9, needs.min_compute_capability),
         "dlperf": (100, placement.min_dlperf),
         "reliability": (0.99, placement.min_reliability),
         "max_duration_s": (30 * 86400, 2 * (spec.max_runtime or 0)),

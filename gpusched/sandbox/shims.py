@@ -1,14 +1,13 @@
 """Small programs that make a folder look like the GPU machine that was rented."""
 
-import os
 import shlex
 import shutil
-import sys
 from pathlib import Path
 
-from gpusched.sandbox.records import Rental
+from gpusched.sandbox.records import Host, Rental
 
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+LEAST_CAPABILITY = 7.5  # that the default image has kernels for
 
 NVIDIA_SMI = """\
 fields=index,name,memory.total,memory.used,utilization.gpu
@@ -40,7 +39,13 @@ done
 
 PYTHON = """\
 if [ "${1-}" = -c ]; then
-  case ${2-} in *cuInit*) echo "$cuda"; exit 0 ;; esac
+  case ${2-} in
+    *cuInit*) echo "$cuda"; exit 0 ;;
+    *"torch.ones(8, 8, device='cuda')"*)
+      [ "$computes" = False ] || { echo "sum 512.0"; exit 0; }
+      echo "RuntimeError: CUDA error: no kernel image is available for execution on the device" >&2
+      exit 1 ;;
+  esac
 fi
 exec "$python" "$@"
 """
@@ -64,40 +69,55 @@ case $* in
 esac
 """
 
+OD = """\
+for argument; do
+  shift
+  [ "$argument" != /proc/1/environ ] || argument=$environ
+  set -- "$@" "$argument"
+done
+exec "$od" "$@"
+"""
 
-def search_path(shims: Path) -> str:
-    return os.pathsep.join([str(shims), os.path.dirname(sys.executable), SYSTEM_PATH])
 
-
-def write_shims(folder: Path, rental: Rental) -> None:
+def write_shims(folder: Path, rental: Rental, first_environ: Path) -> None:
+    """`first_environ` stands for /proc/1/environ, which is not this computer's to give."""
     host = rental.host
-    count = host.gpu_count if host.real_gpu_count is None else host.real_gpu_count
     total_mib = round(host.vram_gb * 1024)
-    _write(
+    write_program(
         folder / "nvidia-smi",
         NVIDIA_SMI,
-        count=count,
+        count=_gpu_count(host),
         name=host.real_gpu or host.gpu,
         total=total_mib,
         used=total_mib * 9 // 10 if host.gpu_busy else 1,
         load=100 if host.gpu_busy else 0,
         capability=host.compute_capability,
     )
+    disk_gb = rental.disk_gb if host.real_disk_gb is None else host.real_disk_gb
+    write_program(folder / "df", DF, blocks=round(disk_gb * 1024**2), df=_real("df"))
+    write_program(folder / "getconf", GETCONF, cpus=host.cpus, getconf=_real("getconf"))
+    write_program(folder / "sed", SED, kilobytes=round(host.memory_gb * 1024**2), sed=_real("sed"))
+    write_program(folder / "od", OD, environ=first_environ, od=_real("od"))
+
+
+def write_python(path: Path, interpreter: Path, host: Host) -> None:
+    """Answers the probe's and the doctor's use of CUDA, and leaves all else to `interpreter`."""
+    count = _gpu_count(host)
     broken = host.cuda_broken or not count
     cuda = "cuda failed cuInit returned 999" if broken else f"cuda ok {count} {host.cuda}"
-    for name in ("python", "python3"):
-        _write(folder / name, PYTHON, cuda=cuda, python=sys.executable)
-    disk_gb = rental.disk_gb if host.real_disk_gb is None else host.real_disk_gb
-    _write(folder / "df", DF, blocks=round(disk_gb * 1024**2), df=_real("df"))
-    _write(folder / "getconf", GETCONF, cpus=host.cpus, getconf=_real("getconf"))
-    _write(folder / "sed", SED, kilobytes=round(host.memory_gb * 1024**2), sed=_real("sed"))
+    computes = not (broken or host.kernels_fail or host.compute_capability < LEAST_CAPABILITY)
+    write_program(path, PYTHON, cuda=cuda, computes=computes, python=interpreter)
+
+
+def _gpu_count(host: Host) -> int:
+    return host.gpu_count if host.real_gpu_count is None else host.real_gpu_count
 
 
 def _real(program: str) -> str | None:
     return shutil.which(program, path=SYSTEM_PATH)
 
 
-def _write(path: Path, script: str, **values: object) -> None:
+def write_program(path: Path, script: str, **values: object) -> None:
     # The prefix keeps a shim from overwriting a job's own exported variable of the same name.
     for name in values:
         script = script.replace(f"${name}", f"$_shim_{name}")

@@ -4,10 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from gpusched.providers.activation import activation
+from gpusched.providers.activation import activation, on_rental, prompt_tools
 from gpusched.providers.local import Local
 from gpusched.spec import parse_job
 from tests.pools.support import AWKWARD, pool, program
+from tests.support.contract import finish
 
 # Answers as conda does: shell lines for a known environment, and an error for any other.
 CONDA = f"""
@@ -79,3 +80,54 @@ def test_the_jobs_choice_wins_over_the_pools():
     assert "jobs-env" in lines
     assert "pools-module" in lines
     assert "pools-env" not in lines
+
+
+def as_typed(bench, command, setup=None, **cluster):
+    """As the lifecycle runs it on a rental."""
+    spec = parse_job({"command": command, "setup": setup, "cluster": cluster})
+    held = bench.buy(Local("box", ["0"], bench.root))
+    lines = {"prelude": prompt_tools(spec), "activation": on_rental(spec)}
+    return finish(bench.start(held, command, setup=setup, **lines))
+
+
+def test_conda_activate_works_as_the_profile_defines_it(bench, home):
+    (home / ".bash_profile").write_text(
+        "[[ $- = *i* ]] || return; echo Welcome; export CONDA_EXE=/their/conda\n"
+        '__conda_activate() { export CONDA_PREFIX="$CONDA_EXE/$2"; }\n'
+        'conda() { __conda_activate "$@"; }\n'
+    )
+    look = as_typed(bench, "conda activate ml && printenv CONDA_PREFIX")
+    assert look.log == b"/their/conda/ml\n"
+
+
+def test_conda_activate_works_with_a_conda_that_the_setup_installs(bench, home):
+    program(home / "download/bin/conda", CONDA)
+    command = f"conda activate {shlex.quote(AWKWARD)} && printenv CONDA_PREFIX"
+    assert as_typed(bench, command, "mv ~/download ~/miniforge3").log == b"found\n"
+
+
+def test_a_missing_conda_is_named(bench, home):
+    look = as_typed(bench, "conda activate ml")
+    assert (look.exit_code, b"conda: command not found" in look.log) == (127, True)
+
+
+def test_module_load_works_in_a_command(bench, home):
+    program(home / "modules/init/sh", 'module() { echo "$@"; }')
+    (home / ".bash_profile").write_text("MODULESHOME=~/modules")
+    assert as_typed(bench, "module load cuda").log == b"load cuda\n"
+
+
+def test_a_rental_activates_before_the_setup_and_loads_no_modules(bench, home):
+    program(home / "miniconda3/bin/conda", CONDA)
+    show = "echo $CONDA_PREFIX"
+    assert as_typed(bench, show, show, conda_env=AWKWARD, modules="gcc").log == b"found\nfound\n"
+
+
+def test_a_rental_activates_what_the_setup_makes(bench, home):
+    setup = "mkdir -p env/bin && echo ACTIVE=yes >env/bin/activate"
+    assert as_typed(bench, "echo $ACTIVE", setup, venv="env").log == b"yes\n"
+
+
+def test_a_rental_fails_an_environment_that_nothing_makes(bench, home):
+    look = as_typed(bench, "echo ran", "true", venv="env")
+    assert (look.cause, look.log) == ("setup", b"gpusched: cannot find venv env\n")

@@ -11,7 +11,8 @@ import sys
 import pytest
 
 from gpusched.providers.runpod.scripts import start_command
-from gpusched.remote.access import SshTarget
+from gpusched.remote.access import Access, SshTarget
+from gpusched.remote.environment import load_image
 from gpusched.remote.identity import Identity
 from gpusched.remote.shell import Shell
 from tests.providers.clouds import simulated
@@ -51,7 +52,7 @@ def test_a_pod_ends_itself_with_whatever_its_key_allows(
     _, rental = cloud.buy()
     cloud.market.quirks |= quirks
     path = only(tmp_path / "bin", client)
-    env = rental.login_env | {"PATH": path}
+    env = rental.login_env | rental.onstart_env | {"PATH": path}
     subprocess.run([shutil.which("sh"), "-c", cloud.provider.self_destruct], env=env, check=True)
     assert (rental.state, rental.reason) == (state, "self")
     assert len(cloud.ledger.calls(operation="delete")) == calls
@@ -68,7 +69,7 @@ def test_the_runner_ends_the_pod_when_nobody_comes(cloud, tmp_path):
 def test_an_image_without_sshd_gets_one_and_saves_its_environment_for_logins(tmp_path):
     port, home, log = free_port(), tmp_path / "home", tmp_path / "log"
     home.mkdir()
-    programs = ("sh", "base64", "sleep", "mkdir", "env", "grep", "ssh-keygen", "cp")
+    programs = ("sh", "base64", "sleep", "mkdir", "env", "mv", "ssh-keygen", "cp")
     path = only(tmp_path / "bin", *programs)
     # The "package" is this computer's sshd, kept to loopback and to the test's own home.
     confined = f"-o ListenAddress=127.0.0.1:{port} -o PidFile=none -o StrictModes=no"
@@ -90,9 +91,9 @@ def test_an_image_without_sshd_gets_one_and_saves_its_environment_for_logins(tmp
         until(lambda: "Server listening" in log.read_text(), 20, log.read_text)
         target = SshTarget(host="127.0.0.1", port=port, user=getpass.getuser())
         shell = Shell(target, Identity(PRIVATE_KEY, tmp_path / "identity"), f"gs-{port}", None)
-        assert shell.run("echo in", timeout_s=20).stdout == b"in\n"
+        script = f'HOME={home}\n{load_image(Access(ssh=target))}echo "$CONDA_DIR $PATH"'
+        assert shell.run(script, timeout_s=20).stdout.decode() == f"/opt/conda {path}\n"
         shell.close()
-        assert "CONDA_DIR=/opt/conda" in (home / ".ssh" / "environment").read_text().splitlines()
     finally:
         os.killpg(pod.pid, signal.SIGKILL)
         pod.wait()

@@ -8,14 +8,16 @@ import psutil
 import pytest
 
 from gpusched.remote import identity
+from gpusched.remote.environment import load_container
 from gpusched.sandbox import Sandbox
 from tests.support.contract import PUBLIC_KEY
 from tests.support.sandbox import alive, ssh, ssh_argv
 from tests.support.waiting import until
 
 QUERY = "index,name,memory.total,memory.used,utilization.gpu,compute_cap"
+IN_IMAGE = load_container(or_first_process=True)
 PROBES = (
-    f"nvidia-smi --query-gpu={QUERY} --format=csv,noheader,nounits;"
+    f"{IN_IMAGE}nvidia-smi --query-gpu={QUERY} --format=csv,noheader,nounits;"
     "python3 -c 'driver.cuInit(0)'; python -c 'print(6 * 7)'; df -Pk . | awk 'NR == 2 {print $4}'"
 )
 DAEMONS = """
@@ -57,8 +59,8 @@ def test_commands_start_at_home_with_nothing_of_our_environment(sandbox, boot, r
     monkeypatch.setenv("VAST_API_KEY", "not-for-machines")
     rental = boot()
     lines = run(rental, "pwd; env").stdout.decode().splitlines()
-    assert lines[0] == str(sandbox.home(rental))
-    assert f"HOME={lines[0]}" in lines
+    assert os.path.samefile(lines[0], sandbox.home(rental))
+    assert f"HOME={sandbox.home(rental)}" in lines
     assert not [line for line in lines if "not-for-machines" in line]
 
 
@@ -74,7 +76,7 @@ def test_a_terminal_gets_a_shell_with_job_control(sandbox, boot, tmp_path):
     argv = ssh_argv(tmp_path, rental.ssh_port, "-tt")
     env = os.environ | {"TERM": "xterm"}
     with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env) as shell:
-        shell.stdin.write(b"""python -c 'import time; open("begun", "w"); time.sleep(100)'\n""")
+        shell.stdin.write(b"sh -c ': >begun; exec sleep 100'\n")
         shell.stdin.flush()
         until((sandbox.home(rental) / "begun").exists, what="the command")
         output, _ = shell.communicate(b"\x03test -t 0 && echo $((6 * 7)); exit 5\n", timeout=60)

@@ -28,10 +28,11 @@ class Sshd:
         self._config = folder / f"{name}.conf"
         self._prefix = prefix
         self._config.write_text(
+            f"{settings}\n"  # of two values, the first counts
             f"ListenAddress 127.0.0.1:{self.port}\nHostKey {self._key}\nPidFile none\n"
             f"AuthorizedKeysFile {folder}/client.pub\nAuthenticationMethods publickey\n"
             "StrictModes no\nUsePAM no\nPermitUserRC no\nMaxStartups 100\n"
-            f"KexAlgorithms curve25519-sha256\n{settings}\n"
+            "KexAlgorithms curve25519-sha256\n"
         )
         self.change_key()
 
@@ -49,6 +50,7 @@ class Sshd:
         self._process = subprocess.Popen(
             [*self._prefix, sshd, "-D", "-f", self._config, "-E", self.log],
             stdin=subprocess.DEVNULL,
+            env={"PATH": os.defpath},
         )
         until(lambda: "Server listening" in self.log.read_text(), 20, self.log.read_text)
 

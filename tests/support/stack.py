@@ -29,12 +29,18 @@ QUICK = {
     "checkpoint_quiet": 0.2,
 }
 MARK = "TEST_STACK_FOLDER"
+# A local job gets its caller's variables, and these would do for it what the product must do.
+CHANGE_A_JOB = ("PYTHON", "CUDA_", "NVIDIA_", "CONDA_", "MAMBA_", "VIRTUAL_ENV", "BASH_")
 
 
 def isolated_environment():
     kept = ("GPUSCHED_REFERENCE_DIR", "GPUSCHED_TEST_")
     return {
-        **{k: v for k, v in os.environ.items() if not is_ours(k) or k.startswith(kept)},
+        **{
+            name: value
+            for name, value in os.environ.items()
+            if name.startswith(kept) or not (is_ours(name) or name.startswith(CHANGE_A_JOB))
+        },
         "PYTHONDONTWRITEBYTECODE": "",  # or each of the many processes compiles the package
         **{f"GPUSCHED_{market.upper()}_URL": NOWHERE for market in (*MARKETS, "gcp_billing")},
         "GPUSCHED_ENV_FILE": os.devnull,

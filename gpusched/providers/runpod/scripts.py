@@ -4,6 +4,7 @@ import base64
 import math
 import shlex
 
+from gpusched.remote import environment
 from gpusched.remote.access import armed_file
 
 # Stock images often have Python and no curl. Either way the key stays out of argv.
@@ -14,7 +15,6 @@ _PYTHON_CALL = (
     "method=m),timeout=30)"
 )
 
-# Without PAM, sshd gives sessions the image's environment (PATH above all) from this file.
 _SSHD = """\
 PATH="$PATH:/usr/sbin"
 command -v sshd || {
@@ -25,15 +25,19 @@ umask 077
 mkdir -p "$HOME/.ssh"
 cd "$HOME/.ssh"
 printf '%s\\n' "$PUBLIC_KEY" > authorized_keys
-env | grep -E '^[A-Za-z_][A-Za-z0-9_]*=' | grep -vE '^(OLD)?PWD=' > environment
 umask 022
 [ -e host_key ] || ssh-keygen -q -t ed25519 -N '' -f host_key
-"$(command -v sshd)" -D -e -f /dev/null -h "$PWD/host_key" -o PermitUserEnvironment=yes \\
+"$(command -v sshd)" -D -e -f /dev/null -h "$PWD/host_key" \\
   -o PasswordAuthentication=no -o ChallengeResponseAuthentication=no
 """
 
 
 def self_destruct(url: str) -> str:
+    """For a login. On a pod that saved no variables, sshd has passed them on."""
+    return environment.load_container(or_first_process=False) + _end_pod(url)
+
+
+def _end_pod(url: str) -> str:
     """Which of these three calls the pod's own key may make is undocumented, so try each."""
     return f"""\
 runpod() {{
@@ -60,9 +64,9 @@ def start_command(url: str, label: str, start_within_s: float) -> str:
     watchdog = (
         f"(rm -f {armed}; sleep {math.ceil(start_within_s)}\n"
         f"until [ -e {armed} ]; do\n"
-        f"{self_destruct(url)}sleep 60; done) &\n"
+        f"{_end_pod(url)}sleep 60; done) &\n"
     )
     # A start command that exits is restarted, which would reset the watchdog: hence the wait.
-    script = f"{watchdog}{_SSHD}wait\n"
+    script = f"{environment.SAVE}{watchdog}{_SSHD}wait\n"
     # Base64 survives however Runpod splits the string into words.
     return f"sh -c 'eval \"$(echo {base64.b64encode(script.encode()).decode()} | base64 -d)\"'"

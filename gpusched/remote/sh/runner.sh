@@ -41,7 +41,7 @@ dead_man_switch() {
     while [ -e armed ]; do
         clock
         { read -r postponed <postponed; } 2>/dev/null || postponed=0
-        if [ "$now" -lt "$due" ] || [ "$now" -lt "$postponed" ]; then
+        if [ ! -e overdue ] && { [ "$now" -lt "$due" ] || [ "$now" -lt "$postponed" ]; }; then
             sleep 1
             continue
         fi
