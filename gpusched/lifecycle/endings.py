@@ -25,7 +25,9 @@ class End(StrEnum):
     BAD_HOST = "bad_host"
     TOO_SLOW = "too_slow"
     OVERPRICED = "overpriced"
-    REFUSED = "refused"
+    REFUSED = "refused"  # for this job; the offer may suit another
+    NO_ROOM = "no_room"  # for the cores or the RAM that this job asked for
+    RATE_LIMITED = "rate_limited"
     ERROR = "error"  # ours
     CRASHED = "crashed"  # a bug of ours, which would strike again on another machine
     NO_FUNDS = "no_funds"
@@ -38,7 +40,7 @@ FATAL = frozenset({End.TIMEOUT, End.OUTPUTS_LOST, End.INVALID, End.CRASHED})
 # After these the same offer may be taken again as soon as a newer scan shows it.
 FLEETING = frozenset({End.REPRICED, End.PREEMPTED})
 HOST_AT_FAULT = frozenset({End.LOST, End.BAD_HOST, End.TOO_SLOW, End.OVERPRICED})
-OFFER_AT_FAULT = HOST_AT_FAULT | {End.OFFER_GONE, End.NOT_CREATED, End.REFUSED, End.ERROR}
+OFFER_AT_FAULT = HOST_AT_FAULT | {End.OFFER_GONE, End.NOT_CREATED, End.ERROR}
 
 
 def is_last(job: Job, order: Order, spec: JobSpec) -> bool:
@@ -49,6 +51,7 @@ def is_last(job: Job, order: Order, spec: JobSpec) -> bool:
         or end in (End.COMPLETED, End.CANCELLED)
         or (end == End.FAILED and job.failures >= spec.retries)
         or (end == End.BUDGET and order.funded_by == OWN)
+        or bool(job.origin.get("trial") and order.create_sent_at)  # `doctor --rent` buys once
     )
 
 
@@ -84,16 +87,21 @@ def release(session: Session, order: Order, now: float, max_losses: int) -> None
 
 def _is_loss(order: Order) -> bool:
     """A try that wasted money or work, or that would be made again for ever."""
-    if order.end_reason in (End.REFUSED, End.ERROR):
+    if order.end_reason == End.ERROR:
         return True
     had_a_stake = order.started_at is not None or (order.rental and order.machine_id is not None)
     return had_a_stake and order.end_reason not in (End.FAILED, End.NO_FUNDS, End.OFFER_GONE)
 
 
+def base_shape(job: Job) -> str:
+    """The shape that the job was queued with."""
+    return job.shape.partition(":")[0]
+
+
 def requeue(session: Session, job: Job, why: str, now: float) -> None:
     job.status, job.reason, job.finished_at = "pending", None, None
     # What it has spent and done now sets it apart from the jobs that it was queued with.
-    job.shape = f"{job.shape.partition(':')[0]}:{job.id}"
+    job.shape = f"{base_shape(job)}:{job.id}"
     events.record(session, now, "requeued", f"waiting again: {why}", job.id)
 
 

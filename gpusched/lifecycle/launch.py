@@ -18,6 +18,7 @@ from gpusched.providers.base import (
     OfferGone,
     ProviderError,
     Purchase,
+    QuotaSpent,
     RateLimited,
     Refused,
 )
@@ -30,6 +31,8 @@ log = logging.getLogger(__name__)
 QUOTE_LIFE_S = 15
 MOST_SETBACKS_BEFORE_BUYING = 3
 MOST_POLLS_BETWEEN_TRIES = 6
+LONGEST_WAIT_TO_BUY_S = 120
+LONGEST_PAUSE_S = 3600
 
 
 def launch_job(turn: Turn) -> Next:
@@ -49,8 +52,8 @@ def launch_job(turn: Turn) -> Next:
         return turn.end(End.INVALID, str(error))
     try:
         return _check_stored(turn) or _confirm_price(turn) or _buy(turn, login)
-    except RateLimited as error:  # thousands may be waiting for a few turns a minute
-        return turn.retry(error, longest_s=MOST_POLLS_BETWEEN_TRIES * turn.settings.poll_interval)
+    except RateLimited as error:
+        return _wait_or_leave(turn, error)
     except NoFunds:
         return turn.end(End.NO_FUNDS, sighting.pause_for_funds(turn))
     except BadKey as error:
@@ -58,11 +61,23 @@ def launch_job(turn: Turn) -> Next:
     except OfferGone as error:
         return turn.end(End.OFFER_GONE, str(error))
     except Refused as error:
-        return turn.end(End.REFUSED if order.rental else End.INVALID, str(error))
+        return turn.end(End.REFUSED, str(error))
     except ProviderError as error:
         if order.setbacks >= MOST_SETBACKS_BEFORE_BUYING:
             return turn.end(End.OFFER_GONE, str(error))
         return turn.retry(error)
+
+
+def _wait_or_leave(turn: Turn, limit: RateLimited) -> Next:
+    """An order that waits holds a rental slot, and keeps its job from the other markets."""
+    settings, wait_s = turn.settings, limit.retry_after_s
+    patience_s = min(LONGEST_WAIT_TO_BUY_S, settings.cooldown)
+    waited_s = turn.now() - turn.order.created_at if turn.order.setbacks else 0
+    if isinstance(limit, QuotaSpent) or waited_s + wait_s > patience_s:
+        pause_s = min(max(wait_s, patience_s / 2), LONGEST_PAUSE_S)
+        return turn.end(End.RATE_LIMITED, sighting.pause(turn, str(limit), pause_s))
+    # Thousands may be waiting for a few turns a minute.
+    return turn.retry(limit, longest_s=MOST_POLLS_BETWEEN_TRIES * settings.poll_interval)
 
 
 def _check_stored(turn: Turn) -> Next | None:
@@ -123,8 +138,10 @@ def _buy(turn: Turn, login: tuple[str, str] | None) -> Next:
         return turn.end_as_asked()
     try:
         created = provider.create(purchase)
-    except Declined:
+    except Declined as error:
         order.account = order.create_sent_at = None
+        if isinstance(error, OfferGone) and _asks_for_more_than_is_advertised(turn):
+            return turn.end(End.NO_ROOM, str(error))
         raise
     except ProviderError as error:
         turn.note("unknown", f"{error}; looking for the machine instead of asking again")
@@ -136,6 +153,13 @@ def _buy(turn: Turn, login: tuple[str, str] | None) -> Next:
         _hand_over(turn, machine_id)
         raise
     return following
+
+
+def _asks_for_more_than_is_advertised(turn: Turn) -> bool:
+    """Then a machine type that is out of stock for this job may be in stock for a smaller one."""
+    spec, offer = turn.spec, turn.offer
+    unadvertised = (spec.cpus and not offer.cpus) or (spec.memory_gb and not offer.memory_gb)
+    return bool(unadvertised) and not offer.claims
 
 
 def _keep(turn: Turn, created: Created) -> Next:

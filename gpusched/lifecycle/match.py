@@ -10,7 +10,7 @@ from decimal import Decimal
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from gpusched.lifecycle import capacity, deadlines, endings, hearing
+from gpusched.lifecycle import capacity, deadlines, endings, hearing, refusals
 from gpusched.lifecycle.origin import Origin
 from gpusched.lifecycle.runtime import Runtime
 from gpusched.lifecycle.shelf import OFFER, Stock, is_fresh, make_board
@@ -56,9 +56,13 @@ def match_jobs(runtime: Runtime, asked_at: float | None = None) -> None:
         for job, reason in plan.broke:
             events.record(session, now, "budget", reason, job.id)
             endings.finish(session, job, "failed", reason, now)
+        for job, reason in plan.refused:
+            refused = by_key[job.shape].refusals
+            if refused and job.created_at <= refused.first_at:  # a later job asks for itself
+                endings.finish(session, job, "failed", f"no offer is left to try: {reason}", now)
         jobs.replace_shape_reasons(session, plan.reasons)
     runtime.send_steps(map(orders.hint, made))
-    if len(made) == MOST_PER_ROUND:
+    if len(made) == MOST_PER_ROUND or plan.refused:
         runtime.ask_for_match()
     elif not all(by_key[key].heard_all for key in plan.reasons):
         runtime.ask_for_match(hearing.HEARING_S)
@@ -75,9 +79,10 @@ def _lines(
     stock = runtime.shelf.stock(session, states)
     requeued = [head.id for head, _ in heads if ":" in head.shape]
     spent = spending.committed_by_job(session, requeued)
+    refused = refusals.read(runtime, session, [head for head, _ in heads])
     lines = []
     for head, length in heads:
-        spec, key = JobSpec.model_validate(head.spec), head.shape.partition(":")[0]
+        spec, key = JobSpec.model_validate(head.spec), endings.base_shape(head)
         board = _board(runtime, stock, key, head)
         spent_usd = spent.get(head.id, Decimal(0))
         line = Line(
@@ -91,6 +96,10 @@ def _lines(
             group_id=head.group_id,
             spent_usd=spent_usd,
         )
+        if held := refused.get(head.id):
+            line.refusals = held
+            if board is stock.board:
+                line.hopes = partial(refusals.hopes, runtime, states, board, spec, held)
         if hearing.must_wait(runtime, states, head, spec):
             line.heard_all, line.time_it = False, lambda _: hearing.ASKING
         elif spec.deadline is not None:

@@ -45,7 +45,8 @@ def record(turn: Turn, machine: Machine) -> None:
     order.changed_at = order.absent_since = None
     # Once pinned, an address changes only with the same host key.
     if machine.access is not None:
-        order.access = ACCESS.dump_python(machine.access, mode="json")
+        access = machine.access.inside(turn.access.container) if order.access else machine.access
+        order.access = ACCESS.dump_python(access, mode="json")
     if machine.ports:
         order.ports = dict(machine.ports)
 
@@ -115,9 +116,11 @@ def pause_for_funds(turn: Turn) -> str:
     return pause(turn, f"the balance at {turn.order.provider} is empty; add funds")
 
 
-def pause(turn: Turn, reason: str) -> str:
-    """Buy nothing from this provider for a while."""
+def pause(turn: Turn, reason: str, seconds: float | None = None) -> str:
+    """Buy nothing from this provider for so long, or else for the cooldown."""
+    until = turn.now() + (seconds or turn.settings.cooldown)
     with turn.runtime.db.write() as session:
         state = markets.state(session, turn.order.provider)
-        state.paused_until, state.pause_reason = turn.now() + turn.settings.cooldown, reason
+        if until > (state.paused_until or 0):
+            state.paused_until, state.pause_reason = until, reason
     return reason

@@ -143,7 +143,8 @@ class Estimate:
 
     def _image_gb(self) -> Floats:
         given = self._spec.placement.image_size_gb
-        return np.where(self._table.flags("pulls_image"), IMAGE_GB if given is None else given, 0.0)
+        pulls = self._table.pulls_image(self._spec)
+        return np.where(pulls, IMAGE_GB if given is None else given, 0.0)
 
     def _link(
         self, what: Literal["download_mbps", "upload_mbps"], client_mbps: float | None = None

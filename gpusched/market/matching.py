@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from gpusched.market.budgets import DAILY, GROUP, OWN, Funding, fund
 from gpusched.market.offer import Offer
+from gpusched.market.refusals import Refusals
 from gpusched.spec import JobSpec
 
 if TYPE_CHECKING:
@@ -40,6 +41,8 @@ class Line(Generic[Job]):
     group_id: str | None = None
     spent_usd: Decimal = Decimal(0)  # by each of its jobs, on earlier orders
     heard_all: bool = True  # False while some markets have yet to answer
+    refusals: Refusals | None = None
+    hopes: Callable[[], Sequence[str]] = tuple  # providers that may yet take a refused job
     # For a job with a deadline: picks among the rentals that can be had, or says why to wait.
     time_it: Callable[[Sequence[Candidate]], Candidate | str] | None = None
 
@@ -92,12 +95,16 @@ class Plan(Generic[Job]):
     assignments: list[Assignment[Job]] = field(default_factory=list)
     reasons: dict[str, str] = field(default_factory=dict)  # why each line still waits
     broke: list[tuple[Job, str]] = field(default_factory=list)  # can never be paid for, and why
+    refused: list[tuple[Job, str]] = field(
+        default_factory=list
+    )  # by every offer, and in what words
 
 
 @dataclass(frozen=True)
 class _Wait:
     reason: str
     for_ever: bool = False
+    refused: bool = False
 
 
 def match(lines: Iterable[Line[Job]], capacity: Capacity, most: int | None = None) -> Plan[Job]:
@@ -119,7 +126,8 @@ def match(lines: Iterable[Line[Job]], capacity: Capacity, most: int | None = Non
             plan.assignments.append(outcome)
             advance(shopper)
         elif outcome.for_ever:
-            plan.broke += [(each, outcome.reason) for each in (job, *shopper.line.jobs)]
+            doomed = plan.refused if outcome.refused else plan.broke
+            doomed += [(each, outcome.reason) for each in (job, *shopper.line.jobs)]
         else:
             plan.reasons[shopper.line.key] = outcome.reason
     return plan
@@ -133,6 +141,7 @@ class _Shopper(Generic[Job]):
         self.offers = line.candidates.offers()
         self.position = 0
         self.passed: dict[str, bool] = {}  # each reason, and whether it holds for ever
+        self.refused_firmly: set[bool] = set()  # for the refusals that were passed over
 
     def place(self, job: Job) -> Assignment[Job] | _Wait:
         line, capacity = self.line, self.capacity
@@ -156,9 +165,13 @@ class _Shopper(Generic[Job]):
         return self._take(Assignment(job, candidate, self._funding(candidate)))
 
     def _first_usable(self) -> Candidate | None:
+        refusals = self.line.refusals
         while self.position < len(self.offers):
+            offer = self.offers[self.position]
+            if refusals and (refusal := refusals.of(offer)):
+                self.refused_firmly.add(refusal.firm)
             # Most are taken by other lines, which shows without pricing them.
-            if obstacle := self.capacity.obstacle(self.offers[self.position], self.line.spec):
+            elif obstacle := self.capacity.obstacle(offer, self.line.spec):
                 self.passed[obstacle] = False
             elif wait := self._lack_of_money(candidate := self.line.candidates[self.position]):
                 self.passed[wait.reason] = wait.for_ever and self.passed.get(wait.reason, True)
@@ -168,11 +181,20 @@ class _Shopper(Generic[Job]):
         return None
 
     def _why_waiting(self) -> _Wait:
-        if not self.passed:
-            return _Wait(self.line.why_none())
-        return _Wait("; ".join(self.passed), self.line.heard_all and all(self.passed.values()))
+        line, reasons = self.line, list(self.passed)
+        for_ever = line.heard_all and all(self.passed.values())
+        if not (line.refusals and self.refused_firmly):
+            return _Wait("; ".join(reasons), for_ever) if reasons else _Wait(line.why_none())
+        reasons.append(line.refusals.quoted())
+        for_ever = for_ever and all(self.refused_firmly)
+        if for_ever and (hopes := line.hopes()):
+            reasons.append(f"waiting for an offer from {' or '.join(hopes)}")
+            for_ever = False
+        return _Wait("; ".join(reasons), for_ever, refused=True)
 
     def _is_usable(self, candidate: Candidate) -> bool:
+        if self.line.refusals and self.line.refusals.of(candidate.offer):
+            return False
         obstacle = self.capacity.obstacle(candidate.offer, self.line.spec)
         return not obstacle and not self._lack_of_money(candidate)
 

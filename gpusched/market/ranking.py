@@ -247,6 +247,11 @@ class Board:
         nearest = f"{offers[row].provider} {offers[row].id}"
         return f"no {wanted} on offer fits; the nearest is {nearest}: {rule.reason(row)}"
 
+    def providers_that_fit(self, spec: JobSpec) -> set[str]:
+        """Those with an offer that suits the job, whatever its price."""
+        rows = np.flatnonzero(self._admission(spec).fits_but_for_price).tolist()
+        return {self._table.offers[row].provider for row in rows}
+
     def rtt_targets(self, spec: JobSpec) -> list[Offer]:
         """Of the cheapest hosts that the job could take, those to measure now; one offer each."""
         placement, table = spec.placement, self._table

@@ -1,11 +1,16 @@
 """Runpod's REST v2.
 
 Runpod has one price per GPU type and cloud, so only the cheapest free hosts of a type are shown.
-A host's `extra` may give its "centre" (None: in no data centre) and "cloud". An account's `extra`
-holds "volumes", as the API lists them.
+Of those, a pod gets the smallest that meets what its request asks for.
 
-Quirks: "cost-includes-disk", "no-public-ip", "no-balance", "short-pages", "ignores-centre",
-"pod-key-cannot-destroy", "pod-key-cannot-stop".
+A host's `extra` may give its "centre" (None: in no data centre), its "cloud", "public_ip" (False:
+its pods get no public port) and "refuses" (it stays listed, and a create gets a 400 in these
+words). An account's `extra` holds "volumes", as the API lists them, and "registries". An image
+under `private/` needs a stored login.
+
+Quirks: "cost-includes-disk", "no-public-ip", "ports-not-mapped-yet", "no-balance", "short-pages",
+"ignores-centre", "no-size-filters", "no-registry-scope", "pod-key-cannot-destroy",
+"pod-key-cannot-stop".
 """
 
 import base64
@@ -27,7 +32,15 @@ from gpusched.sandbox.wire import Caller, Reply, Route, Wire
 PAGE_SIZE = 1000
 DAY_S = 86400
 CREATE_FIELDS = {"name", "image", "gpu", "cloud", "dataCenterIds", "disk", "ports", "env"}
-CREATE_FIELDS |= {"startSsh", "args", "mounts"}
+CREATE_FIELDS |= {"startSsh", "args", "mounts", "registry"}
+GPU_FIELDS = {"id", "count", "minCudaVersion"}
+SIZE_FILTERS = {"minRamPerGpu", "minVcpuCountPerGpu"}
+NO_STOCK = (
+    "There are no longer any instances available with these specs",
+    "This machine does not have the resources to deploy your pod",
+    "There are no instances currently available",
+)
+WEB_TERMINAL = {"private": 19123, "public": 60123, "type": "http", "ip": "127.0.0.1"}
 STATUSES = {
     "booting": "STARTING",
     "running": "RUNNING",
@@ -53,6 +66,9 @@ class RunpodWire(Wire):
             Route("DELETE", "/v2/pods/<pod_id>", "delete", self.destroy, rental_key=True),
             Route("POST", "/v2/pods/<pod_id>/action", "delete", self.stop, rental_key=True),
             Route("POST", "/graphql", "delete", self.graphql, rental_key=True),
+            Route("GET", "/v2/registries", "registry", self.registries),
+            Route("POST", "/v2/registries", "registry", self.store_registry),
+            Route("DELETE", "/v2/registries/<registry_id>", "registry", self.delete_registry),
             Route("GET", "/v2/billing/balance", "balance", self.balance),
             Route("GET", "/v2/billing/pods", "billed", self.charges),
         ]
@@ -80,18 +96,19 @@ class RunpodWire(Wire):
         return {"gpus": [{"id": "broken", "price": None}] * self.market.malformed_offers + rows}
 
     def _free(self, hosts: list[Host], cloud: str, count: int) -> list[Host]:
-        """Cheapest first."""
+        """Cheapest first, then smallest."""
         free = [
             host
             for host in hosts
             if (host.extra["cloud"], host.gpu_count) == (cloud, count)
             and self.market.available(host, "on-demand")
         ]
-        return sorted(free, key=_per_gpu)
+        return sorted(free, key=lambda host: (_per_gpu(host), host.memory_gb, host.cpus))
 
     def _gpu_type(self, hosts: list[Host]) -> dict[str, Any]:
         cloud = request.args.get("cloud", "SECURE")
-        free = self._free(hosts, cloud, int(request.args.get("count", 1)))
+        new_enough = [h for h in hosts if h.cuda >= float(request.args.get("minCudaVersion", 0))]
+        free = self._free(new_enough, cloud, int(request.args.get("count", 1)))
         sold = {
             name: [host for host in hosts if host.extra["cloud"] == name.upper()]
             for name in ("secure", "community")
@@ -127,10 +144,15 @@ class RunpodWire(Wire):
         return {"networkVolumes": caller.account.extra.get("volumes", [])}
 
     def create(self, caller: Caller) -> Reply:
-        body = caller.body
-        if set(body) - CREATE_FIELDS or not body["image"]:
+        body, gpu = caller.body, caller.body["gpu"]
+        gpu_fields = GPU_FIELDS | (
+            set() if "no-size-filters" in self.market.quirks else SIZE_FILTERS
+        )
+        is_whole = all(isinstance(gpu.get(field, 1), int) for field in SIZE_FILTERS)
+        if set(body) - CREATE_FIELDS or set(gpu) - gpu_fields or not is_whole or not body["image"]:
             return self.error(422, "invalid body")
-        if body["image"].endswith(":missing"):
+        has_login = body.get("registry") in _logins(caller)
+        if body["image"].endswith(":missing") or ("private/" in body["image"] and not has_login):
             return self.error(422, "image not found")
         if any(not re.fullmatch(r"\d+/(tcp|http)", port) for port in body.get("ports", [])):
             return self.error(400, "ports must be tcp or http")
@@ -141,13 +163,17 @@ class RunpodWire(Wire):
         hosts = [
             host
             for host in self.market.hosts.values()
-            if host.gpu == body["gpu"]["id"]
-            and host.cuda >= float(body["gpu"].get("minCudaVersion", 0))
+            if host.gpu == gpu["id"]
+            and host.cuda >= float(gpu.get("minCudaVersion", 0))
+            and host.memory_gb >= gpu.get("minRamPerGpu", 0) * host.gpu_count
+            and host.cpus >= gpu.get("minVcpuCountPerGpu", 0) * host.gpu_count
             and (not centres or host.extra["centre"] in centres)
         ]
-        free = self._free(hosts, body.get("cloud", "SECURE"), body["gpu"].get("count", 1))
+        free = self._free(hosts, body.get("cloud", "SECURE"), gpu.get("count", 1))
         if not free:
-            return self.error(400, "There are no longer any instances available with these specs")
+            return self.error(400, NO_STOCK[len(self.market.ledger.all_calls) % len(NO_STOCK)])
+        if words := free[0].extra.get("refuses"):
+            return self.error(400, words)
         try:
             rental = self._rent(caller, free[0])
         except EmptyBalance:
@@ -169,10 +195,36 @@ class RunpodWire(Wire):
             sshd=_starts_sshd(args) if args else body["image"].startswith("runpod/"),
             ports=body.get("ports", []),
             onstart=STAND_INS + command[2] if command[:2] == ["sh", "-c"] else "",
-            extra={"args": args, "env": env, "mounts": body.get("mounts", {})},
+            extra={
+                "args": args,
+                "env": env,
+                "mounts": body.get("mounts", {}),
+                "registry": body.get("registry"),
+            },
         )
         rental.login_env = env | {"RUNPOD_POD_ID": rental.id, "RUNPOD_API_KEY": rental.key}
         return rental
+
+    def registries(self, caller: Caller) -> Reply:
+        if "no-registry-scope" in self.market.quirks:
+            return self.error(403, "this key may not read registries")
+        return {"registries": [{"id": id, "name": r["name"]} for id, r in _logins(caller).items()]}
+
+    def store_registry(self, caller: Caller) -> Reply:
+        body, logins = caller.body, _logins(caller)
+        if set(body) != {"name", "username", "password"} or not all(body.values()):
+            return self.error(422, f"invalid body: {body}")
+        if any(each["name"] == body["name"] for each in logins.values()):
+            return self.error(400, f"the name is taken: {body}")
+        logins[registry_id := secrets.token_hex(4)] = body
+        return {"id": registry_id, "name": body["name"]}, 201
+
+    def delete_registry(self, caller: Caller, registry_id: str) -> Reply:
+        if any(each.extra.get("registry") == registry_id for each in caller.account.live.values()):
+            return self.error(400, "a pod uses this login")
+        if _logins(caller).pop(registry_id, None) is None:
+            return self.error(404, "registry not found")
+        return "", 204
 
     def pods(self, caller: Caller) -> Reply:
         limit = min(int(request.args.get("limit", PAGE_SIZE)), PAGE_SIZE)
@@ -248,7 +300,10 @@ class RunpodWire(Wire):
 
     def _pod(self, rental: Rental, in_list: bool = False) -> dict[str, Any]:
         quirks, status = self.market.quirks, STATUSES[rental.state]
-        public = status == "RUNNING" and "no-public-ip" not in quirks
+        mapped = status == "RUNNING" and "ports-not-mapped-yet" not in quirks
+        public = (
+            mapped and "no-public-ip" not in quirks and rental.host.extra.get("public_ip", True)
+        )
         direct = None
         if public and not in_list and "22/tcp" in rental.ports:
             direct = _endpoint("127.0.0.1", rental.ssh_port, rental.user)
@@ -256,6 +311,7 @@ class RunpodWire(Wire):
             {"private": number, "public": number, "type": "tcp", "ip": "127.0.0.1"}
             for number in (int(port.partition("/")[0]) for port in rental.ports if public)
         ]
+        ports += [WEB_TERMINAL] if mapped else []
         cost = rental.usd_per_hour if "cost-includes-disk" in quirks else rental.rent
         proxy = _endpoint("127.0.0.1", self.market.machines.dead_port, rental.id)
         return {
@@ -269,7 +325,7 @@ class RunpodWire(Wire):
             "mounts": rental.extra.get("mounts", {}),
             "disk": round(rental.disk_gb),
             "ports": rental.ports,
-            "registry": None,
+            "registry": rental.extra.get("registry"),
             "template": None,
             "gpu": {"id": rental.host.gpu, "count": rental.host.gpu_count},
             "cloud": rental.host.extra["cloud"],
@@ -283,6 +339,11 @@ class RunpodWire(Wire):
             "createdAt": rfc3339(rental.created_at),
             "startedAt": rfc3339(rental.running_at),
         }
+
+
+def _logins(caller: Caller) -> dict[str, dict[str, str]]:
+    logins: dict[str, dict[str, str]] = caller.account.extra.setdefault("registries", {})
+    return logins
 
 
 def _per_gpu(host: Host) -> float:

@@ -28,6 +28,22 @@ def test_a_malformed_login_is_named_and_not_shown(monkeypatch, secret):
     assert str(raised.value) == "image_login: GPUSCHED_SECRET_HUB must hold user:password"
 
 
+def test_a_private_image_needs_its_secret_before_anything_is_bought(make_world):
+    world = make_world("runpod", env={"GPUSCHED_SECRET_HUB": "me:hunter2"})
+    runpod = world.markets.market("runpod")
+    runpod.add("0.30")
+    image = "ghcr.io/private/net:1"
+
+    job = world.ends(world.add(image=image, image_login="TYPO"), "failed", "invalid")
+    assert job["reason"] == "image_login: GPUSCHED_SECRET_TYPO is not set on the worker"
+    assert not world.ledger.rentals()
+
+    job = world.ends(world.add(image=image, image_login="HUB"), "completed", "completed")
+    (stored,) = runpod.account.extra["registries"].values()
+    assert (stored["username"], stored["password"]) == ("me", "hunter2")
+    assert "hunter2" not in str(job) + world.stack.logs()
+
+
 def test_a_checkpoint_that_is_no_longer_stored_rents_nothing(world):
     world.vast.add("0.30")
     save = "mkdir -p saves; echo 1 > saves/step"

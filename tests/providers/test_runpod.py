@@ -1,17 +1,30 @@
+import io
 import json
 import re
 import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from decimal import Decimal
+from unittest.mock import patch
 from urllib.parse import parse_qsl, urlsplit
 
 import pytest
 import requests
 from jsonschema import Draft202012Validator
 
-from gpusched.providers.base import NoFunds, OfferGone, ProviderError, RateLimited, Refused, Want
+from gpusched.providers.base import (
+    Declined,
+    NoFunds,
+    OfferGone,
+    ProviderError,
+    RateLimited,
+    Refused,
+    Want,
+)
 from gpusched.providers.runpod import quota as runpod_quota
 from gpusched.providers.runpod.countries import Countries
 from gpusched.sandbox.faults import Quota
+from gpusched.sandbox.runpod import NO_STOCK
 from tests.providers.clouds import answer_with, simulated
 from tests.support.contract import purchase_of
 from tests.support.needs import reference
@@ -32,7 +45,7 @@ def test_prices_are_per_gpu_both_ways(cloud):
     offer = cloud.offer(gpu_count=4)
     assert (offer.gpu, offer.rent_usd_per_hour) == ("NVIDIA GeForce RTX 4090", Decimal("1.20"))
     held, _ = cloud.buy(offer, disk_gb=73)  # 73 GB at $0.10 a month is a cent an hour
-    assert cloud.sent()["gpu"] == {"id": offer.gpu, "count": 4}
+    assert cloud.sent()["gpu"] == {"id": offer.gpu, "count": 4, "minCudaVersion": "12.8"}
     assert round(held.now().usd_per_hour, 6) == Decimal("1.21")
 
 
@@ -138,8 +151,8 @@ def test_an_unknown_or_ambiguous_volume_is_a_note(cloud):
     assert [note[0] for note in scan.notes] == ["2", "0"]
 
 
-def test_only_no_capacity_means_try_another_offer(cloud, monkeypatch):
-    cloud.market.add("0.40", cuda=12.4)
+def test_no_stock_is_told_from_a_wrong_request(cloud, monkeypatch):
+    cloud.market.add("0.40", cuda=12.8)
     offer = cloud.offer()
     with pytest.raises(OfferGone):
         cloud.buy(offer, placement={"min_cuda": 13})
@@ -150,6 +163,10 @@ def test_only_no_capacity_means_try_another_offer(cloud, monkeypatch):
     cloud.market.set_balance(0)
     with pytest.raises(NoFunds):
         cloud.buy(offer)
+    for words in NO_STOCK:
+        answer_with(monkeypatch, json.dumps({"status": 400, "detail": words}).encode(), 400)
+        with pytest.raises(OfferGone, match=words):
+            cloud.buy(offer)
     answer_with(monkeypatch, b'{"title": "Bad", "status": 400, "detail": "disk too big"}', 400)
     with pytest.raises(Refused, match="disk too big"):
         cloud.buy(offer)
@@ -169,8 +186,79 @@ def test_only_direct_ssh_is_a_way_in(cloud):
     held, rental = cloud.buy()
     assert held.reachable().access.ssh.port == rental.ssh_port
     assert [(m.state, m.access) for m in cloud.provider.machines()] == [("running", None)]
-    cloud.market.quirks.add("no-public-ip")
-    assert held.now().access is None
+    cloud.market.quirks.add("ports-not-mapped-yet")
+    assert (held.now().state, held.now().access) == ("running", None)
+    cloud.market.quirks = {"no-public-ip"}
+    assert (held.now().state, held.now().billing, held.now().access) == ("failed", "full", None)
+
+
+def test_ram_and_cores_are_asked_for_per_gpu_and_left_out_where_they_are_unknown(cloud):
+    cloud.market.add("1.20", gpu_count=4, memory_gb=200, cpus=32, stock=2)
+    offer = cloud.offer(gpu_count=4)
+    cloud.buy(offer, memory_gb=65, cpus=8)
+    assert cloud.sent()["gpu"].items() >= {"minRamPerGpu": 17, "minVcpuCountPerGpu": 2}.items()
+    cloud.market.quirks.add("no-size-filters")
+    cloud.buy(offer, memory_gb=65, cpus=8)
+    assert [call.status for call in cloud.ledger.calls(operation="create")] == [201, 422, 201]
+
+
+def create_private(cloud, password):
+    purchase = purchase_of(cloud.offer(), image="ghcr.io/private/net:1", image_login="HUB")
+    return cloud.provider.create(replace(purchase, image_login=("me", password))).machine_id
+
+
+def test_a_login_is_stored_once_and_replaced_when_its_password_changes(cloud):
+    cloud.market.add("0.40", stock=9)
+    theirs = {"name": "the-users-own", "username": "me", "password": "theirs"}
+    logins = cloud.market.account.extra["registries"] = {"1": theirs}
+    assert cloud.offer().takes_image_login
+    pods = [create_private(cloud, "first"), create_private(cloud, "first")]
+    assert [each["password"] for each in logins.values()] == ["theirs", "first"]
+    assert "first" not in json.dumps([cloud.sent(), *(each["name"] for each in logins.values())])
+
+    for pod in pods:
+        cloud.provider.terminate(pod)
+    create_private(cloud, "second")
+
+    assert [each["password"] for each in logins.values()] == ["theirs", "second"]
+    assert logins[cloud.sent()["registry"]]["password"] == "second"
+
+
+def test_a_login_that_another_worker_has_just_stored_is_used(cloud):
+    cloud.market.add("0.40", stock=2)
+    slow_listing = cloud.market.fail("registry", "hold", after=True)
+    with ThreadPoolExecutor() as pool:
+        slow = pool.submit(create_private, cloud, "hunter2")
+        until(lambda: slow_listing.hits)
+        create_private(cloud, "hunter2")
+        slow_listing.clear()
+        slow.result()
+    assert len(cloud.market.account.extra["registries"]) == 1
+    assert 400 in [call.status for call in cloud.ledger.calls(operation="registry")]
+
+
+@pytest.mark.parametrize("status", [400, 403, 422, 429, 500])
+def test_a_login_that_cannot_be_stored_buys_nothing_and_is_not_quoted(cloud, status):
+    cloud.market.add("0.40")
+    purchase = replace(purchase_of(cloud.offer()), image_login=("me", "hunter2"))
+
+    def reply(session, request, **options):
+        response = requests.Response()
+        response.status_code = status if request.method == "POST" else 200
+        response.raw = io.BytesIO(b'{"registries": [], "detail": "hunter2"}')
+        assert request.path_url == "/v2/registries"
+        return response
+
+    with patch.object(requests.Session, "send", reply), pytest.raises(Declined) as raised:
+        cloud.provider.create(purchase)
+    assert "hunter2" not in str(raised.value)
+
+
+def test_a_key_that_may_not_store_logins_is_no_bad_key(cloud):
+    cloud.market.add("0.40")
+    cloud.market.quirks.add("no-registry-scope")
+    with pytest.raises(Refused, match="RUNPOD_API_KEY may not"):
+        create_private(cloud, "hunter2")
 
 
 def test_a_stopped_pod_is_not_gone_and_may_pay_for_its_disk(cloud):
@@ -286,6 +374,8 @@ def test_requests_and_replies_fit_runpods_openapi_file(cloud, monkeypatch):
     cloud.provider.machines()
     held.end()
     cloud.provider.billed([held.id], time.time())
+    cloud.provider.terminate(create_private(cloud, "first"))
+    create_private(cloud, "second")
 
     def resolved(node):
         if "$ref" not in node:

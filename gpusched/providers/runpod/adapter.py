@@ -1,4 +1,5 @@
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -11,6 +12,7 @@ from urllib.parse import quote
 
 import requests
 
+from gpusched.market import images
 from gpusched.market.offer import Offer
 from gpusched.providers.base import (
     Billing,
@@ -30,6 +32,7 @@ from gpusched.providers.http import Api, Model, fingerprint, read_offers
 from gpusched.providers.pacing import Pacer
 from gpusched.providers.runpod import replies, scripts
 from gpusched.providers.runpod.countries import Countries
+from gpusched.providers.runpod.logins import Logins
 from gpusched.providers.runpod.quota import BUCKET, Quota
 from gpusched.remote.access import Access, SshTarget
 
@@ -39,6 +42,10 @@ DISK_USD_PER_GB_HOUR = Decimal("0.10") / 730
 VOLUME_PATH = "/workspace"
 PAGE_SIZE = 1000
 IN_STOCK = {"LOW", "MEDIUM", "HIGH"}
+NO_STOCK = re.compile(
+    r"no (longer any )?instances|not have the resources|(no|enough|of) (free GPUs|capacity|stock)",
+    re.IGNORECASE,
+)
 STATES: dict[str, State] = {
     "RUNNING": "running",
     "EXITED": "stopped",
@@ -54,6 +61,7 @@ class Runpod(Provider):
         self.account = fingerprint(key)
         self._api = Api(self.name, url, {"Authorization": f"Bearer {key}"}, pacer, timeout_s)
         self._countries, self._quota = Countries(), Quota(pacer)
+        self._logins = Logins(self._api, self._call, key)
         self.self_destruct = scripts.self_destruct(self._api.base_url)
 
     def offers(self, wants: Sequence[Want]) -> Scan:
@@ -124,9 +132,15 @@ class Runpod(Provider):
         raise OfferGone(f"runpod has no more of {offer.id}")
 
     def create(self, purchase: Purchase) -> Created:
-        response = self._call("POST", "/pods", json=self._pod_request(purchase))
-        no_capacity = "no longer any instances available" in response.text
-        if response.status_code == 403 or (response.status_code == 400 and no_capacity):
+        body, size = self._pod_request(purchase), _least_size(purchase)
+        response = self._call("POST", "/pods", json=body | {"gpu": body["gpu"] | size})
+        if response.status_code == 422 and size:
+            # These fields are newer than Runpod's OpenAPI file. The probe checks the size anyway.
+            response = self._call("POST", "/pods", json=body)
+        # Any other 400 is a Refused, which also leads to the next offer. The words decide only
+        # whether a job that every offer answers so waits for stock or fails.
+        no_stock = response.status_code == 400 and NO_STOCK.search(response.text)
+        if response.status_code == 403 or no_stock:
             raise OfferGone(self._api.describe(response))
         pod = self._api.read(replies.Pod, response)
         centre = purchase.offer.details["centre"]
@@ -142,8 +156,8 @@ class Runpod(Provider):
         if any(port.endswith("/udp") for port in spec.ports):
             raise Refused("runpod opens no UDP ports")
         gpu: dict[str, Any] = {"id": offer.gpu, "count": offer.gpu_count}
-        if spec.placement.min_cuda:
-            gpu["minCudaVersion"] = str(float(spec.placement.min_cuda))
+        if min_cuda := images.needs(spec).min_cuda:
+            gpu["minCudaVersion"] = str(float(min_cuda))
         body = {
             "name": purchase.label,
             "image": spec.image,
@@ -163,6 +177,8 @@ class Runpod(Provider):
                 raise OfferGone(f"{offer.id} was not looked up for the volume {spec.volume}")
             mount = {"volumeId": offer.details["volume_id"], "path": VOLUME_PATH}
             body["mounts"] = {"network": [mount]}
+        if purchase.image_login:
+            body["registry"] = self._logins.stored_id(spec.image_login or "", *purchase.image_login)
         return body
 
     def machines(self) -> list[Machine]:
@@ -173,7 +189,11 @@ class Runpod(Provider):
         response = self._call("GET", _pod_path(machine_id))
         if _not_found(response):
             return Machine(id=machine_id, state="gone", billing="none")
-        return _machine(self._api.read(replies.Pod, response))
+        pod = self._api.read(replies.Pod, response)
+        machine = _machine(pod)
+        if machine.state == "running" and machine.access is None and _lacks_public_ssh(pod):
+            return replace(machine, state="failed", detail="its host has no public SSH port")
+        return machine
 
     def terminate(self, machine_id: str) -> bool:
         response = self._call("DELETE", _pod_path(machine_id), urgent=True)
@@ -229,6 +249,18 @@ def _stock_query(cloud: str, count: int) -> dict[str, Any]:
     return {"include": "AVAILABILITY", "product": "POD", "cloud": cloud, "count": count}
 
 
+def _least_size(purchase: Purchase) -> dict[str, int]:
+    needs = {"minRamPerGpu": purchase.spec.memory_gb, "minVcpuCountPerGpu": purchase.spec.cpus}
+    gpu_count = purchase.offer.gpu_count or 1
+    return {field: math.ceil(need / gpu_count) for field, need in needs.items() if need}
+
+
+def _lacks_public_ssh(pod: replies.Pod) -> bool:
+    """Once any port is mapped, no other is to come."""
+    ports = pod.runtime.ports if pod.runtime and pod.runtime.ports else []
+    return bool(ports) and not any(port.private == 22 and port.type == "tcp" for port in ports)
+
+
 def _pod_path(pod_id: str) -> str:
     return f"/pods/{quote(pod_id, safe='')}"
 
@@ -265,6 +297,7 @@ def _offers(row: replies.GpuType, cloud: str, count: int) -> Iterator[Offer]:
             verification="verified" if secure else "unverified",
             udp=False,
             pulls_image=True,
+            takes_image_login=True,
             details={"cloud": cloud, "centre": centre},
         )
 
@@ -277,7 +310,8 @@ def _machine(pod: replies.Pod) -> Machine:
         billing = "disk" if keeps_disk else "none"
     access = None
     if state == "running" and pod.ssh and (ssh := pod.ssh.direct):  # the proxy carries no files
-        access = Access(ssh=SshTarget(host=ssh.host, port=ssh.port, user=ssh.username))
+        target = SshTarget(host=ssh.host, port=ssh.port, user=ssh.username)
+        access = Access(ssh=target, in_image=True)
     ports = pod.runtime.ports if pod.runtime and pod.runtime.ports else []
     created_at = pod.created_at.timestamp() if pod.created_at else None
     return Machine(

@@ -43,6 +43,15 @@ class Volume(Reply):
     data_center: str
 
 
+class Login(Reply):
+    id: str = Field(min_length=1)
+    name: str
+
+
+class Logins(Reply):
+    registries: list[Login]
+
+
 class Endpoint(Reply):
     host: str
     port: int
