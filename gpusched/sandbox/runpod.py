@@ -202,7 +202,7 @@ class RunpodWire(Wire):
                 "registry": body.get("registry"),
             },
         )
-        rental.login_env = env | {"RUNPOD_POD_ID": rental.id, "RUNPOD_API_KEY": rental.key}
+        rental.onstart_env = env | {"RUNPOD_POD_ID": rental.id, "RUNPOD_API_KEY": rental.key}
         return rental
 
     def registries(self, caller: Caller) -> Reply:
