@@ -69,6 +69,9 @@ class Market:
         self.malformed_offers = 0  # in every search
         self.oversell = False  # a taken offer stays listed and is sold again
         self.ignore_timers = False
+        self.ignored_endings: set[str] = set()  # "deleted" or "self": accepted, with no effect
+        self.overrides: dict[str, Any] = {}  # fields of a new Rental, in place of those ordered
+        self.least_billed_s = 0.0  # a shorter rental is billed rent for this long
         self.quirks: set[str] = set()  # unconfirmed behaviours, named by each wire format
 
     # Setting the scene
@@ -176,7 +179,7 @@ class Market:
             kind=kind,
             rent=(price if bid is None else bid) * host.markup,
             disk_gb=disk_gb,
-            **fields,
+            **fields | self.overrides,
         )
         self.rentals[rental.id] = self.rentals_by_key[rental.key] = account.live[number] = rental
         host.live.append(rental)
@@ -241,7 +244,7 @@ class Market:
     @_locked
     def change(self, rental: Rental, state: State, reason: str = "") -> None:
         """Move a rental to any state, with its machine and its meters. An ended one stays so."""
-        if rental.state in ("ended", state):
+        if rental.state in ("ended", state) or reason in self.ignored_endings:
             return
         if state == "running":
             self.machines.start(rental)
@@ -259,6 +262,10 @@ class Market:
             rental.stopped_at = now = time.time()
         rental.reason, rental.state = reason, state
         self._set_meters(rental, now)
+        if state == "ended" and (short_s := rental.created_at + self.least_billed_s - now) > 0:
+            rental.rent_meter.set_rate(rental.rent_with_fee, now)
+            rental.rent_meter.set_rate(ZERO, now + short_s)
+            rental.account.deposited -= rental.rent_with_fee * usd(short_s) / 3600
 
     # Mishaps
 

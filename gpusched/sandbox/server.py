@@ -11,6 +11,7 @@ from typing import Self
 
 from gpusched.errors import InputError
 from gpusched.sandbox.http import http_server
+from gpusched.sandbox.image import Image
 from gpusched.sandbox.machines import Machines
 from gpusched.sandbox.market import Market
 from gpusched.sandbox.records import Ledger, Rental
@@ -33,6 +34,7 @@ class Sandbox:
         host: str = "127.0.0.1",
         port: int = 0,
         reuse_addresses: bool = False,
+        image: Image | None = None,
     ) -> None:
         if not _is_loopback(host):
             raise InputError(f"host: the sandbox runs commands, so use 127.0.0.1, not {host!r}")
@@ -40,7 +42,7 @@ class Sandbox:
         for name in set(self._names) - set(MARKETS):
             raise InputError(f"providers: the sandbox has no {name!r}; use {', '.join(MARKETS)}")
         self._address = (host, port)
-        self._machines = Machines(folder.resolve() / "machines", reuse_addresses)
+        self._machines = Machines(folder.resolve() / "machines", reuse_addresses, image)
         self._wires: dict[str, Wire] = {}
         self._closing = threading.Event()
         self.ledger = Ledger()
