@@ -173,8 +173,9 @@ def _embedded(home: Path) -> None:
         except BlockingIOError:
             return
         lock.truncate(0)
-        json.dump(Embedded(os.getpid(), json.loads(os.environ.pop(FINGERPRINTS))), lock)
-        lock.flush()
+        who = Embedded(os.getpid(), json.loads(os.environ.pop(FINGERPRINTS)))
+        with suppress(OSError):  # on a full disk, the worker is still needed to end rentals
+            os.write(lock.fileno(), json.dumps(who).encode())
         supervise([module_command("workers", "embedded")], until_done=True)
         lock.truncate(0)
 

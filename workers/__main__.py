@@ -4,10 +4,13 @@ import gc
 import os
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gpusched import logs
 from gpusched.errors import GpuschedError, InputError
+
+if TYPE_CHECKING:
+    from gpusched.lifecycle.runtime import Runtime
 
 FLOWER_DEFAULTS = {
     "FLOWER_LOGGING": "none",  # leaves ours in place
@@ -42,6 +45,19 @@ def show_life(role: str, home: Path) -> None:
     pulse.connect(lambda **_: (home / f"{role}.alive").touch(), weak=False)
 
 
+def require_writes(runtime: "Runtime") -> None:
+    """A worker that cannot start on a full disk ends what is overdue each time that it tries."""
+    from gpusched.lifecycle import emergency
+    from gpusched.store.database import NotWritable
+
+    try:
+        with runtime.db.write() as session:
+            session.connection()
+    except NotWritable:
+        emergency.end_overdue(runtime)
+        raise
+
+
 def main(role: str, *arguments: str) -> None:
     gc.disable()  # loading makes no garbage, and looking for some is a fifth of the start
     from gpusched.slips import warn_of_slips
@@ -55,6 +71,8 @@ def main(role: str, *arguments: str) -> None:
         prepare_flower()
     else:
         runtime.require_schema()
+    if role in ("worker", "embedded"):
+        require_writes(runtime)
     if role in ("worker", "beat"):
         show_life(role, runtime.settings.home)
     if role == "embedded":

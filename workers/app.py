@@ -2,12 +2,17 @@
 
 import ctypes
 import platform
+import threading
+import time
+from datetime import UTC, datetime
 from typing import Any
 
 from celery import signals
+from celery.schedules import schedule
 from celery.worker import control
 
 from gpusched import logs
+from gpusched.lifecycle import safeguard
 from gpusched.lifecycle.broker import QUEUE, TRANSFER_QUEUE, host_queue
 from gpusched.lifecycle.presence import Presence
 from gpusched.lifecycle.runtime import Runtime
@@ -19,6 +24,12 @@ settings = load_settings()
 runtime = Runtime(settings)
 presence = Presence(runtime)
 
+
+def _steady_now() -> datetime:
+    """For beat, which would else wait for as long as the clock is set back."""
+    return datetime.fromtimestamp(time.monotonic(), UTC)
+
+
 app = runtime.celery
 app.events.dispatcher_cls = "workers.events:Dispatcher"
 app.conf.update(
@@ -27,7 +38,7 @@ app.conf.update(
     worker_pool="threads",
     worker_concurrency=settings.threads,
     beat_schedule={
-        task: {"task": f"gpusched.{task}", "schedule": every_s}
+        task: {"task": f"gpusched.{task}", "schedule": schedule(every_s, nowfun=_steady_now)}
         for task, every_s in (
             ("scan_market", settings.scan_interval),
             ("reconcile", settings.poll_interval),
@@ -57,6 +68,8 @@ def _share_heaps(**_: Any) -> None:
 
 def _arrive(**_: Any) -> None:
     presence.arrive()
+    if not presence.is_guest:
+        threading.Thread(target=safeguard.keep_watch, args=[runtime], daemon=True).start()
 
 
 def _leave(**_: Any) -> None:

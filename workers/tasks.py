@@ -9,6 +9,7 @@ from celery.worker.request import Request
 
 from gpusched.errors import ServiceError
 from gpusched.lifecycle import (
+    emergency,
     housekeeping,
     launch,
     match,
@@ -46,6 +47,7 @@ def task(name: str, work: Callable[..., None]) -> None:
 
 def step(work: turn.Step) -> None:
     def run(job_id: str, order_id: str, token: int) -> None:
+        emergency.record_notes(runtime)
         turn.take_turn(runtime, work.__name__, work, order_id, token)
 
     task(work.__name__, run)

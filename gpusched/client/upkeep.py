@@ -3,19 +3,22 @@
 import shutil
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
 from gpusched.client.shopping import at_once
 from gpusched.client.views import View, usd
 from gpusched.errors import GpuschedError, ServiceError
-from gpusched.lifecycle import presence, watch
+from gpusched.lifecycle import disk, presence, watch
 from gpusched.lifecycle.runtime import Runtime
 from gpusched.providers import registry
 from gpusched.providers.base import ProviderError, RateLimited
 from gpusched.remote.bucket import without_credentials
 from gpusched.settings import MARKETS
 from gpusched.store import events, markets, orders
+from gpusched.store.database import NotWritable
+from gpusched.store.models import Orphan
 
 Answer = TypeVar("Answer")
 PATIENCE_S = 15
@@ -73,6 +76,8 @@ def _broker(runtime: Runtime) -> str:
 
 
 def _artifacts(runtime: Runtime) -> str:
+    if full := disk.full_disk(runtime):
+        raise ServiceError(full)
     runtime.artifacts.check()
     return f"{without_credentials(runtime.settings.storage)} can be written and read"
 
@@ -121,9 +126,17 @@ def reap(runtime: Runtime, *, end: bool) -> View:
     """Machines with our label and no order. Ambiguous ones are listed and never ended."""
     with runtime.db.read() as session:
         names = sorted({*runtime.markets_in_use(), *orders.providers_in_use(session)} - {"local"})
-    notes = list(filter(None, at_once(names, partial(watch.compare, runtime))))
-    with runtime.db.read() as session:
-        orphans = markets.orphans(session)
+    try:
+        notes = list(filter(None, at_once(names, partial(watch.compare, runtime))))
+        with runtime.db.read() as session:
+            orphans = list(markets.orphans(session))
+    except NotWritable as error:
+        notes, orphans = [str(error)], []
+        for name in names:
+            try:
+                orphans += _unowned(runtime, name)
+            except ProviderError as failure:
+                notes.append(str(failure))
     found = []
     for orphan in orphans:
         outcome = "listed" if orphan.label else "ambiguous; check it at the provider"
@@ -141,6 +154,20 @@ def reap(runtime: Runtime, *, end: bool) -> View:
     return {"orphans": found, "notes": notes}
 
 
+def _unowned(runtime: Runtime, name: str) -> list[Orphan]:
+    """Machines with our label and no open order, found without a write."""
+    listed = _patiently(runtime.provider(name).machines)
+    with runtime.db.read() as session:  # after the listing, so that no new order is missed
+        owned = {order.label for order in orders.watched(session, name)}
+    return [
+        Orphan(provider=name, machine_id=each.id, label=each.label, usd_per_hour=each.usd_per_hour)
+        for each in listed
+        if each.state != "gone"
+        and (each.label or "").startswith(runtime.label_prefix)
+        and each.label not in owned
+    ]
+
+
 def _end(runtime: Runtime, name: str, machine_id: str) -> str:
     try:
         provider = runtime.provider(name)
@@ -150,7 +177,7 @@ def _end(runtime: Runtime, name: str, machine_id: str) -> str:
         return f"failed: {error}"
     if not proven and (machine is None or machine.state != "gone"):
         return "ending"  # stays an orphan until a listing lacks it
-    with runtime.db.write() as session:
+    with suppress(NotWritable), runtime.db.write() as session:
         markets.forget_orphans(session, name, [machine_id])
         events.record(session, runtime.now(), "reaped", f"ended {name} machine {machine_id}")
     return "ended"

@@ -16,10 +16,10 @@ class Bursts:
 
     def wait_for(self, stored_at: float) -> float | None:
         """How far ahead to ask for a match, or None if one that was asked for will see the job."""
-        if stored_at < self._match_at:
-            return None
-        if stored_at - self._match_at > LONGEST_WAIT_S:
+        if abs(stored_at - self._match_at) > LONGEST_WAIT_S:  # or the clock was set back
             wait_s = 0.0
+        elif stored_at < self._match_at:
+            return None
         else:
             wait_s = min(2 * self._wait_s or FIRST_WAIT_S, LONGEST_WAIT_S)
         self._wait_s, self._match_at = wait_s, stored_at + wait_s

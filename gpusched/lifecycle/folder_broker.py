@@ -1,7 +1,8 @@
 """Kombu's filesystem transport, made safe against kills and quiet when idle.
 
 Kombu's own writes a message in place, so a reader can take it half written, and it finds new
-messages by polling. Here a message appears by rename, and its writer rings a FIFO.
+messages by polling. Here a message appears by rename, and its writer rings a FIFO. When the disk
+is full, the message itself goes through that FIFO to a reader that is up.
 """
 
 import json
@@ -9,6 +10,7 @@ import os
 import select
 import time
 import uuid
+from collections import defaultdict, deque
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -19,6 +21,7 @@ from kombu.transport import filesystem
 from kombu.utils.json import dumps, loads
 
 LONGEST_WAIT_S = 0.5  # another reader may have swallowed the ring
+LONGEST_WHOLE_WRITE = 4096  # on Linux; a longer one to a FIFO may be mixed with another
 
 
 def transport_options(folder: Path) -> dict[str, str]:
@@ -45,9 +48,16 @@ class Channel(filesystem.Channel):  # type: ignore[misc]
         if not folder.exists():
             self._new_queue(queue)
         name = f"{time.time_ns()}-{uuid.uuid4().hex[:8]}"
-        (folder / f".{name}").write_text(dumps(payload))
-        os.rename(folder / f".{name}", folder / name)
-        self._ring(queue)
+        text = dumps(payload)
+        try:
+            (folder / f".{name}").write_text(text)
+            os.rename(folder / f".{name}", folder / name)
+        except OSError:
+            (folder / f".{name}").unlink(missing_ok=True)
+            if len(text) >= LONGEST_WHOLE_WRITE or not self._ring(queue, text):
+                raise
+        else:
+            self._ring(queue)
 
     def _put_fanout(self, exchange: str, payload: Any, routing_key: str, **options: Any) -> None:
         # A killed Flower leaves its queue bound, where events would pile up for ever.
@@ -55,14 +65,14 @@ class Channel(filesystem.Channel):  # type: ignore[misc]
             if self._ring(binding.queue):
                 self._put(binding.queue, payload)
 
-    def _ring(self, queue: str) -> bool:
+    def _ring(self, queue: str, message: str = "") -> bool:
         """Whether anyone listens."""
         try:
             bell = os.open(f"{self.folder(queue)}/.bell", os.O_WRONLY | os.O_NONBLOCK)
         except OSError:
             return False
         with suppress(BlockingIOError, BrokenPipeError):
-            os.write(bell, b".")
+            os.write(bell, f"{message}\n".encode())
         os.close(bell)
         return True
 
@@ -72,6 +82,9 @@ class Channel(filesystem.Channel):  # type: ignore[misc]
         return []
 
     def _get(self, queue: str) -> Any:
+        while passed := self.connection.passed[queue]:
+            with suppress(json.JSONDecodeError):
+                return loads(passed.popleft())
         for name in self._waiting(queue):
             message = self.folder(queue) / name
             # Whoever unlinks it has it. One cut short by a power failure is dropped.
@@ -104,6 +117,7 @@ class Transport(filesystem.Transport):  # type: ignore[misc]
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self.bells: dict[str, int] = {}
+        self.passed: dict[str, deque[bytes]] = defaultdict(deque)  # read from the bells
 
     def drain_events(self, connection: Any, timeout: float | None = None) -> None:
         give_up_at = time.monotonic() + (float("inf") if timeout is None else timeout)
@@ -114,9 +128,10 @@ class Transport(filesystem.Transport):  # type: ignore[misc]
             wait_s = min(give_up_at - time.monotonic(), LONGEST_WAIT_S)
             if wait_s <= 0:
                 raise TimeoutError
-            for bell in select.select(list(self.bells.values()), [], [], wait_s)[0]:
+            queues = {bell: queue for queue, bell in self.bells.items()}
+            for bell in select.select(list(queues), [], [], wait_s)[0]:
                 with suppress(BlockingIOError):
-                    os.read(bell, 65536)
+                    self.passed[queues[bell]] += filter(None, os.read(bell, 65536).splitlines())
 
     def close_connection(self, connection: Any) -> None:
         super().close_connection(connection)

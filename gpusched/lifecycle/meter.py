@@ -5,9 +5,11 @@ from decimal import Decimal
 
 from gpusched.market.offer import MICRO
 from gpusched.providers.base import Machine, Provider
+from gpusched.remote.channel import Traffic
 from gpusched.store.models import Order
 
 RATE_TOLERANCE = Decimal("0.00001")  # providers compute rates in floats
+CLOCK_SKEW_S = 600  # between a provider's time for an event and ours
 
 
 @dataclass(frozen=True)
@@ -36,15 +38,26 @@ def cost(order: Order, now: float) -> Cost:
 
     held_h = _hours(order.held_from, order.held_until, now)
     rented_h = _hours(order.rent_from, order.rent_until or order.held_until, now)
-    traffic = order.bytes_in * price("download_usd_per_gb")
-    traffic += order.bytes_out * price("upload_usd_per_gb")
     fee_is_due = order.held_from is not None and held_h * 3600 >= price("creation_fee_after_s")
     return Cost(
         rent=(order.earlier_rent_usd + order.rent_usd_per_hour * rented_h).quantize(MICRO),
         disk=(order.disk_usd_per_hour * held_h).quantize(MICRO),
-        traffic=(traffic / 10**9).quantize(MICRO),
+        traffic=_traffic_usd(order),
         fees=price("creation_fee_usd") if fee_is_due else Decimal(0),
     )
+
+
+def _traffic_usd(order: Order) -> Decimal:
+    usd = order.bytes_in * Decimal(order.offer.get("download_usd_per_gb", 0))
+    usd += order.bytes_out * Decimal(order.offer.get("upload_usd_per_gb", 0))
+    return (usd / 10**9).quantize(MICRO)
+
+
+def add_traffic(order: Order, moved: Traffic) -> None:
+    order.bytes_in += moved.sent
+    order.bytes_out += moved.received
+    if order.closed_at is not None:
+        order.traffic_usd = _traffic_usd(order)
 
 
 def share_between(order: Order, start: float, end: float, now: float) -> Decimal:
@@ -82,15 +95,27 @@ def backdate(order: Order, made_at: float) -> None:
         order.held_from = made_at
 
 
+def _if_plausible(moment: float | None, earliest: float | None, latest: float) -> float | None:
+    """A provider's time is of no use while its clock and ours are far apart."""
+    if moment is None or (earliest or 0) - CLOCK_SKEW_S <= moment <= latest + CLOCK_SKEW_S:
+        return moment
+    return None
+
+
 def follow(order: Order, machine: Machine, changed_at: float) -> None:
     """Bring the order's billing up to date with what the provider says of its machine."""
     billing = "none" if machine.state in ("gone", "queued") else machine.billing
-    if machine.billed_from is not None and not order.earlier_rent_usd:
-        order.rent_from = machine.billed_from
+    billed_from = _if_plausible(
+        machine.billed_from, order.create_sent_at, order.started_at or changed_at
+    )
+    if billed_from is not None and not order.earlier_rent_usd:
+        order.rent_from = billed_from
     elif billing == "full" and order.rent_from is None and order.rent_until is None:
         order.rent_from = changed_at
     if billing != "full" and machine.state not in ("booting", "queued"):
-        ended_at = machine.billed_until or order.terminate_sent_at or changed_at
+        last_up_at = order.rent_until or order.seen_at
+        billed_until = _if_plausible(machine.billed_until, last_up_at, changed_at)
+        ended_at = billed_until or order.terminate_sent_at or changed_at
         order.rent_until = order.rent_until or ended_at
         if machine.state == "gone":
             order.held_until = order.held_until or ended_at

@@ -55,7 +55,7 @@ def _tear_down(turn: Turn) -> bool:
     # An earlier try may have worked; and the state and running total are lost with the machine.
     is_unknown = order.rent_from is None or order.billed_usd is not None
     if order.rental and (order.terminate_sent_at or is_unknown):
-        with suppress(ProviderError):
+        with suppress(Exception):  # not even a bug in the look may hold the teardown up
             if _is_gone(turn):
                 return True
     earlier = order.terminate_sent_at
@@ -106,7 +106,7 @@ def _not_gone_yet(turn: Turn, cause: ProviderError | str) -> Next:
 def _close(turn: Turn) -> None:
     order = turn.order
     if order.rental and order.access:
-        with suppress(RemoteError):
+        with suppress(RemoteError, OSError):
             turn.host.close()
     order.held_until = order.held_until or order.terminate_sent_at
     if order.live:

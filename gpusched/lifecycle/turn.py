@@ -2,14 +2,16 @@
 
 import logging
 import random
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from pydantic import TypeAdapter
 
 from gpusched.errors import ServiceError
+from gpusched.lifecycle import meter
 from gpusched.lifecycle.endings import End, is_last
 from gpusched.lifecycle.leases import Lease
 from gpusched.lifecycle.origin import Origin
@@ -32,6 +34,7 @@ LAUNCH, READY, PROBE = "launch_job", "await_ready", "probe_network"
 MONITOR, SETTLE = "monitor_order", "settle_cost"
 ACCESS = TypeAdapter(Access)
 MOST_CRASHES = 5
+CRASHED = "crashed with"
 LONGEST_REASON = 1000
 LONGEST_COUNTDOWN_S = 60
 
@@ -69,6 +72,16 @@ def open_host(
     return Host(access, order.label, identity, order.host_key, abort, traffic)
 
 
+def provider_of(runtime: Runtime, order: Order) -> Provider:
+    provider = runtime.provider(order.provider)
+    if order.account not in (None, provider.account):
+        raise WrongAccount(
+            f"{provider.name} is set up with another key than the one that made this order, "
+            "and does not list its machine; put that key back"
+        )
+    return provider
+
+
 class Turn:
     """`order` may be changed freely; `job` is a snapshot."""
 
@@ -104,13 +117,7 @@ class Turn:
 
     @property
     def provider(self) -> Provider:
-        provider = self.runtime.provider(self.order.provider)
-        if self.order.account not in (None, provider.account):
-            raise WrongAccount(
-                f"{provider.name} is set up with another key than the one that made this order, "
-                "and does not list its machine; put that key back"
-            )
-        return provider
+        return provider_of(self.runtime, self.order)
 
     def note(self, kind: str, message: str) -> None:
         """Add an event to the job's history, with the next commit."""
@@ -127,21 +134,22 @@ class Turn:
     @contextmanager
     def commit(self, *, lock_queue: bool = False) -> Iterator[Session]:
         order = self.order
-        order.bytes_in += self.traffic.sent
-        order.bytes_out += self.traffic.received
-        self.traffic.sent = self.traffic.received = 0
+        moved = replace(self.traffic)
         try:
             with self.runtime.db.write() as session:
                 if lock_queue:
                     jobs.lock_queue(session)
                 if not orders.fence(session, order):
                     raise Superseded
+                meter.add_traffic(order, moved)
                 for at, kind, message in self._events:
                     events.record(session, at, kind, message, order.job_id, order.id)
                 markets.remember(session, self._observations)
                 yield session
         except ServiceError as error:
             raise NotSaved(error) from None
+        self.traffic.sent -= moved.sent
+        self.traffic.received -= moved.received
         for _, kind, message in self._events:
             level = logging.ERROR if kind == "stuck" else logging.INFO
             log.log(level, "%s: %s", kind, message, extra=_ids(order))
@@ -176,16 +184,18 @@ class Turn:
 
     def end(self, reason: End | str, detail: str, *, reachable: bool = True) -> Next:
         """Every way out leads to settle_cost."""
-        order, spec = self.order, self.spec
+        order = self.order
         if order.end_reason is None:
             order.end_reason, order.end_detail = reason, brief(detail)
             order.ended_at = self.now()
-            wanted = (spec.checkpoint and reason != End.COMPLETED) or (
-                spec.outputs and is_last(self.job, order, spec)
-            )
-            order.fetch_pending = bool(reachable and order.started_at is not None and wanted)
+            order.fetch_pending = reachable and order.started_at is not None and self._has_results()
             self.note(reason if reason in (End.PREEMPTED, End.BUDGET) else "ending", detail)
         return Next(SETTLE, transfer=order.fetch_pending)
+
+    def _has_results(self) -> bool:
+        order, spec = self.order, self.spec
+        saves = spec.checkpoint and order.end_reason != End.COMPLETED
+        return bool(saves or (spec.outputs and is_last(self.job, order, spec)))
 
     def give_up_fetching(self, cause: Exception | str) -> None:
         order = self.order
@@ -213,6 +223,8 @@ def take_turn(runtime: Runtime, name: str, step: Step, order_id: str, token: int
         if order is None:
             return
         job = jobs.get(session, order.job_id)
+    if runtime.now() - order.next_run_at > runtime.settings.unreachable_timeout:
+        order.unreachable_since = None  # a time in which nobody looked says nothing of the host
     token, ids = order.token, _ids(order)
     with ExitStack() as stack:
         lease = stack.enter_context(runtime.leases.hold(order_id, token))
@@ -229,6 +241,9 @@ def take_turn(runtime: Runtime, name: str, step: Step, order_id: str, token: int
                 fresh = Turn(runtime, _reread(runtime, order_id, token), job, lease, stack)
                 fresh.traffic = turn.traffic
                 _recover(fresh, error)
+        if turn.traffic.sent or turn.traffic.received:  # moved by a step that could not commit
+            with suppress(ServiceError), runtime.db.write() as session:
+                meter.add_traffic(orders.locked(session, order_id), turn.traffic)
 
 
 def _reread(runtime: Runtime, order_id: str, token: int) -> Order:
@@ -242,17 +257,31 @@ def _reread(runtime: Runtime, order_id: str, token: int) -> Order:
 def _recover(turn: Turn, error: Exception) -> None:
     """A bug must not keep a machine billing: after a few tries, go on to the teardown."""
     order = turn.order
-    trouble = f"{order.step} crashed with {type(error).__name__}; see the worker's log"
     if order.closed_at is not None:
         return
-    if order.trouble != trouble:
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    # Not the error's own text, which may quote a job's `env` or a provider's reply.
+    what = (isinstance(error, OSError) and error.strerror) or f"in {frames[-1].f_code.co_name}"
+    trouble = f"{order.step} {CRASHED} {type(error).__name__} ({what}); see the worker's log"
+    if CRASHED not in (order.trouble or ""):
         order.setbacks = 0
+    in_adapter = any(isinstance(frame.f_locals.get("self"), Provider) for frame in frames)
+    if order.step == LAUNCH and in_adapter:  # so that the job tries the other providers
+        with turn.commit() as session:
+            state = markets.state(session, order.provider)
+            state.paused_until, state.pause_reason = turn.now() + turn.settings.cooldown, trouble
     if order.setbacks >= MOST_CRASHES and order.step != SETTLE:
-        _hand_on(turn, turn.end(End.ERROR, trouble, reachable=False))
+        nothing_bought = order.step == LAUNCH and order.create_sent_at is None
+        end = End.ERROR if in_adapter and nothing_bought else End.CRASHED
+        _hand_on(turn, turn.end(order.stop_reason or end, trouble, reachable=False))
         return
     if order.setbacks >= MOST_CRASHES and order.fetch_pending:
         turn.give_up_fetching(trouble)
-    _hand_on(turn, turn.retry(trouble))
+    elif order.setbacks >= MOST_CRASHES and order.alarmed_at is None:
+        order.alarmed_at = turn.now()
+        turn.note("stuck", f"teardown of {order.machine_id} is stuck: {trouble}")
+    # On the same queue, or a crash in a transfer would never come twice in a row.
+    _hand_on(turn, replace(turn.retry(trouble), transfer=order.transfer))
 
 
 def _hand_on(turn: Turn, following: Next | None) -> None:

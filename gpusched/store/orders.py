@@ -53,6 +53,7 @@ _CLAIM = (
 )
 _FENCE = (
     select(Order.woken, Order.live, Order.stop_reason, Order.stop_detail, Order.stop_asked_at)
+    .add_columns(Order.bytes_in, Order.bytes_out)
     .where(Order.id == bindparam("order_id"), Order.token == bindparam("held_token"))
     .with_for_update()
 )
@@ -188,6 +189,17 @@ def stranded(session: Session, due_before: float, served_hosts: Collection[str])
         Order.worker_host.not_in(served_hosts),
     )
     return session.scalars(query).all()
+
+
+def neglected_rentals(session: Session, now: float, poll_s: float) -> Sequence[Order]:
+    """Open rentals whose step is overdue and not being worked on, or whose money is at its end."""
+    is_stalled = (Order.next_run_at < now - poll_s) & (Order.lease_until < now)
+    query = select(Order).where(OPEN, Order.rental)
+    return session.scalars(query.where(is_stalled | (Order.funded_until <= now))).all()
+
+
+def any_rental(session: Session) -> bool:
+    return bool(session.scalar(select(select(Order.id).where(OPEN, Order.rental).exists())))
 
 
 def holdings(session: Session) -> Sequence[Any]:

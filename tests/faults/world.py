@@ -36,6 +36,7 @@ from gpusched.lifecycle.leases import Lease
 from gpusched.providers.base import ProviderError, RateLimited
 from gpusched.remote import probes
 from gpusched.remote.errors import Unreachable
+from gpusched.remote.identity import Identity
 from gpusched.settings import Settings
 from gpusched.store import schema
 from gpusched.store.database import Database
@@ -132,7 +133,7 @@ class World:
         )
         self.runtime.provider = self.markets.__getitem__
         self.runtime.markets_in_use = lambda: list(self.markets)
-        self.runtime.ssh_keys = (None, "ssh-ed25519 model")
+        self.runtime.ssh_keys = (Identity("model", Path(folder.name)), "ssh-ed25519 model")
         self.runtime.send = self.send
         # A task takes no time unless it is frozen, and then nothing renews its lease.
         self.runtime.leases.hold = lambda *_: nullcontext(Lease())
