@@ -29,8 +29,11 @@ LEAVE_WITHIN_S = 30
 
 
 def module_command(module: str, *arguments: str) -> list[str]:
-    """-P keeps the caller's folder off the path, where it may have its own `workers`."""
-    return [sys.executable, "-P", "-m", module, *arguments]
+    """-P keeps the caller's folder off the path, where it may have its own `workers`.
+
+    UTF-8 mode makes a worker write commands and file names alike in every locale.
+    """
+    return [sys.executable, "-PXutf8", "-m", module, *arguments]
 
 
 def _wait_tethered(child: subprocess.Popen[bytes]) -> int:

@@ -88,7 +88,7 @@ def _tool(name: str) -> str:
     raise ServiceError(f"{name} is not on PATH; install it")
 
 
-def _patiently(call: Callable[[], Answer]) -> Answer:
+def patiently(call: Callable[[], Answer]) -> Answer:
     """Workers draw on the same rate limit, and a short wait for a turn is no fault."""
     give_up_at = time.monotonic() + PATIENCE_S
     while True:
@@ -102,15 +102,15 @@ def _patiently(call: Callable[[], Answer]) -> Answer:
 
 def _provider(runtime: Runtime, name: str) -> str:
     provider = runtime.provider(name)
-    machines, scan = _patiently(provider.machines), _patiently(partial(provider.offers, []))
+    machines, scan = patiently(provider.machines), patiently(partial(provider.offers, []))
     facts = [f"{len(scan.offers)} {'offers' if provider.rents else 'slots'}", *scan.notes]
     if provider.rents:
         facts.append(f"{len(machines)} machines in the account")
-        if (balance := _patiently(provider.balance)) is not None:
+        if (balance := patiently(provider.balance)) is not None:
             if balance <= 0:
                 raise ServiceError("the key works, but the balance is empty; add funds")
             facts.append(f"balance ${balance:.2f}")
-    return "; ".join([*facts, *_patiently(provider.check)])
+    return "; ".join([*facts, *patiently(provider.check)])
 
 
 def _notify_urls(runtime: Runtime) -> str:
@@ -156,7 +156,7 @@ def reap(runtime: Runtime, *, end: bool) -> View:
 
 def _unowned(runtime: Runtime, name: str) -> list[Orphan]:
     """Machines with our label and no open order, found without a write."""
-    listed = _patiently(runtime.provider(name).machines)
+    listed = patiently(runtime.provider(name).machines)
     with runtime.db.read() as session:  # after the listing, so that no new order is missed
         owned = {order.label for order in orders.watched(session, name)}
     return [

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from gpusched.lifecycle import endings, fetching, meter, sighting
+from gpusched.lifecycle import endings, fetching, meter, sighting, trial
 from gpusched.lifecycle.endings import End
 from gpusched.lifecycle.match import match_jobs
 from gpusched.lifecycle.turn import SETTLE, Next, Turn, WrongAccount
@@ -15,8 +15,9 @@ STUCK_REMINDER_S = 3600
 
 def settle_cost(turn: Turn) -> Next | None:
     order = turn.order
-    if order.live and (following := fetching.fetch_after_end(turn) or _keep_for_inspection(turn)):
-        return following
+    for before_teardown in (fetching.fetch_after_end, trial.check_machine, _keep_for_inspection):
+        if order.live and (following := before_teardown(turn)):
+            return following
     if order.machine_id is not None:
         order.teardown_began_at = order.teardown_began_at or turn.now()
         try:

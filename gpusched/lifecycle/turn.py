@@ -11,7 +11,7 @@ from functools import cached_property
 from pydantic import TypeAdapter
 
 from gpusched.errors import ServiceError
-from gpusched.lifecycle import meter
+from gpusched.lifecycle import meter, transcripts
 from gpusched.lifecycle.endings import End, is_last
 from gpusched.lifecycle.leases import Lease
 from gpusched.lifecycle.origin import Origin
@@ -230,6 +230,7 @@ def take_turn(runtime: Runtime, name: str, step: Step, order_id: str, token: int
         lease = stack.enter_context(runtime.leases.hold(order_id, token))
         turn = Turn(runtime, order, job, lease, stack)
         try:
+            stack.enter_context(transcripts.recorded(runtime, job))
             _hand_on(turn, step(turn))
         except Superseded:
             log.warning("%s was taken over by another worker", name, extra=ids)
