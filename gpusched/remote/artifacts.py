@@ -2,14 +2,17 @@
 
 import re
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from gpusched.errors import ServiceError
 from gpusched.remote import inputs, trees
 from gpusched.remote.bucket import Bucket, Missing
+from gpusched.remote.errors import Hostile
 from gpusched.remote.inputs import Snapshot
+from gpusched.remote.trees import Entry
 from gpusched.spec import PathRule
 
 __all__ = ["Artifacts", "LogCursor", "Snapshot"]
@@ -56,6 +59,27 @@ class Artifacts:
     def require(self, pointer: str) -> None:
         """Raises Missing unless the tree is stored whole."""
         self.bucket.read(trees.manifest_key(pointer))
+
+    def is_whole(self, pointer: str) -> bool:
+        """Whether a checkpoint's manifest and all its blobs are in the store."""
+        try:
+            blobs = {entry.blob for entry in trees.read_manifest(self.bucket, pointer)}
+        except Missing:
+            return False
+        return blobs - {""} <= set(self.bucket.keys(pointer.rpartition("/")[0]))
+
+    def check_size(self, entries: Iterable[Entry], what: str) -> None:
+        if (size := trees.total_bytes(entries)) > self.max_bytes:
+            raise Hostile(f"{what}: {size:,} bytes is over the limit of {self.max_bytes:,}")
+
+    @contextmanager
+    def discarded_on_failure(self, pointer: str) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            with suppress(ServiceError):
+                self.bucket.delete_all(pointer)
+            raise
 
     def download(self, pointer: str, destination: Path) -> list[Path]:
         return trees.unpack(self.bucket, trees.read_manifest(self.bucket, pointer), destination)

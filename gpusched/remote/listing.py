@@ -13,7 +13,8 @@ from gpusched.remote.trees import MAX_FILES, Entry, below_non_folder
 MAX_LISTING_BYTES = 48 << 20
 _LONGEST_PATH = 4096
 _TIME = rb"(-?\d{1,11}) [^.|]{0,30}(?:\.(\d{1,9}))?[^|]{0,10}"
-_STAT = re.compile(rb"([0-9a-fA-F]{1,8})\|(\d{1,19})\|" + _TIME + rb"\|" + _TIME)
+_INODE = rb"(?:\|([\d:-]{3,42})\|(\d{1,10}))?"
+_STAT = re.compile(rb"([0-9a-fA-F]{1,8})\|(\d{1,19})\|" + _TIME + rb"\|" + _TIME + _INODE)
 
 
 @dataclass
@@ -23,9 +24,8 @@ class Listing:
     entries: dict[str, Entry] = field(default_factory=dict)
     changed_ns: dict[str, int] = field(default_factory=dict)  # ctime, which no copy preserves
     refused: list[str] = field(default_factory=list)  # devices, pipes and links that lead out
-
-    def facts(self, path: str) -> tuple[Entry | None, int | None]:
-        return self.entries.get(path), self.changed_ns.get(path)
+    inodes: dict[str, bytes] = field(default_factory=dict)  # of files, with their devices
+    name_counts: dict[str, int] = field(default_factory=dict)  # how many hard links each file has
 
 
 def read_listings(output: bytes, count: int) -> list[Listing]:
@@ -70,6 +70,7 @@ def _add(listing: Listing, path: str, line: bytes, fields: Iterator[bytes]) -> N
     target = os.fsdecode(next(fields).removesuffix(b"\n")) if stat.S_ISLNK(mode) else ""
     if stat.S_ISREG(mode):
         listing.entries[path] = Entry(path, "file", size, bool(mode & stat.S_IXUSR), mtime_ns)
+        listing.inodes[path], listing.name_counts[path] = found[7], int(found[8] or 0)
     elif stat.S_ISDIR(mode):
         listing.entries[path] = Entry(path, "folder", mtime_ns=mtime_ns)
     elif target and _stays_inside(path, target):

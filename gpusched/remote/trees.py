@@ -62,11 +62,12 @@ def store_contents(
     pointer: str,
     files: Iterable[Entry],
     contents: Callable[[Entry], Iterable[bytes]],
+    first_number: int = 0,
 ) -> list[Entry]:
     """Read each file once, in order, and return the entries with their places in the store."""
     stored: list[Entry] = []
     pack, pack_key = bytearray(), ""
-    for number, entry in enumerate(files):
+    for number, entry in enumerate(files, first_number):
         key = f"{pointer}/{number}"
         if has_own_blob(entry):
             bucket.write(key, contents(entry), entry.size)
@@ -82,6 +83,23 @@ def store_contents(
     if pack:
         bucket.write(pack_key, [bytes(pack)])
     return stored
+
+
+def repacked(
+    bucket: Bucket, pointer: str, entries: Sequence[Entry], dropped: Iterable[Entry]
+) -> list[Entry]:
+    """Move files out of the blobs that they share with dropped ones, so that those can go."""
+    stale = {entry.blob for entry in dropped if entry.blob}
+    moving = [entry for entry in entries if entry.blob in stale]
+    current: Iterable[bytes] = ()
+
+    def one_by_one() -> Iterator[Entry]:
+        nonlocal current
+        for entry, current in read_tree(bucket, moving):  # noqa: B007
+            yield entry
+
+    moved = store_contents(bucket, pointer, one_by_one(), lambda _: current, MAX_FILES)
+    return [entry for entry in entries if entry.blob not in stale] + moved
 
 
 def manifest_key(pointer: str) -> str:

@@ -131,8 +131,9 @@ def test_restored_checkpoint_wins_over_inputs_and_reaches_a_run_in_place(orders,
 def test_checkpoint_waits_for_quiet_unless_the_command_has_exited(orders):
     order = orders()
     folder = saving(order, checkpoint_quiet_s=600)
-    (folder / "weights").write_text("w")
-    os.utime(folder / "weights", (1, 1))  # as `cp -p` would
+    for name in ("weights", "optimizer"):
+        (folder / name).write_text("w")
+        os.utime(folder / name, (1, 1))  # as `cp -p` would
     early = order.checkpoint()
     assert (early.pointer, early.busy) == (None, True)
     assert order.checkpoint(settled=True).pointer
@@ -173,6 +174,7 @@ def test_torn_transfer_yields_no_checkpoint(orders, tools, tmp_path, marker, cat
     (folder / "weights").write_bytes(bytes(BIG))
     (folder / "done").touch()
     program(tools, "cat", cat)
+    program(tools, "df", "echo no room for a copy")
     torn = order.checkpoint()
     assert (torn.pointer, torn.busy) == (None, True)
     assert contents(tmp_path / "store") == {}
@@ -205,6 +207,28 @@ def test_links_out_and_special_files_are_left_behind(orders, tmp_path):
     assert sorted(path.name for path in written) == ["good", "top"]
 
 
+@pytest.mark.parametrize("where", ["local", "busybox"])
+def test_an_output_that_links_to_the_jobs_other_files_brings_them(orders, tmp_path, where):
+    command = """mkdir -p out/deep ckpt/step-2; echo best >ckpt/best.pt; echo 2 >ckpt/step-2/state
+        echo skipped >ckpt/step-2/x.tmp; ln -s ../best.pt ckpt/step-2/best; echo own >out/own
+        ln -s ../ckpt/best.pt out/model.pt; ln -s "$GPUSCHED_CHECKPOINT_DIR/step-2" out/last
+        ln -s "$PWD/out/own" out/deep/own; ln -s ../gone out/dangling"""
+    rule = PathRule("out", exclude=("*.tmp",))
+    order = orders(where).start(command, outputs=[rule], checkpoint="ckpt")
+    order.finish()
+
+    fetched = order.outputs()
+
+    assert fetched.refused == ["out/dangling"]
+    assert stored(order.artifacts, fetched.pointer, tmp_path) == {
+        "out/model.pt": b"best\n",
+        "out/last/state": b"2\n",
+        "out/last/best": b"best\n",
+        "out/own": b"own\n",
+        "out/deep/own": b"own\n",
+    }
+
+
 def test_download_replaces_links_and_never_writes_through_them(orders, tmp_path):
     order = orders().start("mkdir out; echo new >out/file", outputs=[PathRule("out")])
     order.finish()
@@ -229,6 +253,7 @@ def test_size_and_count_limits(orders, tmp_path, monkeypatch):
     for pull in (order.outputs, order.checkpoint):
         with pytest.raises(Hostile, match="over the limit"):
             pull()
+    (folder / "third").touch()
     monkeypatch.setattr(listing, "MAX_FILES", 2)
     with pytest.raises(Hostile, match="more than 2 files"):
         order.outputs()

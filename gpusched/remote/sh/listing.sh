@@ -1,9 +1,9 @@
 # Describes a file or a folder's contents, in fields that end with NUL, so any name survives.
 
 if stat -c %f / >/dev/null 2>&1; then
-    flag=-c format='%f|%s|%Y %y|%Z %z'
+    flag=-c format='%f|%s|%Y %y|%Z %z|%d:%i|%h'
 else
-    flag=-f format='%Xp|%z|%m %Fm|%c %Fc'
+    flag=-f format='%Xp|%z|%m %Fm|%c %Fc|%d:%i|%l'
 fi
 
 # Each batch is its names, an empty field, one field of stat lines, then each link's target.

@@ -1,0 +1,233 @@
+"""Deciding whether the job has finished a save, and whether that is certain."""
+
+import posixpath
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from functools import cached_property
+
+from gpusched.remote.checkpoints import formats, names
+from gpusched.remote.checkpoints.layouts import ROOT, Entries, Layout, Save
+from gpusched.remote.checkpoints.survey import Survey
+from gpusched.remote.trees import Entry
+
+LONGEST_PAUSE_S = 120  # after this, a folder that looks unfinished is taken to be all there is
+_AFTER_MARKER_S = 1  # Accelerate writes a few small files after its marker
+
+
+def is_same(now: Entry, stored: Entry | None) -> bool:
+    if stored is None or now.kind != stored.kind:
+        return False
+    if now.kind != "file":
+        return now.target == stored.target
+    # Some tars restore whole seconds only.
+    restored = (stored.mtime_ns, stored.mtime_ns // 10**9 * 10**9)
+    return now.size == stored.size and now.mtime_ns in restored
+
+
+class Candidate:
+    """A save on the machine, beside what is stored of it and the other saves of its kind."""
+
+    def __init__(
+        self, save: Save, stored: Save | None, siblings: list[Save], known: Entries, look: Survey
+    ) -> None:
+        self.save, self.stored, self._known, self._look = save, stored, known, look
+        self._siblings = siblings  # itself included
+        self.changed = {p: e for p, e in save.entries.items() if not is_same(e, known.get(p))}
+        self.changed_state = [path for path in self.changed if path in save.state]
+        self.changed_required = [path for path in self.changed if path in save.required]
+        self._removed = stored.state.keys() - save.entries.keys() if stored else set()
+
+    @property
+    def name(self) -> str:
+        if self.save.path != ROOT:
+            return self.save.path
+        return (self.save.markers or self.changed_state or ["the checkpoint folder"])[0]
+
+    @property
+    def is_new(self) -> bool:
+        """A log that grows, or a folder that appears, makes no new save."""
+        has_new_link = any(entry.kind == "link" for entry in self.changed.values())
+        is_begun = not self.stored and not self.save.required and self.save.path != ROOT
+        return bool(self.changed_required or self._removed or has_new_link or is_begun)
+
+    def obstacle(self, quiet_s: float) -> str | None:
+        """Why it is not finished, as far as the listing shows."""
+        save = self.save
+        if save.awaited_marker and not save.markers:
+            where = "the checkpoint folder" if save.path == ROOT else save.path
+            return f"{where} has no {save.awaited_marker} yet"
+        if open_files := sorted(save.required.keys() & self._look.open_files):
+            return f"{open_files[0]} is still open for writing"
+        if save.markers:
+            return self._marker_obstacle(quiet_s)
+        if not save.state and not self.is_superseded:
+            return f"{self.name} holds nothing to resume from"
+        return self._unmarked_obstacle(quiet_s)
+
+    def _marker_obstacle(self, quiet_s: float) -> str | None:
+        save = self.save
+        marker = min(save.markers, key=lambda path: save.entries[path].mtime_ns)
+        before_marker = [
+            path
+            for path in self.changed_state
+            if path not in save.markers and not names.AFTER_MARKER.search(path)
+        ]
+        if save.is_numbered:  # written once, though a callback may add to it
+            before_marker = [
+                path
+                for path in before_marker
+                if path in self._known or (names.is_weights(path) and not self.is_superseded)
+            ]
+        if marker in self.changed:
+            marked_ns = save.entries[marker].mtime_ns
+            late = [path for path in before_marker if save.entries[path].mtime_ns > marked_ns]
+        else:
+            late = [*before_marker, *self._removed]
+        if late:
+            return f"{late[0]} has changed since {marker} was written"
+        is_done = self.is_superseded or self._look.command == "succeeded"
+        is_fresh = self._age_s < min(quiet_s, _AFTER_MARKER_S)
+        is_empty = marker.endswith("trainer_state.json") and not save.entries[marker].size
+        if not is_done and is_fresh and ("random_states_" in marker or is_empty):
+            return f"{self.name} is still being written"
+        if not is_done and is_empty and self._look.command != "running":
+            return f"the command ended while it was writing {marker}"
+        return None
+
+    def _unmarked_obstacle(self, quiet_s: float) -> str | None:
+        save, look = self.save, self._look
+        shards = {posixpath.dirname(path) for path in save.state if path.endswith(".distcp")}
+        for folder in shards - {
+            posixpath.dirname(p) for p in save.state if p.endswith(".metadata")
+        }:
+            return f"{folder or 'the checkpoint folder'} has no .metadata yet"
+        if look.command == "succeeded":
+            return None
+        if not save.is_file and self._age_s < LONGEST_PAUSE_S:
+            if lacking := self._lacking:
+                return f"{self.name} has no {lacking[0]} yet"
+            is_alone = not self.is_superseded and not self._earlier
+            if is_alone and names.FRAMEWORK_FOLDER.fullmatch(posixpath.basename(save.path)):
+                return f"{self.name} has no file yet that marks it as finished"
+        if save.is_file and not save.state[save.path].size and names.is_weights(save.path):
+            return f"{self.name} is empty"
+        if self.has_rested(quiet_s) or self.may_prove_itself or self.may_be_replaced:
+            return None
+        if look.command == "failed" and (self._is_complete or not self._known):
+            return None
+        return self.unrested
+
+    @property
+    def unrested(self) -> str:
+        newest = max(
+            self.changed_state, key=self._look.listing.changed_ns.__getitem__, default=None
+        )
+        if self._look.command == "running":
+            return f"{newest or self.name} keeps changing"
+        return f"the command ended while it may have been writing {newest or self.name}"
+
+    def has_rested(self, quiet_s: float) -> bool:
+        """Whether the job has evidently gone on to other things."""
+        is_done = self._look.command == "succeeded" or self.is_superseded
+        return bool(self.save.markers) or is_done or self._age_s >= quiet_s
+
+    @property
+    def may_prove_itself(self) -> bool:
+        """Whether the formats of its files could show that it is whole."""
+        return self._is_complete and all(p.endswith(formats.SUFFIXES) for p in self.changed_state)
+
+    @property
+    def may_be_replaced(self) -> bool:
+        """A file is finished once the job renames a later one over it."""
+        return self.save.is_file and self._look.command == "running"
+
+    def passes_after_failure(self, stored: Mapping[str, Entry], ends_line: set[str]) -> bool:
+        """A command that exits with an error may have saved first, or been cut off in mid-write."""
+        if self._look.command != "failed":
+            return False
+        earlier = {path: self._known.get(path) for path in self.changed_state}
+        return not self._known or (
+            self._is_complete
+            and all(
+                was
+                and (stored[p].size == was.size or (stored[p].size > was.size and p in ends_line))
+                for p, was in earlier.items()
+            )
+        )
+
+    def is_certain(self, files_are_whole: bool) -> bool:
+        """Whether it is known, and not merely likely, that the job had finished this save."""
+        save = self.save
+        if save.markers or self._look.command == "succeeded":
+            return True
+        if not save.is_file:
+            is_full = not self._lacking and (self.is_superseded or bool(self._earlier))
+            return is_full and (self.is_superseded or files_are_whole)
+        # Until a second version appears, one file may be the first of several.
+        return files_are_whole and (names.is_lightning(save.path) or self.is_repeated)
+
+    @property
+    def is_repeated(self) -> bool:
+        """Whether the job has begun more than one save of this form."""
+        return bool(self.stored) or len(self._siblings) > 1
+
+    @cached_property
+    def is_superseded(self) -> bool:
+        if self.save.is_file or not self.save.is_numbered:
+            return False
+        own = names.numbers(self.save.path)
+        return any(names.numbers(each.path) > own for each in self._siblings)
+
+    @cached_property
+    def _earlier(self) -> Save | None:
+        """The save before this one."""
+        if self.save.is_file or not self.save.is_numbered:
+            return None
+        own = names.numbers(self.save.path)
+        before = [each for each in self._siblings if names.numbers(each.path) < own and each.state]
+        return max(before, key=lambda each: names.numbers(each.path), default=None)
+
+    @cached_property
+    def _lacking(self) -> list[str]:
+        """The files that the save before this one has, and this one has not."""
+        if self._earlier is None:
+            return []
+        theirs = {names.without_numbers(path): path for path in self._earlier.state}
+        counts = Counter(map(names.without_numbers, self._earlier.state))
+        counts -= Counter(map(names.without_numbers, self.save.state))
+        return [posixpath.basename(theirs[kind]) for kind in counts]
+
+    @cached_property
+    def _is_complete(self) -> bool:
+        """Whether it has all the files that a save of this job has."""
+        save, stored = self.save, self.stored
+        if save.is_file:
+            return True
+        if save.path != ROOT or self._look.command == "running" or not stored or not stored.state:
+            return self._earlier is not None and not self._lacking
+        last = max(stored.state.values(), key=lambda entry: entry.mtime_ns).path
+        is_rewritten = stored.state.keys() <= set(self.changed_state)
+        return is_rewritten and save.state[last].mtime_ns >= save.written_ns
+
+    @cached_property
+    def _age_s(self) -> float:
+        # A folder's own time shows deletions.
+        is_own_folder = not self.save.is_file and self.save.path != ROOT
+        folders = [self.save.path] if is_own_folder or self._removed else []
+        return min(map(self._look.age_s, [*self.changed_state, *folders]), default=float("inf"))
+
+
+def candidates(layout: Layout, stored: Layout, known: Entries, look: Survey) -> list[Candidate]:
+    """One for each save on the machine, the newest first."""
+    was = {save.path: save for save in stored.saves}
+
+    def kind(save: Save) -> str:
+        return names.family(save.path) if save.is_file else names.without_numbers(save.path)
+
+    kinds = defaultdict(list)
+    for save in (was | {save.path: save for save in layout.saves}).values():
+        kinds[kind(save)].append(save)
+    found = []
+    for save in sorted(layout.saves, key=lambda each: each.written_ns, reverse=True):
+        found.append(Candidate(save, was.get(save.path), kinds[kind(save)], known, look))
+    return found

@@ -1,0 +1,290 @@
+"""Storing the saves that a job has finished, each by itself, as its next checkpoint."""
+
+import posixpath
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from gpusched.remote import trees
+from gpusched.remote.artifacts import Artifacts
+from gpusched.remote.bucket import Missing
+from gpusched.remote.checkpoints import names
+from gpusched.remote.checkpoints.judging import Candidate, candidates, is_same
+from gpusched.remote.checkpoints.layouts import Entries, Layout, ancestors, find_layout
+from gpusched.remote.checkpoints.survey import relativise_links, survey
+from gpusched.remote.checkpoints.transfer import Findings, Transfer, Unfinished
+from gpusched.remote.source import Source, Torn, word
+from gpusched.remote.trees import Entry, joined
+
+_TRIES = 4
+_DRAFT_LIFE_S = 600
+_SMALL_BYTES = 32 << 20  # cheap to send along with another save, or to send again
+
+
+@dataclass(frozen=True)
+class Pulled:
+    pointer: str | None
+    bytes: int = 0
+    problem: str | None = None  # why the job's newest work is not stored
+    save: str | None = None  # the name of a newer save than any before; None if only logs moved
+    age_s: float = 0  # of that save, when the pull began
+    is_certain: bool = True  # False if that save may be only part of one
+    is_first_file: bool = False  # uncertain only until the job has saved a second time
+    has_more: bool = False  # older finished saves are still to be stored
+    refused: list[str] = field(default_factory=list)  # devices, pipes and links that lead out
+    has_other_outputs: bool = False  # the job has written outputs that no checkpoint holds
+
+    @property
+    def busy(self) -> bool:
+        """Whether there is something new that is not finished yet."""
+        return self.problem is not None
+
+
+def pull_checkpoint(
+    source: Source, artifacts: Artifacts, job_id: str, previous: str | None, settled: bool
+) -> Pulled:
+    """`settled` says that the command has exited with 0, so that nothing is half written."""
+    if not source.run.checkpoint:
+        return Pulled(None)
+    known: dict[str, Entry] = {}
+    if previous:
+        with suppress(Missing):  # then everything is sent afresh
+            known = {e.path: e for e in trees.read_manifest(artifacts.bucket, previous)}
+    findings, problem, large_failures = Findings(), None, 0
+    for tries_left in reversed(range(_TRIES)):
+        pointer = artifacts.new_checkpoint(job_id, previous)
+        try:
+            with artifacts.discarded_on_failure(pointer):
+                return _Pull(source, artifacts, known, settled, findings).run(pointer)
+        except Unfinished as error:
+            findings.unfinished[error.save] = problem = str(error)
+        except Torn as error:
+            if settled and not tries_left:
+                raise  # nothing is writing, so waiting will not mend it
+            problem = str(error)
+            large_failures += source.received > _SMALL_BYTES
+            if not settled and large_failures > 1:  # the second try was from a copy
+                break
+    return Pulled(None, source.received, problem)
+
+
+class _Pull:
+    """One try, from a listing to a manifest."""
+
+    def __init__(
+        self,
+        source: Source,
+        artifacts: Artifacts,
+        known: Entries,
+        settled: bool,
+        findings: Findings,
+    ) -> None:
+        run = source.run
+        self._source, self._artifacts, self._known = source, artifacts, known
+        self._findings = findings
+        self._folder = run.checkpoint or "."
+        self._look = look = survey(source, self._folder, settled=settled)
+        relativise_links(source, self._folder, look.listing)
+        self._entries = {
+            path: entry
+            for path, entry in look.listing.entries.items()
+            if path != "." and not self._is_draft(entry)
+        }
+        self._marker = marker = _marker(source, self._entries)
+        self._stored = find_layout(known, marker, Layout())
+        self._layout = find_layout(self._entries, marker, self._stored)
+        self._all = candidates(self._layout, self._stored, known, look)
+        self._obstacles = {
+            each: findings.unfinished.get(each.save.path) or each.obstacle(run.checkpoint_quiet_s)
+            for each in self._all
+            if each.is_new
+        }
+        self._finished = [each for each, obstacle in self._obstacles.items() if not obstacle]
+        self._taken = _first_batch(self._finished)
+        self._left = [each for each in self._obstacles if each not in self._taken]
+        have = [*self._stored.saves, *(each.save for each in self._taken)]
+        self._newest_ns = max((save.written_ns for save in have), default=0)
+
+    def run(self, pointer: str) -> Pulled:
+        source, refused = self._source, self._look.listing.refused
+        extras = self._extras_to_send()
+        if not self._taken and not extras:
+            return Pulled(None, source.received, self._problem(), refused=refused)
+        self._artifacts.check_size(self._entries.values(), "checkpoint")
+        transfer = Transfer(source, self._artifacts.bucket, self._look, self._known, self._findings)
+        sent = transfer.run(pointer, self._taken, extras)
+        manifest = self._manifest(sent)
+        if manifest == self._known or all(entry.kind == "folder" for entry in manifest.values()):
+            self._artifacts.bucket.delete_all(pointer)
+            return Pulled(None, source.received, self._problem(), refused=refused)
+        dropped = [entry for path, entry in self._known.items() if manifest.get(path) != entry]
+        entries = trees.repacked(self._artifacts.bucket, pointer, [*manifest.values()], dropped)
+        trees.write_manifest(self._artifacts.bucket, pointer, entries)
+
+        has_more = len(self._finished) > len(self._taken)
+        newest = next((each for each in self._taken if self._is_progress(each)), None)
+        if newest is None:
+            problem = self._problem()
+            return Pulled(pointer, source.received, problem, has_more=has_more, refused=refused)
+        is_whole = newest in transfer.proven
+        return Pulled(
+            pointer,
+            source.received,
+            self._problem(),
+            save=newest.name,
+            age_s=max((self._look.now_ns - newest.save.written_ns) / 1e9, 0),
+            is_certain=newest.is_certain(is_whole),
+            is_first_file=is_whole and newest.save.is_file and not newest.is_repeated,
+            has_more=has_more,
+            refused=refused,
+            has_other_outputs=_has_other_outputs(source),
+        )
+
+    def _is_draft(self, entry: Entry) -> bool:
+        """A file with a temporary name is stored only once the job has clearly left it there."""
+        path, look = entry.path, self._look
+        if not names.is_temporary(path) or path == self._source.run.checkpoint_marker:
+            return False
+        is_left = look.age_s(path) > _DRAFT_LIFE_S and path not in look.open_files
+        return not (is_left or look.command == "succeeded" or is_same(entry, self._known.get(path)))
+
+    def _is_progress(self, taken: Candidate) -> bool:
+        """An older save that is stored late saves no more work."""
+        written_ns = taken.save.written_ns
+        others = [each.save for each in self._all if not each.is_new]
+        is_newest = all(each.written_ns <= written_ns for each in others)
+        return is_newest and bool(taken.changed_state)
+
+    def _problem(self) -> str | None:
+        if any(each.is_new for each in self._all):
+            waiting = [each for each in self._left if not self._is_behind(each)]
+            return next(filter(None, map(self._obstacles.get, waiting)), None)
+        if any(save.state for save in self._stored.saves):
+            return None
+        if self._marker:
+            return f"nothing in the checkpoint folder matches {self._marker} yet"
+        files = list(self._look.listing.inodes)
+        return (
+            f"the checkpoint folder holds no save, only files such as {files[0]}" if files else None
+        )
+
+    def _is_behind(self, left: Candidate) -> bool:
+        return bool(left.save.state) and left.save.written_ns < self._newest_ns
+
+    def _extras_to_send(self) -> list[Entry]:
+        """Logs go along with a save, and by themselves only while there is none."""
+        extras = self._layout.extras
+        changed = [e for p, e in extras.items() if not is_same(e, self._known.get(p))]
+        wanted = [each for each in changed if each.kind != "folder" and self._may_send(each)]
+        if self._taken:
+            return wanted
+        has_saves = any(save.state for save in self._stored.saves)
+        if not has_saves and (self._obstacles or self._marker):
+            return []
+        is_due = not has_saves or self._look.command != "running"
+        return wanted if is_due or not all(names.is_log(each.path) for each in wanted) else []
+
+    def _may_send(self, extra: Entry) -> bool:
+        path, look = extra.path, self._look
+        if extra.kind == "link" or names.is_log(path):
+            return True
+        if names.is_weights(path) and path in look.open_files:
+            return False
+        # A file such as `latest` may name a save that this checkpoint does not hold.
+        unsent = (each.save for each in self._left if not self._is_behind(each))
+        return not names.is_state(path) or all(extra.mtime_ns < save.begun_ns for save in unsent)
+
+    def _manifest(self, sent: Entries) -> dict[str, Entry]:
+        known = self._known
+        manifest: dict[str, Entry] = {}
+        for each in self._all:
+            if each in self._taken:
+                manifest |= {p: e for p in each.save.entries if (e := sent.get(p) or known.get(p))}
+            elif each.stored:
+                manifest |= each.stored.entries
+            else:  # its files may have been stored as parts of another save
+                manifest |= {path: known[path] for path in each.save.entries if path in known}
+        extras = self._layout.extras
+        manifest |= {p: e for p in extras if (e := sent.get(p) or known.get(p))}
+        manifest |= self._vanished_but_needed(sent)
+        self._mend_links(manifest)
+        for path in list(manifest):
+            for folder in ancestors(path):
+                if folder not in manifest:
+                    manifest[folder] = known.get(folder) or self._look.listing.entries[folder]
+        for path in extras.keys() - manifest.keys():  # empty folders
+            parent = posixpath.dirname(path)
+            if extras[path].kind == "folder" and not parent and not names.is_temporary(path):
+                manifest[path] = extras[path]
+        if clash := trees.below_non_folder([*manifest.values()]):
+            raise Torn(f"{clash} is now in the place of a stored file")
+        return manifest
+
+    def _vanished_but_needed(self, sent: Entries) -> dict[str, Entry]:
+        """What the job has deleted stays stored until a newer save takes its place."""
+        stale = (p for p, e in self._layout.extras.items() if e.kind == "file" and p not in sent)
+        names_old_save = any(
+            names.is_state(path) and path in self._known
+            for path in stale
+            if not is_same(self._entries[path], self._known.get(path))
+        )
+        replaced_ns = max((each.save.written_ns for each in self._taken), default=-1)
+        present = {each.save.path for each in self._all}
+        kept: dict[str, Entry] = {} if self._taken else dict(self._stored.extras)
+        for save in self._stored.saves:
+            if save.path not in present and (names_old_save or save.written_ns >= replaced_ns):
+                kept |= save.entries
+        return {path: entry for path, entry in kept.items() if path not in self._entries}
+
+    def _mend_links(self, manifest: dict[str, Entry]) -> None:
+        """A link to a save that is not stored yet keeps its earlier target."""
+
+        def target(link: Entry) -> str:
+            return joined(posixpath.dirname(link.path) or ".", link.target)
+
+        folders = {folder for path in manifest for folder in ancestors(path)}
+        for path, link in list(manifest.items()):
+            if link.kind != "link" or target(link) not in self._entries:
+                continue
+            if target(link) in manifest or target(link) in folders:
+                continue
+            del manifest[path]
+            earlier = self._known.get(path)
+            if earlier and earlier.kind == "link":
+                inside = {
+                    p: e for p, e in self._known.items() if trees.is_within(p, target(earlier))
+                }
+                manifest |= {p: e for p, e in inside.items() if p not in manifest} | {path: earlier}
+
+
+def _first_batch(finished: list[Candidate]) -> list[Candidate]:
+    """The newest save does not wait for older ones, unless they are small."""
+    batch, size = finished[:1], 0
+    for each in finished[1:]:
+        size += trees.total_bytes(each.changed.values())
+        if size > _SMALL_BYTES:
+            break
+        batch.append(each)
+    return batch
+
+
+def _marker(source: Source, entries: Entries) -> str | None:
+    """People name the marker from the checkpoint folder or from the work folder."""
+    marker = source.run.checkpoint_marker
+    if marker is None or marker in entries:
+        return marker
+    return marker.removeprefix(f"{source.run.checkpoint}/")
+
+
+def _has_other_outputs(source: Source) -> bool:
+    """Whether the job has written outputs that would be lost with its machine."""
+    run = source.run
+    folder = run.checkpoint or "."
+    paths = [rule.src for rule in run.outputs if not trees.is_within(rule.src, folder)]
+    if run.workdir or not paths:
+        return False
+    script = f"""
+        find {" ".join("." if path == "." else word(path) for path in paths)} \\
+            -path {word(folder)} -prune -o -type f -newer {source.folder}/claim -print |
+            head -c 1
+    """
+    return bool(source.call(script, "look for outputs"))

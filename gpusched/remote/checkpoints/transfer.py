@@ -1,0 +1,210 @@
+"""Sending chosen saves to the store, and checking that what arrived is what the job finished."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from gpusched.remote import trees
+from gpusched.remote.bucket import Bucket
+from gpusched.remote.checkpoints import formats, names
+from gpusched.remote.checkpoints.judging import Candidate
+from gpusched.remote.checkpoints.layouts import Entries
+from gpusched.remote.checkpoints.snapshot import Snapshot
+from gpusched.remote.checkpoints.survey import Survey, survey
+from gpusched.remote.errors import Unreachable
+from gpusched.remote.source import Source, Torn
+from gpusched.remote.trees import Entry, joined
+
+_LONGEST_WAIT_S = 5
+_LONGEST_LINE = 1 << 16
+_LINE_FORMATS = (".csv", ".tsv", ".jsonl", ".ndjson")
+
+
+class Unfinished(Exception):
+    """One save has turned out not to be finished. The others may be."""
+
+    def __init__(self, save: str, why: str) -> None:
+        super().__init__(why)
+        self.save = save
+
+
+@dataclass
+class Findings:
+    """What one try at a pull has found out, for the next."""
+
+    unfinished: dict[str, str] = field(default_factory=dict)  # saves, and why
+    rewritten: set[str] = field(default_factory=set)  # files that changed as they were sent
+    opaque: set[str] = field(default_factory=set)  # files that lack the format of their suffix
+
+
+class Transfer:
+    def __init__(
+        self, source: Source, bucket: Bucket, look: Survey, known: Entries, findings: Findings
+    ) -> None:
+        self._findings = findings
+        self._source, self._bucket, self._look, self._known = source, bucket, look, known
+        self._quiet_s = source.run.checkpoint_quiet_s
+        self.proven: set[Candidate] = set()  # saves each of whose files is known to be whole
+
+    def run(
+        self, pointer: str, saves: Sequence[Candidate], extras: Sequence[Entry]
+    ) -> dict[str, Entry]:
+        """Returns what was stored. An extra that did not hold still is left out."""
+        wanted = {e.path: e for e in extras} | {p: e for s in saves for p, e in s.changed.items()}
+        files = [path for path, entry in wanted.items() if entry.kind == "file"]
+        others = {path: entry for path, entry in wanted.items() if entry.kind != "file"}
+        if not files:
+            return others
+        snapshot = Snapshot(self._source, self._source.run.checkpoint or ".", files)
+        try:
+            sent = self._send(snapshot, pointer, saves, files)
+        except Unreachable:
+            raise  # and so the snapshot stays, until the next one removes it
+        except Exception:
+            snapshot.remove()
+            raise
+        snapshot.remove()
+        return others | sent
+
+    def _send(
+        self, snapshot: Snapshot, pointer: str, saves: Sequence[Candidate], files: Sequence[str]
+    ) -> dict[str, Entry]:
+        state = {path for save in saves for path in save.changed_required}
+        held = self._survey(snapshot)
+        for save in saves:
+            self._check_held(save, held)
+        files = [path for path in files if path in held.listing.entries]
+        growing = {
+            path
+            for path in files
+            if path not in state and (names.is_log(path) or path in held.open_files)
+        }
+        copies, after_copying = self._copy(snapshot, held, files, growing)
+        if self._look.command == "running":  # a log that could not be copied would outgrow its size
+            files = [path for path in files if path not in growing or path in copies]
+        self._wait_if_unproven(snapshot, saves, held)
+
+        places = [
+            (joined(snapshot.copies, path), copies[path])
+            if path in copies
+            else (joined(snapshot.held, path), held.listing.entries[path])
+            for path in files
+        ]
+        sent = {entry.path: entry for entry in self._source.fetch(self._bucket, pointer, places)}
+        last = self._survey(snapshot)
+        unsteady = {
+            path
+            for path in sent.keys() - growing
+            if not _is_unchanged(path, held, after_copying if path in copies else last)
+        }
+        if torn := sorted(unsteady & state):
+            self._findings.rewritten |= state
+            raise Torn(f"{torn[0]} changed while it was being sent")
+        for save in saves:
+            self._check_sent(save, sent, held, last, snapshot.is_linked)
+        return {
+            path: self._in_whole_lines(entry) if path in held.open_files else entry
+            for path, entry in sent.items()
+            if path not in unsteady
+            and (path in state or path in growing or self._is_whole(entry) is not False)
+        }
+
+    def _survey(self, snapshot: Snapshot) -> Survey:
+        return survey(self._source, snapshot.held, settled=self._look.command == "succeeded")
+
+    def _check_held(self, save: Candidate, held: Survey) -> None:
+        """Any closed version of a lone file will do. Files that go together must be as listed."""
+        for path in save.changed_required:
+            if path in held.open_files:
+                raise Torn(f"{path} is still open for writing")
+            is_there = path in held.listing.entries
+            if not (is_there if save.save.is_file else _is_unchanged(path, self._look, held)):
+                raise Torn(f"{path} changed before it could be sent")
+
+    def _copy(
+        self, snapshot: Snapshot, held: Survey, files: Sequence[str], growing: set[str]
+    ) -> tuple[dict[str, Entry], Survey]:
+        """Copy logs, and files whose names the job uses again. Also gives a look from after."""
+        if self._look.command != "running":
+            return {}, held
+        entries = held.listing.entries
+        reused = {p for p in files if p in self._known or p in self._findings.rewritten}
+        for paths in (growing | reused, growing):
+            if snapshot.copy(paths, trees.total_bytes(entries[path] for path in paths)):
+                after = self._survey(snapshot) if paths - growing else held
+                (copied,) = self._source.describe([snapshot.copies])
+                found = ((path, copied.entries.get(path)) for path in paths)
+                return {
+                    path: entries[path]._replace(size=copy.size)
+                    for path, copy in found
+                    if copy and (path in growing or copy.size == entries[path].size)
+                }, after
+        return {}, held
+
+    def _wait_if_unproven(
+        self, snapshot: Snapshot, saves: Sequence[Candidate], held: Survey
+    ) -> None:
+        """A fresh file of an unknown format must first rest, or be replaced by a later one."""
+        for save in saves:
+            path = save.save.path
+            is_opaque = not save.may_prove_itself or path in self._findings.opaque
+            if save.may_be_replaced and is_opaque and not self._has_rested(save, held):
+                snapshot.wait_for_replacement(path, min(self._quiet_s, _LONGEST_WAIT_S))
+                if not self._has_moved_on(save, held, self._survey(snapshot), snapshot.is_linked):
+                    raise Unfinished(path, save.unrested)
+
+    def _has_rested(self, save: Candidate, held: Survey) -> bool:
+        as_listed = all(_is_unchanged(path, self._look, held) for path in save.changed_state)
+        return as_listed and save.has_rested(self._quiet_s)
+
+    def _has_moved_on(self, save: Candidate, held: Survey, later: Survey, linked: bool) -> bool:
+        path = save.save.path
+        if not save.may_be_replaced or not _is_unchanged(path, held, later):
+            return False
+        rested_s = (later.now_ns - held.now_ns) / 1e9
+        is_quiet = rested_s >= self._quiet_s and later.command == "running"
+        return is_quiet or (linked and later.listing.name_counts[path] == 1)
+
+    def _check_sent(
+        self, save: Candidate, sent: Entries, held: Survey, last: Survey, linked: bool
+    ) -> None:
+        verdicts = {path: self._is_whole(sent[path]) for path in save.changed_state}
+        for path, verdict in verdicts.items():
+            if verdict is False:
+                raise Unfinished(save.save.path, f"{path} was not written to its end")
+        path = save.save.path
+        is_replaced = save.save.is_file and linked and last.listing.name_counts.get(path) == 1
+        if all(verdicts.values()) or (is_replaced and _is_unchanged(path, held, last)):
+            self.proven.add(save)
+        if self._has_rested(save, held) or (all(verdicts.values()) and save.may_prove_itself):
+            return
+        if self._has_moved_on(save, held, last, linked):
+            return
+        if save.may_be_replaced and path not in self._findings.opaque and save.may_prove_itself:
+            self._findings.opaque.add(path)  # its name promised a format that it does not have
+            raise Torn(save.unrested)
+        ends_line = {
+            p for p in verdicts if formats.StoredFile(self._bucket, sent[p]).tail(1) == b"\n"
+        }
+        if not save.passes_after_failure(sent, ends_line):
+            raise Unfinished(path, save.unrested)
+
+    def _is_whole(self, entry: Entry) -> bool | None:
+        return formats.is_whole(self._bucket, entry)
+
+    def _in_whole_lines(self, log: Entry) -> Entry:
+        """The next attempt appends to it, and half a row would spoil the table."""
+        if not log.path.endswith(_LINE_FORMATS):
+            return log
+        _, found, rest = formats.StoredFile(self._bucket, log).tail(_LONGEST_LINE).rpartition(b"\n")
+        return log._replace(size=log.size - len(rest)) if found else log
+
+
+def _is_unchanged(path: str, before: Survey, after: Survey) -> bool:
+    """By size, time and inode. Linking a file changes its ctime, so that cannot be used."""
+    return all(
+        facts.get(path) == later.get(path)
+        for facts, later in (
+            (before.listing.entries, after.listing.entries),
+            (before.listing.inodes, after.listing.inodes),
+        )
+    )
