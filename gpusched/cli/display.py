@@ -33,6 +33,8 @@ def receipt(job: View) -> None:
         headings = ("PROVIDER", "OFFER", "GPU", "KIND", "RATE", "HELD", "END", "COST", "BILLED")
         table(headings, map(_order_row, job["orders"]))
     say(f"total {dollars(job['cost_usd'])}")
+    for warning in job.get("warnings", ()):
+        say(f"warning: {warning}")
 
 
 def _order_row(order: View) -> tuple[object, ...]:
@@ -63,6 +65,10 @@ def estimate(record: View) -> None:
 
 def details(job: View) -> None:
     receipt(job)
+    if save := job.get("last_save"):
+        say(f"the checkpoint holds {save['name']}, saved at {_clock(save['saved_at'])} UTC")
+    if job.get("work_at_risk_s") is not None:
+        say(f"a preemption now would lose {span(job['work_at_risk_s'])} of work")
     for port, address in job.get("ports", {}).items():
         say(f"port {port} is open at {address}")
     for order in job["orders"]:
@@ -79,5 +85,9 @@ def details(job: View) -> None:
         say()
         table(
             ("TIME (UTC)", "EVENT", "MESSAGE"),
-            ((e["at"][:19].replace("T", " "), e["kind"], e["message"]) for e in job["events"]),
+            ((_clock(e["at"]), e["kind"], e["message"]) for e in job["events"]),
         )
+
+
+def _clock(moment: str) -> str:
+    return moment[:19].replace("T", " ")

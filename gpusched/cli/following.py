@@ -52,7 +52,8 @@ class Follower:
     def _show_events(self, events: list[View]) -> None:
         for event in events:
             if event["kind"] not in QUIET_EVENTS:
-                _tell(event["message"])
+                is_warning = event["kind"] in ("warning", "unsaved")
+                _tell(("warning: " if is_warning else "") + event["message"])
 
     def _say_once(self, text: str) -> None:
         if text != self._last_said:

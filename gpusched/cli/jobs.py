@@ -110,6 +110,8 @@ def fetch(id: str, folder: str, checkpoint: bool, as_json: bool) -> None:
     """Write a job's outputs, or a group's, into FOLDER."""
     fetched = client().fetch(id, folder, checkpoint=checkpoint)
     report(fetched, as_json, lambda view: say("\n".join(view["files"]) or "no files"))
+    for note in fetched["notes"]:
+        remark(f"note: {note}")
 
 
 @click.command()

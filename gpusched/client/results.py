@@ -5,8 +5,9 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from gpusched.client.views import View
+from gpusched.client.views import View, moment
 from gpusched.errors import InputError
+from gpusched.lifecycle import checkpoints
 from gpusched.lifecycle.origin import Origin
 from gpusched.lifecycle.runtime import Runtime
 from gpusched.lifecycle.turn import MONITOR
@@ -17,6 +18,7 @@ from gpusched.store import jobs, orders
 from gpusched.store.models import Job
 
 FOLLOW_S = 60
+MOST_NOTES = 20
 
 
 class LogReader:
@@ -70,7 +72,21 @@ def fetch(runtime: Runtime, target: str, destination: Path, *, checkpoint: bool)
         raise InputError(f"cannot copy all the outputs: {one_line(str(error))}") from None
     except OSError as error:
         raise InputError(f"cannot write {error.filename}: {error.strerror}") from None
-    return {"folder": str(destination), "files": [str(path) for path in fetched]}
+    notes = [_which_save(job) for job in members[:MOST_NOTES]] if checkpoint else []
+    return {"folder": str(destination), "files": list(map(str, fetched)), "notes": notes}
+
+
+def _which_save(job: Job) -> str:
+    if job.checkpoint is None:
+        return f"no checkpoint of {job.id} is stored"
+    note = f"this is the last checkpoint that was stored while {job.id} ran"
+    if save := checkpoints.last_save(job):
+        note += f": {save.name}, saved at {moment(save.saved_at)}"
+    if job.status == "completed":
+        note += (
+            ". It may not be the final save. To get that one, list the checkpoint folder in outputs"
+        )
+    return note
 
 
 def _copy_from_where_it_ran(runtime: Runtime, job: Job, destination: Path) -> list[Path]:

@@ -6,18 +6,20 @@ from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any
 
-from gpusched.lifecycle import meter, presence
+from gpusched.lifecycle import checkpoints, meter, presence
 from gpusched.lifecycle.runtime import Runtime
 from gpusched.lifecycle.turn import LAUNCH, MONITOR, PROBE, READY, SETTLE
 from gpusched.providers import registry
 from gpusched.settings import MARKETS
 from gpusched.store import Session, events, jobs, markets, orders
+from gpusched.store.checkpoints import overdue
 from gpusched.store.models import Alert, Event, Job, Order
 
 View = dict[str, Any]
 
 NO_WORKER = "no worker is up; run `gpusched start`"
 WAITING_ITS_TURN = "waiting for its turn"
+MOST_UNSAVED_NOTES = 20
 _DOING = {
     LAUNCH: "taking",
     READY: "waiting for",
@@ -136,15 +138,24 @@ def show(runtime: Runtime, session: Session, target: str) -> View:
             "counts": counts,
             "jobs": members,
             "orders": [],
+            "warnings": _unsaved_notes(session, runtime.now(), group.id),
         }
     job, now = jobs.get(session, target), runtime.now()
     placed = orders.of_jobs(session, [job.id])
+    history, save = events.after(session, 0, job.id), checkpoints.last_save(job)
+    warnings = [event.message for event in history if event.kind == "warning"]
+    at_risk_s = checkpoints.work_at_risk_s(job, placed[-1], now) if placed else None
+    if placed and (unsaved := checkpoints.unsaved_warning(job, placed[-1], now)):
+        warnings.append(unsaved)
     return summaries(runtime, session, [job])[0] | {
         "spec": job.spec | ({"env": sorted(job.spec["env"])} if "env" in job.spec else {}),
         "has_checkpoint": job.checkpoint is not None,
+        "last_save": save and {"name": save.name, "saved_at": moment(save.saved_at)},
+        "work_at_risk_s": None if at_risk_s is None else round(at_risk_s, 1),
+        "warnings": list(dict.fromkeys(warnings)),
         "ports": (placed[-1].ports or {}) if job.status == "running" else {},
         "orders": [order_view(order, now) for order in placed],
-        "events": [event_view(event) for event in events.after(session, 0, job.id)],
+        "events": [event_view(event) for event in history],
     }
 
 
@@ -184,6 +195,7 @@ def notes(runtime: Runtime, session: Session) -> list[str]:
     ]
     if jobs.anything_to_do(session) and not presence.workers_are_up(runtime, session):
         found.append(NO_WORKER)
+    found += _unsaved_notes(session, now)
     states = markets.states(session)
     for state in states:
         pause = f"{state.name} is paused: {state.pause_reason}" if state.paused_until > now else ""
@@ -197,6 +209,14 @@ def notes(runtime: Runtime, session: Session) -> list[str]:
     if keyless:
         found.append(f"markets skipped for want of {', '.join(keyless)}")
     return list(dict.fromkeys(found))
+
+
+def _unsaved_notes(session: Session, now: float, group_id: str | None = None) -> list[str]:
+    return [
+        f"job {job.id}: {warning}"
+        for order, job in overdue(session, now, group_id, MOST_UNSAVED_NOTES)
+        if (warning := checkpoints.unsaved_warning(job, order, now))
+    ]
 
 
 def alert_view(alert: Alert) -> View:

@@ -1,5 +1,6 @@
 """What users do to jobs that exist: cancel, retry and remove."""
 
+import logging
 from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
@@ -11,6 +12,8 @@ from gpusched.lifecycle.runtime import Runtime
 from gpusched.spec import JobSpec
 from gpusched.store import Session, events, jobs, orders
 from gpusched.store.models import Job
+
+log = logging.getLogger(__name__)
 
 
 def cancel(runtime: Runtime, target: str, *, force: bool) -> list[str]:
@@ -45,6 +48,9 @@ def retry(
     runtime: Runtime, target: str, changes: Mapping[str, Any], group_max_cost: Decimal | None
 ) -> list[str]:
     """Queue the failed and cancelled jobs again, from their checkpoints."""
+    with runtime.db.read() as session:
+        saved = jobs.members(session, [target], "failed", "cancelled")
+    usable = {job.id: _stored_checkpoint(runtime, job) for job in saved}
     with runtime.db.write() as session:
         jobs.lock_queue(session)
         ended = jobs.members(session, [target], "failed", "cancelled")
@@ -56,7 +62,11 @@ def retry(
         for job in ended:
             if job.id in unconfirmed:
                 raise InputError(f"{job.id}'s last machine is not confirmed gone; try again later")
+            lost = _fall_back(job, usable.get(job.id, job.checkpoint))
             _revive(session, job, changes, runtime.now())
+            if lost:
+                events.record(session, runtime.now(), "warning", lost, job.id)
+                log.warning("note: %s: %s", job.id, lost)
         for job in ended:
             _count_parents(session, job)
         if group_max_cost is not None:
@@ -64,6 +74,25 @@ def retry(
                 group.max_cost = group_max_cost
     runtime.ask_for_match()
     return [job.id for job in ended]
+
+
+def _stored_checkpoint(runtime: Runtime, job: Job) -> str | None:
+    pointers = filter(None, (job.checkpoint, job.previous_checkpoint))
+    return next(filter(runtime.artifacts.is_whole, pointers), None)
+
+
+def _fall_back(job: Job, usable: str | None) -> str | None:
+    """Point the job at a checkpoint that the store still has. Returns what to tell the user."""
+    was_pruned = job.pruned and (job.saved_work_s or job.checkpoint_details)
+    if usable == job.checkpoint and not was_pruned:
+        return None
+    job.checkpoint, job.previous_checkpoint, job.checkpoint_details = usable, None, None
+    job.saved_work_s = 0
+    if usable:
+        return (
+            "The last checkpoint is no longer in the store, so the job resumes from the one before"
+        )
+    return "The checkpoint is no longer in the store, so the job starts afresh"
 
 
 def _revive(session: Session, job: Job, changes: Mapping[str, Any], now: float) -> None:

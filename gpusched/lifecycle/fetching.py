@@ -3,55 +3,87 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from gpusched.errors import ServiceError
-from gpusched.lifecycle import runs, sighting
+from gpusched.lifecycle import checkpoints, runs, sighting
 from gpusched.lifecycle.endings import End, is_last
 from gpusched.lifecycle.turn import Next, Turn, brief, open_host
 from gpusched.providers.base import ProviderError
 from gpusched.remote.errors import Hostile, RemoteError
+from gpusched.remote.host import Pulled
+from gpusched.remote.text import one_line
 from gpusched.store import jobs
 
 
-def save_running_checkpoint(turn: Turn) -> bool:
-    """Whether the store now has the folder's state. Failing is no reason to stop the job."""
+def save_running_checkpoint(turn: Turn) -> float:
+    """Returns how long to wait before the next try. Failing is no reason to stop the job."""
     try:
-        return _save_checkpoint(turn, settled=False)
+        pulled = _save_checkpoint(turn, settled=False)
     except (RemoteError, ServiceError) as error:
-        turn.note("warning", f"the checkpoint was not saved: {error}")
-        return False
+        turn.order.checkpoint_problem = brief(f"the transfer failed ({error})")
+        return checkpoints.retry_s(turn)
+    if pulled.has_more:
+        return 0
+    return turn.spec.checkpoint_every if pulled.pointer else checkpoints.retry_s(turn)
 
 
-def _save_checkpoint(turn: Turn, *, settled: bool) -> bool:
-    order, job, artifacts = turn.order, turn.job, turn.runtime.artifacts
+def _save_checkpoint(turn: Turn, *, settled: bool) -> Pulled:
+    order, job, artifacts, began = turn.order, turn.job, turn.runtime.artifacts, turn.now()
+    keep_trying = partial(_keep_trying, turn, turn.settings.last_fetch)
     pulled = turn.host.pull_checkpoint(
-        artifacts, job.id, runs.describe(turn), job.checkpoint, settled
+        artifacts, job.id, runs.describe(turn), job.checkpoint, settled, keep_trying
     )
+    problem = pulled.problem or (None if pulled.save else checkpoints.NO_NEW_SAVE)
+    order.checkpoint_problem = problem and brief(problem)
+    checkpoints.warn_about_pull(turn, pulled)
     if pulled.pointer is None:
-        return not pulled.busy
+        return pulled
     artifacts.bucket.sync(pulled.pointer)
-    order.progressed = True
-    turn.note("checkpoint", f"checkpoint saved ({pulled.bytes / 1e6:.1f} MB moved)")
+    work_s, details = job.saved_work_s, job.checkpoint_details
+    if pulled.save:
+        name, saved_at = one_line(pulled.save), began - pulled.age_s
+        ran_s = min(max(saved_at - (order.started_at or began), 0), order.elapsed_s)
+        work_s = max(work_s, order.base_work_s + ran_s)
+        save = checkpoints.LastSave(name, saved_at, pulled.is_certain, pulled.has_other_outputs)
+        details, order.progressed = save._asdict(), True
+        checkpoints.expect_save(turn, turn.now())
+        turn.note("checkpoint", f"checkpoint saved: {name} ({pulled.bytes / 1e6:.1f} MB moved)")
     with turn.commit(lock_queue=True) as session:
         if not order.live:
-            return False  # the job has moved on, and its new machine owns the checkpoint
-        jobs.save_checkpoint(session, job.id, pulled.pointer, order.base_work_s + order.elapsed_s)
+            return Pulled(None)  # the job has moved on, and its new machine owns the checkpoint
+        jobs.save_checkpoint(session, job.id, pulled.pointer, work_s)
+        jobs.change(session, job.id, checkpoint_details=details)
     job.previous_checkpoint, job.checkpoint = job.checkpoint, pulled.pointer
     with suppress(ServiceError):
         artifacts.prune_checkpoints(
             job.id, [p for p in (job.checkpoint, job.previous_checkpoint) if p]
         )
-    return True
+    return pulled
+
+
+def _keep_trying(turn: Turn, patience_s: float, has_progressed: bool) -> bool:
+    """Whether to reconnect in mid-transfer. Waiting here keeps what has arrived so far."""
+    order = turn.order
+    if has_progressed or order.unreachable_since is None:
+        order.unreachable_since = turn.now()
+    failing_s = turn.now() - order.unreachable_since
+    if failing_s > patience_s or not is_still_there(turn):
+        return False
+    return not turn.lease.abort.wait(min(0.25 + failing_s, turn.settings.poll_interval))
+
+
+def _patience_s(turn: Turn) -> float:
+    """How long the last fetch may go on failing."""
+    succeeded = turn.order.end_reason == End.COMPLETED
+    return turn.settings.output_grace if succeeded else turn.settings.last_fetch
 
 
 def fetch_after_end(turn: Turn) -> Next | None:
+    """Fetch what an ended order left behind. Returns the next try, if one is needed."""
     order, settings = turn.order, turn.settings
     if not order.fetch_pending:
         return None
-    succeeded = order.end_reason == End.COMPLETED
-    give_up_at = (order.ended_at or 0) + (
-        settings.output_grace if succeeded else settings.last_fetch
-    )
     only_checks = runs.workdir(turn) is not None and not turn.spec.checkpoint
     if not only_checks and not turn.may_transfer():
         if order.stop_asked_at is None or turn.now() < order.stop_asked_at + settings.last_fetch:
@@ -65,6 +97,8 @@ def fetch_after_end(turn: Turn) -> Next | None:
         fetch_results(turn)
         order.fetch_pending = False
     except (RemoteError, ServiceError) as error:
+        order.unreachable_since = order.unreachable_since or turn.now()
+        give_up_at = order.unreachable_since + _patience_s(turn)
         if turn.now() < give_up_at and not turn.lease.abort.is_set() and is_still_there(turn):
             return turn.retry(error)
         turn.give_up_fetching(error)
@@ -81,25 +115,34 @@ def is_still_there(turn: Turn) -> bool:
 def fetch_results(turn: Turn) -> None:
     """After the command: its last checkpoint and its outputs. Raises if worth another try."""
     order, spec = turn.order, turn.spec
-    can_be_trusted = order.exited_cleanly or spec.checkpoint_marker
     with _holding_off_dead_man(turn):
-        if spec.checkpoint and order.end_reason != End.COMPLETED and can_be_trusted:
+        if spec.checkpoint and order.end_reason != End.COMPLETED:
             with suppress(Hostile):
-                _save_checkpoint(turn, settled=order.exited_cleanly)
+                pulled = _save_checkpoint(
+                    turn, settled=order.exited_cleanly and not order.exit_code
+                )
+                if pulled.problem and not pulled.save:
+                    turn.note("skipped", f"the last save was not stored: {pulled.problem}")
         if spec.outputs and is_last(turn.job, order, spec):
             _fetch_outputs(turn)
 
 
 def _fetch_outputs(turn: Turn) -> None:
     order = turn.order
+    run, keep_trying = runs.describe(turn), partial(_keep_trying, turn, _patience_s(turn))
     try:
-        fetched = turn.host.pull_outputs(turn.runtime.artifacts, order.job_id, runs.describe(turn))
+        fetched = turn.host.pull_outputs(turn.runtime.artifacts, order.job_id, run, keep_trying)
     except Hostile as error:
         turn.give_up_fetching(error)
         return
     if fetched.refused:
-        left = f"not fetched, being links out of the folder or devices: {fetched.refused[:5]}"
-        order.end_detail = brief(f"{order.end_detail}; {left}")
+        names = ", ".join(fetched.refused[:5])
+        order.end_detail = brief(f"{order.end_detail}; not fetched: {names}")
+        checkpoints.warn_once(
+            turn,
+            "Some outputs were not fetched, because they are pipes, devices or links that lead "
+            f"nowhere or out of the work folder: {names}. Have the job copy such files instead",
+        )
     if fetched.missing and order.end_reason == End.COMPLETED:
         order.end_reason = End.OUTPUTS_LOST
         order.end_detail = brief(f"exit code 0, but no output {', '.join(fetched.missing)}")

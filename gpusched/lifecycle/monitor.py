@@ -4,21 +4,21 @@ from contextlib import suppress
 from functools import partial
 
 from gpusched.errors import ServiceError
-from gpusched.lifecycle import fetching, limits, review, runs, sighting
+from gpusched.lifecycle import checkpoints, fetching, limits, masking, review, runs, sighting
 from gpusched.lifecycle.endings import End
 from gpusched.lifecycle.funding import budget_reached
 from gpusched.lifecycle.runtime import Runtime
 from gpusched.lifecycle.turn import MONITOR, Next, Turn
 from gpusched.providers.base import Declined, Machine, ProviderError
 from gpusched.remote.bucket import Missing
+from gpusched.remote.checkpoints.survey import SIGNALLED
 from gpusched.remote.errors import Aborted, DiskFull, Hostile, HostKeyChanged, RemoteError
 from gpusched.remote.host import Look
-from gpusched.settings import SECRET_PREFIX
+from gpusched.settings import SECRET_PREFIX, job_secrets
 from gpusched.store import orders
 
 LOOK_EVERY = 0.02  # of a run's age, which bounds what a finished machine wastes before we see it
 PAST_ANY_LOG = 1 << 50
-SIGNALLED = 128
 
 
 def monitor_order(turn: Turn) -> Next:
@@ -121,6 +121,7 @@ def _start(turn: Turn) -> Next:
 def _note_start(turn: Turn) -> None:
     resumed = ", from its checkpoint" if turn.job.checkpoint else ""
     turn.note("started", f"attempt {turn.order.attempt} started on {turn.order.provider}{resumed}")
+    checkpoints.warn_about_resume(turn)
 
 
 def _wake(runtime: Runtime, order_id: str) -> None:
@@ -165,14 +166,18 @@ def _store_log(turn: Turn, look: Look) -> bool:
     order, most = turn.order, turn.settings.max_log_gb * 1e9
     if not look.log or order.log_offset >= PAST_ANY_LOG:
         return False
-    is_full = order.log_offset + len(look.log) >= most
+    log = look.log
+    if turn.spec.secrets:
+        values = [value for name, value in job_secrets().items() if name in turn.spec.secrets]
+        log = masking.mask(log, values, is_last=look.phase != "running" and not look.more_log)
+    is_full = order.log_offset + len(log) >= most
     notice = b"\n[gpusched: the log passed GPUSCHED_MAX_LOG_GB; the rest is not kept]\n"
     try:
-        text = look.log + notice if is_full else look.log
+        text = log + notice if is_full else log
         turn.runtime.artifacts.append_log(order.job_id, order.attempt, order.log_offset, text)
     except ServiceError:
         return False  # read again next time; a log is no reason to keep a machine
-    order.log_offset = PAST_ANY_LOG if is_full else order.log_offset + len(look.log)
+    order.log_offset = PAST_ANY_LOG if is_full else order.log_offset + len(log)
     return look.more_log and not is_full
 
 
@@ -188,6 +193,8 @@ def _exited(turn: Turn, look: Look) -> Next:
         return turn.end(End.LOST, "the command was stopped on the machine")
     if look.cause == "time":
         return _out_of_time(turn)
+    if look.cause == "deleted":
+        return turn.end(End.FAILED, "the command deleted gpusched's own folder on the machine")
     if code == 0 and look.cause != "setup":
         return turn.end(End.COMPLETED, "exit code 0")
     if look.cause == "disk full":
@@ -233,15 +240,16 @@ def _tend(turn: Turn) -> Next | None:
     if limit_at is not None and now > limit_at + turn.runtime.wind_down_s:
         order.elapsed_s = max(order.elapsed_s, limit_s or 0)
         return _out_of_time(turn)
+    if turn.spec.checkpoint and order.checkpoint_overdue_at is None:
+        checkpoints.expect_save(turn, now)
     if turn.spec.checkpoint and now >= (order.checkpoint_due_at or 0):
         if not turn.may_transfer():
             return turn.queue_transfer()
         turn.lease.patience_s = 0
-        saved = fetching.save_running_checkpoint(turn)
-        every_s = turn.spec.checkpoint_every
-        # A folder caught while being written is soon whole.
-        wait_s = every_s if saved else min(every_s, max(every_s / 10, turn.settings.poll_interval))
+        wait_s = fetching.save_running_checkpoint(turn)
         order.checkpoint_due_at = turn.now() + wait_s
+        if order.rental and order.machine_state != "running":
+            return _ask_for_verdict(turn)  # it was lost in mid-transfer
     if turn.spec.checkpoint and limit_at is not None and limit_s:
         last_chance_at = limit_at - min(turn.runtime.wind_down_s, limit_s / 4)
         if now < last_chance_at:

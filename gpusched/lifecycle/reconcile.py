@@ -1,6 +1,6 @@
 """reconcile: the tick that makes lost messages and dead workers harmless."""
 
-from gpusched.lifecycle import broker, endings, funding
+from gpusched.lifecycle import broker, checkpoints, endings, funding
 from gpusched.lifecycle.endings import End
 from gpusched.lifecycle.runtime import Runtime
 from gpusched.store import coordination, events, jobs, markets, orders
@@ -26,6 +26,7 @@ def reconcile(runtime: Runtime) -> None:
         runtime.send_steps(overdue)
         funding.renew(runtime)
         _abandon_stranded(runtime)
+        checkpoints.warn_of_unsaved(runtime)
     if has_waiting:
         runtime.ask_for_match()
     if must_notify:

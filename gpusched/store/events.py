@@ -9,6 +9,7 @@ from gpusched.store.models import Event
 
 NOTIFIED = frozenset(
     {"alert", "started", "preempted", "completed", "failed", "budget", "late", "stuck", "orphan"}
+    | {"unsaved"}
 )
 _INSERT = insert(Event)
 
@@ -35,6 +36,11 @@ def record_for_each(
 def after(session: Session, event_id: int, job_id: str | None = None) -> Sequence[Event]:
     query = select(Event).where(Event.id > event_id).order_by(Event.id)
     return session.scalars(query.where(Event.job_id == job_id) if job_id else query).all()
+
+
+def messages(session: Session, job_id: str, kind: str) -> Sequence[str]:
+    query = select(Event.message).where(Event.job_id == job_id, Event.kind == kind)
+    return session.scalars(query).all()
 
 
 def last_id(session: Session) -> int:
