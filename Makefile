@@ -2,10 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: run test lint servers
+.PHONY: run finetune test lint servers
 
 run: .venv/installed
 	$(BIN)/gpusched run examples/spirals/job.toml --sandbox
+
+finetune: .venv/installed .venv-finetune/installed
+	$(BIN)/python -m benchmarks.frameworks .venv-finetune/bin/python
 
 test: .venv/installed-dev .venv-vastai/installed servers
 	GPUSCHED_TEST_VASTAI=$(CURDIR)/.venv-vastai/bin/vastai $(BIN)/pytest -q -n 4 --dist loadfile
@@ -36,4 +39,9 @@ $(BIN)/python:
 .venv-vastai/installed:
 	$(PYTHON) -m venv .venv-vastai
 	.venv-vastai/bin/python -m pip install --quiet --disable-pip-version-check vastai==1.9.1
+	touch $@
+
+.venv-finetune/installed: examples/finetune/requirements.txt
+	$(PYTHON) -m venv .venv-finetune
+	.venv-finetune/bin/python -m pip install --quiet --disable-pip-version-check -r $<
 	touch $@
