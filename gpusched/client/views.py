@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any
 
-from gpusched.lifecycle import checkpoints, meter, presence
+from gpusched.lifecycle import checkpoints, disk, meter, presence
 from gpusched.lifecycle.runtime import Runtime
 from gpusched.lifecycle.turn import LAUNCH, MONITOR, PROBE, READY, SETTLE
 from gpusched.providers import registry
@@ -193,6 +193,8 @@ def notes(runtime: Runtime, session: Session) -> list[str]:
         f"ORPHAN: {each.provider} machine {each.machine_id}; see `gpusched reap`"
         for each in markets.orphans(session)
     ]
+    if full := disk.full_disk(runtime):
+        found.insert(0, f"DISK FULL: {full}")
     if jobs.anything_to_do(session) and not presence.workers_are_up(runtime, session):
         found.append(NO_WORKER)
     found += _unsaved_notes(session, now)

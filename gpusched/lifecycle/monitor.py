@@ -23,7 +23,8 @@ PAST_ANY_LOG = 1 << 50
 
 def monitor_order(turn: Turn) -> Next:
     order = turn.order
-    machine = _ask_provider(turn) if order.changed_at or order.absent_since else None
+    is_queued = order.machine_state == "queued" and order.started_at is not None
+    machine = _ask_provider(turn) if order.changed_at or order.absent_since or is_queued else None
     # A pool keeps the order's folder, so there the exit code is read before any verdict.
     needs_folder = not order.rental and order.started_at is not None
     if machine and not needs_folder and (ending := sighting.verdict(turn, machine)):
@@ -96,7 +97,7 @@ def _start(turn: Turn) -> Next:
     except Missing as error:
         return turn.end_unstored(error)
     except ServiceError as error:
-        if turn.now() - order.created_at > limits.start_within_s(turn):
+        if turn.now() - (order.held_from or order.created_at) > limits.boot_timeout_s(turn):
             return turn.end(End.ERROR, str(error))
         return turn.retry(error)
 
@@ -158,7 +159,8 @@ def _watch(turn: Turn, machine: Machine | None) -> Next:
         turn.host.start(partial(_wake, turn.runtime, order.id))
     elif look.phase == "running" and (following := _tend(turn)):
         return following
-    return Next(MONITOR, 0 if more_log else _next_look_s(turn))
+    held_by = machine.detail if machine and machine.state == "queued" else None
+    return Next(MONITOR, 0 if more_log else _next_look_s(turn), trouble=held_by)
 
 
 def _store_log(turn: Turn, look: Look) -> bool:
