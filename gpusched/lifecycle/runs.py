@@ -42,6 +42,8 @@ def describe(turn: Turn) -> Run:
         env={},
         limit_s=limits.runner_limit_s(turn),
         stop_grace_s=settings.stop_grace,
+        job_id=turn.order.job_id,
+        attempt=turn.order.attempt,
         workdir=workdir(turn),
         outputs=spec.outputs,
         checkpoint=spec.checkpoint,

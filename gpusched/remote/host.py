@@ -40,7 +40,7 @@ _START = """
     detach=
     if command -v setsid >/dev/null; then detach=setsid; else set -m 2>/dev/null; fi
     # The runner closes its output once it has made its claim, which ends this wait.
-    said=$($detach sh run/runner.sh </dev/null 2>&1 &)
+    said=$(GPUSCHED_RUNNER=$label: $detach sh run/runner.sh </dev/null 2>&1 &)
     [ -e claim ] || { echo "no runner began: $said" >&2; exit 1; }
 """
 _CLEAN = """
@@ -148,7 +148,8 @@ class Host:
         tidy = zlib.crc32(self.label.encode()) % _TIDY_EVERY == 0
         if self._local and not tidy and self._local.end(clean):
             return
-        script = sh_source("end") + (_CLEAN if clean else "") + (_TIDY if tidy else "")
+        script = sh_source("work") + sh_source("end")
+        script += (_CLEAN if clean else "") + (_TIDY if tidy else "")
         try:
             self._call("ending the run", self._with_processes(script), END_TIMEOUT_S)
         finally:

@@ -75,7 +75,7 @@ class LocalFolder:
             runner = subprocess.Popen(
                 ["/bin/sh", "run/runner.sh"],
                 cwd=self.path,
-                env=base_environment(),
+                env=base_environment() | {"GPUSCHED_RUNNER": f"{self.path.name}:"},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
@@ -118,7 +118,8 @@ class LocalFolder:
     def end(self, clean: bool) -> bool:
         """False unless the runner has exited and left nothing behind."""
         try:
-            if not left_nothing(read_or_empty(self.path / "exit")):
+            moved = (self.path / "run/work").is_symlink()
+            if moved or not left_nothing(read_or_empty(self.path / "exit")):
                 return False
             (self.path / "ended").touch()
             (self.path / "run/env").unlink(missing_ok=True)

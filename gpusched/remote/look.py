@@ -8,15 +8,18 @@ from gpusched.remote.errors import Hostile
 
 MAX_LOG_BYTES = 4 << 20
 Phase = Literal["new", "waiting", "running", "exited", "lost"]
-Cause = Literal["setup", "time", "stopped", "disk full"]
+Cause = Literal["setup", "time", "stopped", "disk full", "deleted"]
 
 _CAUSES: dict[bytes, Cause] = {
     b"setup": "setup",
     b"time": "time",
     b"stopped": "stopped",
     b"disk": "disk full",
+    b"deleted": "deleted",
 }
-_RECORD = re.compile(rb"(\d{1,3}) (-|setup|time|stopped|disk|lost) ([01]) ([01]) (\d{1,15})")
+_RECORD = re.compile(
+    rb"(\d{1,3}) (-|setup|time|stopped|disk|deleted|lost) ([01]) ([01]) (\d{1,15})"
+)
 _PHASES: dict[bytes, Phase] = {
     b"new": "new",
     b"waiting": "waiting",
@@ -40,8 +43,13 @@ def look_script(log_offset: int) -> str:
     """Prints a state, the elapsed time and the exit record, a line each, and then the log.
 
     They are read in that order: a runner found dead has written all that it ever will.
+    A folder that the command has deleted looks new until its runner rebuilds it.
     """
     return f"""
+        is_rebuilt() {{
+            [ -z "$scheduled" ] || sleep 3
+            [ -n "$(grep -ls "GPUSCHED_RUNNER=$label:" $suspects </dev/null)" ] || [ -e claim ]
+        }}
         if [ -e exit ]; then state=lost
         elif [ -s claim ]; then
             if [ -n "$scheduled" ] || runner_alive; then state=running; else state=lost; fi
@@ -50,13 +58,15 @@ def look_script(log_offset: int) -> str:
         elif [ -e claim ] && sleep 1 && [ ! -s claim ]; then state=lost
         elif [ -e claim ]; then state=running
         elif [ -e go ] && [ -n "$scheduled" ]; then state=waiting
+        elif [ ! -e run/runner.sh ] && is_rebuilt; then state=running
         else state=new
         fi
         elapsed= record= log_start=0
-        {{ read -r elapsed <run/elapsed; read -r record <exit; read -r log_start <log-start
-        }} 2>/dev/null
+        {{ read -r elapsed <run/elapsed; read -r record <exit; }} 2>/dev/null
         printf '%s\\n' "$state" "$elapsed" "$record"
-        [ ! -s log ] || tail -c +$((log_start + {log_offset + 1})) log | head -c {MAX_LOG_BYTES + 1}
+        [ -s log ] || exit 0
+        {{ read -r log_start <log-start; }} 2>/dev/null
+        tail -c +$((log_start + {log_offset + 1})) log | head -c {MAX_LOG_BYTES + 1}
     """
 
 

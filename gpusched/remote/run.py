@@ -3,8 +3,10 @@
 import math
 import os
 import re
+import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from shlex import quote
 
 from gpusched.remote.access import Access
@@ -15,6 +17,7 @@ from gpusched.spec import PathRule
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _RUNNERS_OWN = {"GPUSCHED_RUN", "GPUSCHED_ORDER_DIR", "GPUSCHED_CHECKPOINT_DIR", "PWD", "OLDPWD"}
 _LONGEST_S = 10**9
+PLACE_TRIES = 10  # a second apart, while an earlier attempt holds the work folder's path
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +29,8 @@ class Run:
     env: Mapping[str, str] = field(default_factory=dict, repr=False)  # secrets too
     limit_s: float | None = None
     stop_grace_s: float = 30
+    job_id: str | None = None  # names a work folder that has the same path on every attempt
+    attempt: int = 1
     workdir: str | None = None  # run in place there, and unpack no inputs
     outputs: Sequence[PathRule] = ()
     checkpoint: str | None = None  # a folder inside the work folder
@@ -49,10 +54,23 @@ def assignments(**values: object) -> str:
     return "".join(f"{name}={quote(str(value))}\n" for name, value in values.items())
 
 
+@cache
+def _env_resets_signals() -> str:
+    """Asked once, which spares each local job the fork."""
+    done = subprocess.run(["/usr/bin/env", "--default-signal"], capture_output=True, check=False)
+    return "no" if done.returncode else "yes"
+
+
 def control_files(run: Run, access: Access, label: str) -> dict[str, bytes]:
     """The runner comes last, so where it exists the rest is whole."""
+    place = f"../job-{run.job_id}" if run.job_id and not run.workdir else ""
+    parts = ["processes", "stop", *(["work"] if place else []), "runner"]
     settings = assignments(
         label=label,
+        attempt=run.attempt,
+        place=place,
+        place_tries=PLACE_TRIES,
+        reset_signals=_env_resets_signals() if access.ssh is None and not access.scheduled else "",
         limit_s="" if run.limit_s is None else whole_seconds(run.limit_s),
         grace_s=whole_seconds(run.stop_grace_s),
         scheduled="1" if access.scheduled else "",
@@ -69,14 +87,14 @@ def control_files(run: Run, access: Access, label: str) -> dict[str, bytes]:
         "env": exports,
         "exit": " " * 63 + "\n",
         "job.sh": _job_script(run, access),
-        "runner.sh": settings + sh_source("processes") + sh_source("runner"),
+        "runner.sh": settings + "".join(map(sh_source, parts)),
     }
     return {name: os.fsencode(text) for name, text in files.items()}
 
 
 def _job_script(run: Run, access: Access) -> str:
     """Whatever fails before `set-up` exists is reported as the setup's failure."""
-    lines = [f"cd {path_word(run.workdir) if run.workdir else 'run/work'} || exit"]
+    lines = [f"cd {path_word(run.workdir) if run.workdir else '-P run/work'} || exit"]
     if run.checkpoint:
         lines += [
             f'export GPUSCHED_CHECKPOINT_DIR="$PWD"/{quote(run.checkpoint)}',

@@ -129,6 +129,7 @@ def busybox_servers(tmp_path_factory):
     """A machine that has nothing but BusyBox."""
     busybox, folder = need("busybox"), tmp_path_factory.mktemp("busybox")
     applets = "sh tar cat head tail stat find readlink touch mkdir rm rmdir mv cp sleep grep awk"
+    applets += " ls tr od uname"
     for applet in [*applets.split(), "setsid", "mkfifo", "ln", "env", "chmod", "df", "nproc"]:
         (folder / applet).symlink_to(busybox)
     with ssh_servers(env={"PATH": folder}) as running:

@@ -1,6 +1,7 @@
 import os
 import signal
 import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -296,6 +297,20 @@ def test_full_disk_is_reported_with_log_and_outputs(small_disk, orders, where, t
         orders(where, root=str(small_disk)).stage()
     order.host.end(clean=True)
     assert orders(where, root=str(small_disk)).start().finish().cause is None
+
+
+def test_a_disk_that_was_full_ends_neither_the_command_nor_its_log(small_disk, orders, tmp_path):
+    fill = "cat /dev/zero >fill; head -c 200000 /dev/zero; rm fill"
+    command = f"{fill}; until [ -e {tmp_path}/seen ]; do echo again; sleep 0.1; done"
+    order = orders(root=str(small_disk)).start(command).wait_for(b"again")
+    (tmp_path / "seen").touch()
+    assert order.finish().exit_code == 0
+
+
+def test_python_is_unbuffered_unless_the_job_says_otherwise(orders):
+    command = f"{sys.executable} -c 'import os; print(1); os._exit(0)'"
+    assert orders().start(command).finish().log == b"1\n"
+    assert orders().start(command, env={"PYTHONUNBUFFERED": ""}).finish().log == b""
 
 
 def test_scheduled_run_waits_for_go_and_obeys_files(orders):

@@ -15,10 +15,7 @@ else
         kill -CONT "$runner" && kill -USR1 "$runner"
         nap
     done
-    group=
-    if [ ! -e exit ] && { read -r group group_born <run/group; } 2>/dev/null; then
-        birth "$group"
-        [ -z "$born" ] || [ "$born" = "$group_born" ] || group=
-    fi
+    find_group
     kill_members || { echo "processes outlive SIGKILL:" $members >&2; exit 1; }
 fi
+release_place

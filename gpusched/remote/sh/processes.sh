@@ -44,6 +44,15 @@ runner_alive() {
     [ "$born" = "$runner_born" ]
 }
 
+# Sets $group to the command's process group, unless that id may be another's by now.
+find_group() {
+    group=
+    if [ ! -e exit ] && { read -r group group_born <run/group; } 2>/dev/null; then
+        birth "$group"
+        [ -z "$born" ] || [ "$born" = "$group_born" ] || group=
+    fi
+}
+
 process_table() {
     if [ -r /proc/self/stat ]; then
         cat /proc/[0-9]*/stat | awk '{ id = $1; sub(/.*\) /, ""); print id, $2, $3, $1 }'

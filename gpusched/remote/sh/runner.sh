@@ -1,10 +1,12 @@
 # Runs one order's command at most once. Started in the order's folder.
-# Set above: label, limit_s, grace_s, scheduled, self_destruct and self_destruct_after_s.
+# Set above: label, attempt, place, place_tries, limit_s, grace_s, scheduled, reset_signals,
+# self_destruct and self_destruct_after_s.
 
-trap '' HUP
-trap 'woken=1' USR1
+trap 'woken=1' HUP USR1
 trap 'woken=1 evicted=1' TERM USR2
 evicted= cause= killed=0 clear=1 code=143 group=
+
+is_whole() { [ -e run/runner.sh ] && { [ -z "$place" ] || [ -e "$place/$label.order" ]; }; }
 
 # Sets $cause if the command must stop.
 check_orders() {
@@ -12,26 +14,23 @@ check_orders() {
     { read -r renewed <limit && limit_s=$renewed; } 2>/dev/null
     if [ -e stop ]; then
         cause=stopped
+    elif ! is_whole; then
+        cause=deleted grace_s=0
     elif [ -n "$limit_s" ] && [ $((now - began)) -ge $((limit_s * 100)) ]; then
         cause=time
     fi
     [ -n "$cause" ]
 }
 
-# SIGTERM, then SIGKILL after $1 seconds. Fails if SIGKILL was needed.
-end_members() {
-    find_members || return 0
-    kill -TERM $members 2>/dev/null
-    kill -CONT $members 2>/dev/null
-    clock
-    asked=$now
-    while [ ! -e ended ] && [ $((now - asked)) -lt $(($1 * 100)) ]; do
-        if [ $((now - asked)) -lt 200 ]; then nap; else sleep 1; fi
-        find_members || return 0
-        clock
-    done
-    kill_members || clear=0
-    return 1
+# After the command has deleted the order's files: what a worker needs to learn of it, and to fetch.
+rebuild() {
+    (umask 077 && mkdir -p "$PWD/run") && cd "$PWD" || return
+    echo "$$ $runner_born $boot" >claim
+    true >>go >>armed
+    if [ -n "$place" ] && [ -d "$place" ]; then
+        hold_place
+        [ -h run/work ] || ln -s "../$place/work" run/work
+    fi
 }
 
 # For when no worker comes to end the rental.
@@ -46,10 +45,10 @@ dead_man_switch() {
             continue
         fi
         sh -c "$self_destruct" &
-        attempt=$! naps=0
-        while kill -0 "$attempt" && [ $((naps += 1)) -lt 1200 ]; do nap; done
-        [ "$naps" -lt 1200 ] || kill -KILL "$attempt"
-        wait "$attempt" && return
+        call=$! naps=0
+        while kill -0 "$call" && [ $((naps += 1)) -lt 1200 ]; do nap; done
+        [ "$naps" -lt 1200 ] || kill -KILL "$call"
+        wait "$call" && return
         sleep "$pause_s"
         [ "$pause_s" -ge 60 ] || pause_s=$((pause_s * 2))
     done
@@ -58,6 +57,7 @@ dead_man_switch() {
 # The runner blocks on the command, so that it sees the exit at once. This wakes it for the rest,
 # and stands in for it if it is killed.
 watch() {
+    trap '' HUP
     trap 'kill $! 2>/dev/null; exit' TERM
     while [ ! -e exit ]; do
         sleep 1 &
@@ -65,11 +65,12 @@ watch() {
         birth $$
         if [ "$born" != "$runner_born" ]; then
             [ -e exit ] && return
-            end_members "$grace_s"
+            stop_members "$grace_s"
             [ -z "$self_destruct" ] || dead_man_switch
             return
         fi
         birth "$job"
+        [ -z "$born" ] || birth "${copier:-$job}"
         if check_orders || [ -z "$born" ]; then kill -USR1 $$; fi
         echo $((now - began)) 1<>run/elapsed
         # A machine's start script clears this, in case it follows a restart that killed us.
@@ -93,6 +94,18 @@ left_nothing() {
     [ -z "$members" ]
 }
 
+copy_log() {
+    (trap '' HUP TERM USR1 USR2; exec cat <&8 >>log 9>&-) &
+    copier=$!
+}
+
+# A full disk ends the copier. The runner holds the pipe open, so the command lives on.
+revive_copier() {
+    [ -n "$copier" ] || return
+    birth "$copier"
+    [ -n "$born" ] || copy_log
+}
+
 # Bounded, since a process that escaped us may hold the pipe open.
 drain_log() {
     for _ in 1 2 3; do
@@ -104,19 +117,23 @@ drain_log() {
 
 supervise() {
     # Through a pipe, because `echo >/dev/stderr` would empty a log file that it could reach.
-    output=log copier=
+    copier=
     if [ -p run/pipe ] || mkfifo run/pipe; then
-        (trap '' TERM USR1 USR2; exec cat <run/pipe >>log) &
-        output=run/pipe copier=$!
+        command exec 7<>run/pipe 8<run/pipe 9>run/pipe 7<&- && copy_log
     fi
+    [ -n "$copier" ] || command exec 9>>log
     shell=sh detach=
     command -v bash >/dev/null && shell=bash
     # The command gets a process group of its own, except where a scheduler tracks ours.
     if [ -z "$scheduled" ]; then
         if command -v setsid >/dev/null; then detach=setsid; else set -m 2>/dev/null; fi
     fi
-    GPUSCHED_RUN=$mark GPUSCHED_ORDER_DIR=$PWD $detach $shell run/job.sh >>$output 2>&1 &
+    # After `&` SIGINT is ignored, and a shell cannot undo that, nor what it has inherited.
+    [ -n "$reset_signals" ] || ! /usr/bin/env --default-signal || reset_signals=yes
+    [ "$reset_signals" != yes ] || shell="/usr/bin/env --default-signal $shell"
+    GPUSCHED_RUN=$mark GPUSCHED_ORDER_DIR=$PWD $detach $shell run/job.sh >&9 2>&1 8<&- 9>&- &
     job=$!
+    exec 9>&-
     set +m
     [ -n "$scheduled" ] || group=$job
     birth "$job"
@@ -129,22 +146,27 @@ supervise() {
         wait "$job"
         code=$?
         [ "$code" -gt 128 ] && [ -n "$woken" ] || break
+        revive_copier
     done
     if [ -n "$cause$evicted" ]; then
         birth "$job"
         # The command may be too new to have its group or its mark yet.
         [ -z "$born" ] || find_members || kill -KILL "$job"
-        end_members "$grace_s" || killed=1
+        stop_members "$grace_s" || killed=1
         code=137
         [ "$clear" = 0 ] || { wait "$job"; code=$?; }
+        code=${own_code:-$code}
     elif ! left_nothing; then
-        end_members "$((grace_s < 3 ? grace_s : 3))" || [ "$code" = 0 ] || killed=1
+        set_deadline $((grace_s < 3 ? grace_s : 3))
+        end_members || [ "$code" = 0 ] || killed=1
     fi
     [ -z "$copier" ] || drain_log
     kill "$watcher"
 
     if [ -e ended ]; then
         cause=stopped killed=1
+    elif [ "$cause" = deleted ] || { [ ! -e stop ] && ! is_whole; }; then
+        cause=deleted killed=1
     elif [ -n "$cause" ]; then
         :
     elif [ -n "$evicted" ]; then
@@ -168,9 +190,13 @@ true >armed
 # Closing these tells whoever started us that the claim is made.
 exec </dev/null >/dev/null 2>&1
 
+# This takes the log's first block, so that a command that fills the disk at once is still heard.
+[ -e log ] || { echo 1 >log-start && echo >log; }
+[ -z "$place" ] || take_place
 clock
 began=$now
 check_orders || supervise
+[ "$cause" != deleted ] && [ -d run ] || [ -e ended ] || rebuild
 clock
 # Staging wrote this file, so that the record needs no new block on a full disk.
 printf '%-63s\n' "$code ${cause:--} $killed $clear $((now - began))" 1<>run/exit
