@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from pathlib import Path
 from typing import TypeVar
 
@@ -28,7 +29,8 @@ LATELY_S = 7 * 86400
 
 def at_once(names: Sequence[str], ask: Callable[[str], Result]) -> list[Result]:
     with ThreadPoolExecutor(max(len(names), 1)) as threads:
-        return list(threads.map(ask, names))
+        asked = [threads.submit(copy_context().run, ask, name) for name in names]
+        return [each.result() for each in asked]
 
 
 def _keyless_notes(runtime: Runtime, wanted: Sequence[str]) -> list[str]:

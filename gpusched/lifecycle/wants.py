@@ -2,6 +2,7 @@
 
 import hashlib
 
+from gpusched.market import images
 from gpusched.providers.base import Want
 from gpusched.spec import JobSpec
 from gpusched.store import Session, jobs, prices
@@ -19,6 +20,7 @@ def want_of(spec: JobSpec, market: str) -> Want | None:
         cpus=spec.cpus,
         memory_gb=spec.memory_gb,
         min_vram_gb=spec.min_vram_gb,
+        min_cuda=images.needs(spec).min_cuda,
     )
 
 

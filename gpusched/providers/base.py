@@ -57,6 +57,7 @@ class Want:
     cpus: float | None = None
     memory_gb: float | None = None
     min_vram_gb: float | None = None
+    min_cuda: float | None = None
 
 
 @dataclass(frozen=True)
@@ -147,6 +148,9 @@ class Provider(ABC):
     @abstractmethod
     def terminate(self, machine_id: str) -> bool:
         """Safe to repeat. True only if this call itself proves that nothing is left."""
+
+    def authorize(self, machine_id: str, public_key: str) -> None:  # noqa: B027
+        """Give a machine our SSH key, where create may not have done so. Safe to repeat."""
 
     def balance(self) -> Decimal | None:
         return None

@@ -1,8 +1,10 @@
 """What all market adapters share: one attempt per call, paced, with no key in any error."""
 
 import hashlib
+import json as jsonlib
 import math
-from collections.abc import Callable, Iterable, Mapping
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any, TypeVar
 
@@ -10,12 +12,15 @@ import requests
 from pydantic import BaseModel, ValidationError
 
 from gpusched.market.offer import Offer
+from gpusched.providers import recording, transport
 from gpusched.providers.base import BadKey, NoFunds, ProviderError, RateLimited, Refused, Scan
 from gpusched.providers.pacing import Pacer
 
 Model = TypeVar("Model", bound=BaseModel)
 DEFAULT_RETRY_AFTER_S = 5.0
 _BY_STATUS = {400: Refused, 401: BadKey, 402: NoFunds, 403: BadKey, 422: Refused}
+# Far beyond any real reply, and well within the memory and the stack of a worker.
+MOST_VALUES, MOST_LEVELS, MOST_DIGITS = 2_000_000, 64, 400
 
 
 def fingerprint(key: str) -> str:
@@ -31,7 +36,7 @@ class Api:
         self.headers = dict(headers)
         self.pacer = pacer
         self.timeout_s = timeout_s
-        self._session = requests.Session()
+        self._session = transport.Session()
 
     def call(
         self,
@@ -43,28 +48,57 @@ class Api:
         urgent: bool = False,
         params: Mapping[str, Any] | None = None,
         json: Any = None,
+        secrets: Sequence[str] = (),
     ) -> requests.Response:
-        """Send once. Raises for a 429, a 5xx or no reply; other statuses are the caller's."""
+        """Send once. Raises for a 3xx, a 429, a 5xx or no reply; other statuses are the caller's.
+
+        `secrets` are parts of the request that no error may repeat.
+        """
         self.pacer.take(f"{self.name}:{bucket}", gap_s, urgent=urgent)
+        response = None
         try:
-            response = self._session.request(
+            response = self._send(method, path, params, json)
+        finally:
+            recording.announce(
+                recording.Exchange(self.name, method, path, params, json, self.headers, response)
+            )
+        if 300 <= response.status_code < 400:
+            status = response.status_code
+            raise ProviderError(f"{self.name} answered HTTP {status}, a redirect, to {path}")
+        if response.status_code == 429:
+            raise self.slow_down(bucket, response, secrets)
+        if response.status_code >= 500:
+            raise ProviderError(self.describe(response, secrets))
+        return response
+
+    def _send(
+        self, method: str, path: str, params: Mapping[str, Any] | None, json: Any
+    ) -> requests.Response:
+        began = time.monotonic()
+        try:
+            return self._session.request(
                 method,
                 self.base_url + path,
                 params=params,
                 json=json,
                 headers=self.headers,
                 timeout=self.timeout_s,
-                allow_redirects=False,  # a redirect would resend the call, and the key, elsewhere
             )
+        except transport.TooLarge:
+            problem = f"sent a reply of more than {transport.MOST_BYTES >> 20} MB"
         except requests.RequestException as error:
-            raise ProviderError(f"{self.name} did not answer ({type(error).__name__})") from None
-        if response.status_code == 429:
-            wait_s = self.retry_after(response)
-            self.pacer.hold(f"{self.name}:{bucket}", wait_s)
-            raise RateLimited(self.describe(response), wait_s)
-        if response.status_code >= 500:
-            raise ProviderError(self.describe(response))
-        return response
+            is_late = time.monotonic() - began >= self.timeout_s
+            cause = f"Timeout after {self.timeout_s:g} s" if is_late else type(error).__name__
+            problem = f"did not answer ({cause})"
+        raise ProviderError(f"{self.name} {problem}")
+
+    def slow_down(
+        self, bucket: str, response: requests.Response, secrets: Sequence[str] = ()
+    ) -> RateLimited:
+        """The error for a 429, after which all workers keep out of the bucket."""
+        wait_s = self.retry_after(response)
+        self.pacer.hold(f"{self.name}:{bucket}", wait_s)
+        return RateLimited(self.describe(response, secrets), wait_s)
 
     def check(self, response: requests.Response) -> None:
         """For a service whose statuses mean what they usually do."""
@@ -82,24 +116,33 @@ class Api:
             return DEFAULT_RETRY_AFTER_S
         return seconds if math.isfinite(seconds) and seconds >= 0 else DEFAULT_RETRY_AFTER_S
 
-    def describe(self, response: requests.Response) -> str:
+    def describe(self, response: requests.Response, secrets: Sequence[str] = ()) -> str:
         """One short line on an error reply. Never use it on a reply that may hold secrets."""
         if response.text.lstrip().startswith("<"):
             return f"{self.name} answered HTTP {response.status_code} with a web page"
-        return f"{self.name} answered HTTP {response.status_code}: {self.clean(response.text)}"
+        words = self.clean(response.text, secrets)
+        return f"{self.name} answered HTTP {response.status_code}: {words}"
 
-    def clean(self, words: str) -> str:
-        for value in self.headers.values():
-            words = words.replace(value.removeprefix("Bearer "), "***")
-        return "".join(filter(str.isprintable, " ".join(words.split())))[:300]
+    def clean(self, words: str, secrets: Sequence[str] = ()) -> str:
+        keys = [value.removeprefix("Bearer ") for value in self.headers.values()]
+        for secret in filter(None, (*keys, *secrets)):
+            words = words.replace(jsonlib.dumps(secret)[1:-1], "***").replace(secret, "***")
+        return "".join(filter(str.isprintable, " ".join(words[:10_000].split())))[:300]
 
     def json(self, response: requests.Response) -> Any:
+        answered = f"{self.name} answered HTTP {response.status_code} with"
+        if sum(map(response.content.count, (b",", b"[", b"{"))) > MOST_VALUES:
+            raise ProviderError(f"{answered} more than {MOST_VALUES:,} values")
         try:
-            return response.json(parse_float=Decimal)
+            data = jsonlib.loads(response.content, parse_float=_decimal)
+            _check_depth(data)
+        except RecursionError:
+            raise ProviderError(f"{answered} JSON that is nested too deeply") from None
+        except ArithmeticError:
+            raise ProviderError(f"{answered} a number that is out of range") from None
         except ValueError:
-            raise ProviderError(
-                f"{self.name} answered HTTP {response.status_code} with something other than JSON"
-            ) from None
+            raise ProviderError(f"{answered} something other than JSON") from None
+        return data
 
     def parse(self, model: type[Model], data: Any) -> Model:
         try:
@@ -107,6 +150,26 @@ class Api:
         except ValidationError as error:
             where = ".".join(map(str, error.errors()[0]["loc"])) or "the top level"
             raise ProviderError(f"{self.name} sent an unexpected reply at {where}") from None
+
+
+def _decimal(text: str) -> Decimal:
+    number = Decimal(text)
+    if abs(number.adjusted()) > MOST_DIGITS:  # as an integer, 1e999999999 would fill the memory
+        raise OverflowError
+    return number
+
+
+def _check_depth(data: Any) -> None:
+    level = [data]
+    for _ in range(MOST_LEVELS):
+        level = [
+            child
+            for each in level
+            if isinstance(each, dict | list)
+            for child in (each.values() if isinstance(each, dict) else each)
+        ]
+    if level:
+        raise RecursionError
 
 
 def read_offers(rows: Iterable[Any], convert: Callable[[Any], Iterable[Offer]]) -> Scan:

@@ -148,7 +148,7 @@ class Vast(Provider):
 
     def balance(self) -> Decimal:
         return self._read(
-            replies.User, self._call("balance", "GET", "/api/v0/users/current")
+            replies.User, self._call("balance", "GET", "/api/v0/users/current/")
         ).credit
 
     def billed(self, machine_ids: Sequence[str], since: float) -> dict[str, Decimal]:
@@ -275,7 +275,7 @@ class Vast(Provider):
         message = f"vast answered HTTP {response.status_code}: {words or 'no reason given'}"
         if outcome.error == "auth_error" or response.status_code in (401, 403):
             return BadKey(f"vast refused the key; check VAST_API_KEY ({words})")
-        if "no_such_ask" in words or outcome.error == "invalid_price":
+        if "no_such_ask" in words or "GPU conflict" in words or outcome.error == "invalid_price":
             return OfferGone(message)
         if outcome.error == "insufficient_credit" or response.status_code == 402:
             return NoFunds(message)

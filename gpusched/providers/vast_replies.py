@@ -140,7 +140,7 @@ class Instance(BaseModel):
     def _access(self, direct_port: int | None) -> Access | None:
         for host, port in ((self.public_ipaddr, direct_port), (self.ssh_host, self.ssh_port)):
             if host and port:
-                return Access(ssh=SshTarget(host=host, port=port, user="root"))
+                return Access(ssh=SshTarget(host=host, port=port, user="root"), in_image=True)
         return None
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 FaultKind = Literal["429", "500", "html", "lost", "delay", "hold"]
+DAY_S = 86400
 
 
 @dataclass(eq=False)
@@ -57,4 +58,33 @@ class Quota:
         return {
             "RateLimit-Policy": f'"minute";q={self.calls};w={self.window_s}',
             "RateLimit": f'"minute";r={self.calls - self.used};t={reset_s}',
+        }
+
+
+@dataclass
+class RowQuota:
+    """So many rows of search results a day, from midnight UTC. Announced as Vast does."""
+
+    rows: int = 20_000
+    used: int = 0
+    resets_at: int = 0
+    refusals: int = 0
+
+    def left(self, now: float) -> int:
+        if now >= self.resets_at:
+            self.used, self.resets_at = 0, (int(now) // DAY_S + 1) * DAY_S
+        return self.rows - self.used
+
+    def spend(self, rows: int, now: float) -> bool:
+        if self.left(now) < max(rows, 1):
+            self.refusals += 1
+            return False
+        self.used += rows
+        return True
+
+    def headers(self, now: float) -> dict[str, str]:
+        return {
+            "X-RateLimit-Limit": str(self.rows),
+            "X-RateLimit-Remaining": str(self.left(now)),
+            "X-RateLimit-Reset": str(self.resets_at),
         }

@@ -34,7 +34,7 @@ def http_server(listener: socket.socket, wires: list[Wire]) -> BaseWSGIServer:
                 f"{wire.market.name} {route.method} {route.path}",
                 lambda _gate=gate, _route=route, **arguments: _gate.serve(_route, arguments),
                 methods=[route.method],
-            )
+            )  # where the rule ends with a slash, Flask answers 308 to the path without it
     host, port = listener.getsockname()
     return make_server(
         host, port, app, threaded=True, request_handler=_Silent, fd=listener.fileno()

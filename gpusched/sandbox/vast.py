@@ -1,9 +1,22 @@
 """Vast.ai's wire format.
 
-Quirks, for `market.quirks`: "search_quota" (spent for today), "no_gpu_names" (that route is
-missing), "no_such_instance" (the other word for a second delete), "proxy_only" (no direct SSH).
+Quirks, for `market.quirks`:
+
+    search_quota         the quota is spent for today; `search_quota(account)` is the quota itself
+    quota_counts_limit   a search costs the rows that it asks for, not those that it gets
+    no_price_filter      filters on prices are ignored
+    team                 the key is a team's, so the account has no SSH keys
+    team_lists_keys      with "team": only adding a key is refused
+    no_gpu_names         that route is missing
+    no_such_instance     the other word for a second delete
+    proxy_only           no direct SSH
+
+Fields for `Host.extra`: "machine_id", "cpu_arch", "start_error" (the container stays `created`
+with this message) and "refusal" (the status, error and message with which a create is refused).
+`Account.extra["private_images"]` maps an image to the `image_login` without which its pull fails.
 """
 
+import itertools
 import json
 import operator
 import re
@@ -15,12 +28,25 @@ from typing import Any
 from flask import request
 
 from gpusched.market.offer import Kind
-from gpusched.sandbox.market import EmptyBalance, SoldOut, usd
-from gpusched.sandbox.records import Host, Rental, Rules
+from gpusched.sandbox.faults import RowQuota
+from gpusched.sandbox.market import EmptyBalance, Market, SoldOut, usd
+from gpusched.sandbox.records import Account, Host, Rental, Rules
 from gpusched.sandbox.wire import Caller, Reply, Route, Wire
 
 HOURS_PER_MONTH = 720
-DAY_S = 86400
+MOST_ROWS = 512
+PRICES = ("dph_total", "dph_base", "min_bid")
+OCI_ERROR = (
+    "Error response from daemon: failed to create task for container: failed to create shim task: "
+    "OCI runtime create failed: could not apply required modification to OCI specification"
+)
+PULL_ERROR = "Error response from daemon: pull access denied, repository may require 'docker login'"
+TAKEN = (
+    (400, "invalid_args", "error 400/3467: GPU conflict: the GPU is in use by another instance"),
+    (410, "no_such_ask", "the offer is no longer available"),
+    (404, "invalid_args", "error 404/3603: no_such_ask Instance type is not available."),
+)
+OLD_CARDS = {"K80": 3.7, "P100": 6.0, "P4": 6.1, "P40": 6.1, "1070": 6.1, "1080": 6.1, "V100": 7.0}
 OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
     "eq": operator.eq,
     "neq": operator.ne,
@@ -40,6 +66,13 @@ STATUSES = {
 }
 
 
+def search_quota(account: Account) -> RowQuota:
+    """The account's quota, up to date, for a test to read or change."""
+    quota: RowQuota = account.extra.setdefault("search_quota", RowQuota())
+    quota.left(time.time())
+    return quota
+
+
 class VastWire(Wire):
     rules = Rules(
         rent_while_booting=False,
@@ -49,6 +82,17 @@ class VastWire(Wire):
         disk_price=Decimal("0.0002"),
         traffic_price=Decimal("0.004"),
     )
+
+    def __init__(self, market: Market, url: str) -> None:
+        super().__init__(market, url)
+        self._taken = itertools.cycle(TAKEN)
+
+    def adapt(self, host: Host) -> None:
+        words = host.gpu.upper().split()
+        for card in OLD_CARDS.keys() & words:
+            host.compute_capability = OLD_CARDS[card]
+        host.extra.setdefault("cpu_arch", "arm64" if "GH200" in words else "amd64")
+        host.never_boots |= "start_error" in host.extra
 
     def routes(self) -> list[Route]:
         instance = "/api/v0/instances/<int:number>/"
@@ -64,7 +108,8 @@ class VastWire(Wire):
             Route("PUT", bid, "bid", self.bid, {"bid": 5.5}),
             Route("GET", "/api/v0/ssh/", "keys", self.ssh_keys),
             Route("POST", "/api/v0/ssh/", "keys", self.add_ssh_key),
-            Route("GET", "/api/v0/users/current", "balance", self.user),
+            Route("POST", f"{instance}ssh/", "attach", self.attach_ssh_key),
+            Route("GET", "/api/v0/users/current/", "balance", self.user),
             Route("GET", "/api/v0/charges/", "billed", self.charges),
         ]
 
@@ -76,13 +121,16 @@ class VastWire(Wire):
         return _refusal(status, "invalid_args" if status == 400 else "server_error", message)
 
     def search(self, caller: Caller) -> Reply:
-        if "search_quota" in self.market.quirks:
-            midnight = (int(time.time()) // DAY_S + 1) * DAY_S
-            return {"error": "search_quota_exceeded"}, 429, {"X-RateLimit-Reset": str(midnight)}
+        quirks, quota = self.market.quirks, search_quota(caller.account)
+        if "search_quota" in quirks:
+            quota.used = quota.rows
         query = dict(caller.body)
         kind: Kind = "spot" if query.get("type") == "bid" else "on-demand"
         disk_gb = usd(query.get("allocated_storage", 8))
         filters = {name: test for name, test in query.items() if isinstance(test, dict)}
+        if "no_price_filter" in quirks:
+            filters = {name: test for name, test in filters.items() if name not in PRICES}
+        limit = max(min(int(query.get("limit", 64)), MOST_ROWS), 0)
         rows = []
         for host in self.market.hosts.values():
             if self.market.available(host, kind):
@@ -93,8 +141,11 @@ class VastWire(Wire):
                     rows.append(row)
         for name, direction in reversed(query.get("order", [])):
             rows.sort(key=lambda row: row.get(name, 0), reverse=direction == "desc")
+        rows, now = rows[:limit], time.time()
+        if not quota.spend(limit if "quota_counts_limit" in quirks else len(rows), now):
+            return {"error": "search_quota_exceeded"}, 429, quota.headers(now)
         malformed = [{"id": 1, "gpu_name": "RTX 4090", "dph_base": "ask me"}]
-        return {"offers": malformed * self.market.malformed_offers + rows[: query.get("limit", 64)]}
+        return {"offers": malformed * self.market.malformed_offers + rows}, 200, quota.headers(now)
 
     def gpu_names(self, caller: Caller) -> Reply:
         if "no_gpu_names" in self.market.quirks:
@@ -108,6 +159,8 @@ class VastWire(Wire):
             return _refusal(400, "invalid_price", "price must be from 0.001 to 128")
         if not (host := self.market.hosts.get(str(number))):
             return _refusal(404, "invalid_args", "error 404/3603: no_such_ask")
+        if refusal := host.extra.get("refusal"):
+            return _refusal(*refusal)
         env = dict(order.get("env") or {})
         ports = [re.fullmatch(r"-p (\d+):\d+(?:/(tcp|udp))?", name) for name in env]
         disk_gb = float(order.get("disk", 10))
@@ -122,16 +175,20 @@ class VastWire(Wire):
                 disk_gb=disk_gb,
                 label=order.get("label"),
                 image=order["image"],
-                ssh_keys=caller.account.ssh_keys,  # the same list: later keys land here too
+                ssh_keys=list(caller.account.ssh_keys),
                 sshd="ssh" in order.get("runtype", "ssh"),
                 ports=[f"{port[1]}/{port[2] or 'tcp'}" for port in ports if port],
                 onstart=str(order.get("onstart") or ""),
-                extra={"env": env},
+                extra={"env": env, "start_error": host.extra.get("start_error")},
             )
         except SoldOut:
-            return _refusal(410, "no_such_ask", "the offer is no longer available")
+            return _refusal(*next(self._taken))
         except EmptyBalance:
             return _refusal(400, "insufficient_credit", "the account lacks credit")
+        login = caller.account.extra.get("private_images", {}).get(rental.image)
+        if login not in (None, order.get("image_login")):
+            rental.extra["start_error"] = PULL_ERROR
+            self.market.change(rental, "failed")
         rental.onstart_env = {"CONTAINER_ID": rental.id, "CONTAINER_API_KEY": rental.key}
         return {
             "success": rental.state != "stopped",
@@ -179,6 +236,8 @@ class VastWire(Wire):
         return {"success": True}
 
     def ssh_keys(self, caller: Caller) -> Reply:
+        if "team" in self.market.quirks and "team_lists_keys" not in self.market.quirks:
+            return _not_for_teams()
         keys = [
             {"id": index, "public_key": key, "private_key": None, "deleted_at": None}
             for index, key in enumerate(caller.account.ssh_keys, 1)
@@ -186,12 +245,25 @@ class VastWire(Wire):
         return keys or _refusal(404, "not_found", "no SSH keys")
 
     def add_ssh_key(self, caller: Caller) -> Reply:
-        caller.account.ssh_keys.append(str(caller.body["ssh_key"]))
+        if "team" in self.market.quirks:
+            return _not_for_teams()
+        for holder in (caller.account, *caller.account.live.values()):
+            holder.ssh_keys.append(str(caller.body["ssh_key"]))
+        return {"success": True}
+
+    def attach_ssh_key(self, caller: Caller, number: int) -> Reply:
+        rental, key = caller.account.live.get(number), str(caller.body["ssh_key"])
+        if not rental:
+            return _refusal(404, "not_found", "instance not found")
+        if key in rental.ssh_keys:
+            return {"success": False, "msg": "SSH key already associated with instance."}
+        rental.ssh_keys.append(key)
         return {"success": True}
 
     def user(self, caller: Caller) -> Reply:
         account = caller.account
-        return {"id": 1, "balance": 0, "credit": float(account.balance), "api_key": account.key}
+        funds = {"balance": 0, "credit": float(account.balance)}
+        return {"id": 1, "api_key": account.key, "is_team": "team" in self.market.quirks, **funds}
 
     def charges(self, caller: Caller) -> Reply:
         days = json.loads(request.args["select_filters"])["day"]
@@ -246,6 +318,11 @@ class VastWire(Wire):
             "ssh_host": "127.0.0.1",
             "ssh_port": rental.ssh_port if proxy_only else self.market.machines.dead_port,
         }
+        if error := rental.extra.get("start_error"):
+            row |= {
+                "actual_status": "loading" if "pull" in error else "created",
+                "status_msg": error,
+            }
         if rental.state == "running" and not proxy_only:
             outside = {port: port.partition("/")[0] for port in rental.ports}
             outside["22/tcp"] = str(rental.ssh_port)
@@ -270,6 +347,7 @@ def _machine(host: Host) -> dict[str, Any]:
         "geolocation": f"Sandbox, {host.country}",
         "cuda_max_good": host.cuda,
         "compute_cap": round(host.compute_capability * 100),
+        "cpu_arch": host.extra["cpu_arch"],
         "dlperf": host.dlperf,
         "reliability": host.reliability,
         "reliability2": host.reliability,
@@ -306,6 +384,10 @@ def _like(value: object, operand: object) -> object:
 
 def _refusal(status: int, error: str, message: str) -> Reply:
     return {"success": False, "error": error, "msg": message}, status
+
+
+def _not_for_teams() -> Reply:
+    return _refusal(400, "team_ssh_keys_not_supported", "SSH keys belong to personal accounts")
 
 
 WIRE = VastWire

@@ -80,7 +80,7 @@ def test_recorded_instances_keys_and_balance(replay):
     replies |= {
         "/api/v0/instances/49983543/": recording("instance_stopped"),
         "/api/v0/instances/1/": recording("instance_missing"),
-        "/api/v0/users/current": recording("user_excerpt"),
+        "/api/v0/users/current/": recording("user_excerpt"),
         "/api/v0/bundles/": recording("search_asks"),
         "/api/v0/ssh/": recording("ssh")["data"],
         "/api/v0/asks/44077682/": {"success": True, "new_contract": 7},
