@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
 from typing import TYPE_CHECKING
 
-from gpusched.lifecycle import capacity, meter
+from gpusched.lifecycle import capacity, meter, refusals
+from gpusched.lifecycle.endings import base_shape
 from gpusched.lifecycle.runtime import Runtime
 from gpusched.lifecycle.shelf import Stock
 from gpusched.lifecycle.turn import Turn
@@ -16,14 +19,16 @@ from gpusched.market.offer import Offer
 from gpusched.market.timing import Advice, Holding, Quote, Task, advise
 from gpusched.spec import JobSpec
 from gpusched.store import Session, events, jobs, markets, prices, spending
+from gpusched.store import deadlines as stored
 from gpusched.store.models import Job
 
 if TYPE_CHECKING:
-    from gpusched.market.ranking import Candidate
+    from gpusched.market.ranking import Candidate, Ranking
 
 HISTORY_S = 5 * 86400
 WORK_MARGIN = 1.05  # the policy may wait until the last moment, and run times are estimates
 LEAST_SHARE_LEFT = 0.01  # a run that outlasts its estimate is still not done
+_FLOAT_DOUBT_S = 0.001
 
 
 def clock(moment: float) -> str:
@@ -89,12 +94,11 @@ def _task(
     launch_s: float,
     spent_usd: Decimal,
 ) -> Task:
-    assert spec.deadline is not None
     # A preemption also loses, on average, half the time between two checkpoints.
     lost_s = min(spec.checkpoint_every, work_s) / 2 if spec.checkpoint else 0
     return Task(
         remaining_s=max(work_s - done_s, work_s * LEAST_SHARE_LEFT) * WORK_MARGIN,
-        deadline=spec.deadline,
+        deadline=spec.deadline or math.inf,
         launch_s=launch_s + lost_s + runtime.settings.poll_interval,
         checkpointed=spec.checkpoint is not None,
         work_s=work_s * WORK_MARGIN,
@@ -108,24 +112,109 @@ def warn_late(session: Session, job: Job, why: str, now: float) -> None:
         events.record(session, now, "late", f"the deadline is at risk: {why}", job.id)
 
 
+@dataclass(frozen=True)
+class Timing:
+    """How long one waiting job would take on each candidate, and which would be in time."""
+
+    runtime: Runtime
+    job: Job
+    spec: JobSpec
+    spent_usd: Decimal
+    now: float
+
+    @property
+    def deadline(self) -> float:
+        return self.spec.deadline or math.inf
+
+    def task(self, *candidates: Candidate) -> Task:
+        """On the slowest of these, whose run times must be known."""
+        work_s = max(each.compute_s or 0 for each in candidates)
+        launch_s = max(each.launch_s for each in candidates)
+        done_s = self.job.saved_work_s
+        return _task(self.runtime, self.spec, work_s, done_s, launch_s, self.spent_usd)
+
+    def run_s(self, *candidates: Candidate) -> float:
+        task = self.task(*candidates)
+        return (task.remaining_s if task.checkpointed else task.work_s) + task.launch_s
+
+    def is_in_time(self, *candidates: Candidate) -> bool:
+        return self.now + self.run_s(*candidates) <= self.deadline
+
+    def has_a_chance(self, candidate: Candidate) -> bool:
+        """Whether it would be in time without the margins."""
+        work_s = (candidate.compute_s or 0) - self.job.saved_work_s
+        return self.now + candidate.launch_s + work_s <= self.deadline
+
+    def fallback(self, candidates: Iterable[Candidate]) -> Candidate | None:
+        """The best on-demand rental that is in time and within budget, or else the nearest."""
+        near = []
+        for each in candidates:
+            if each.offer.kind == "spot" or each.compute_s is None or not self.has_a_chance(each):
+                continue
+            budget_usd, run_s = self.task(each).budget_usd, self.run_s(each)
+            if budget_usd is None or float(each.usd_per_hour) * run_s / 3600 <= budget_usd:
+                if self.is_in_time(each):
+                    return each
+                near.append(each)
+        return min(near, key=self.run_s, default=None)
+
+    def reference(self, ranking: Ranking) -> Candidate | None:
+        """The rental that the job's time is planned by; None if it is known on none."""
+        rows: dict[tuple[str, str | None, str], int] = {}  # the best of each sort stands for all
+        for row, offer in enumerate(ranking.offers()):
+            if offer.rental:
+                rows.setdefault((offer.provider, offer.gpu, offer.kind), row)
+        timed = [each for row in rows.values() if (each := ranking[row]).compute_s is not None]
+        return self.fallback(timed) or next(iter(timed), None)
+
+
+def is_too_slow(timing: Timing, ranking: Ranking, slot: Candidate) -> bool:
+    """Whether a pool's slot is known to miss a deadline that an on-demand rental would meet."""
+    if slot.compute_s is None or timing.has_a_chance(slot):
+        return False
+    rental = timing.reference(ranking)
+    return rental is not None and rental.offer.kind != "spot" and timing.has_a_chance(rental)
+
+
 def choose(
-    runtime: Runtime,
+    timing: Timing,
     session: Session,
-    job: Job,
-    spec: JobSpec,
-    spent_usd: Decimal,
     candidates: Sequence[Candidate],
+    spare_s: float,
+    may_wait: bool,
 ) -> Candidate | str:
-    """For a waiting job: the rental to take now, or what it waits for and until when."""
-    first, now = candidates[0], runtime.now()
-    if first.compute_s is None:
+    """For a waiting job: the rental to take now, or what it waits for and until when.
+
+    `spare_s` is the delay that other jobs' deadlines allow it.
+    """
+    first, spec, now = candidates[0], timing.spec, timing.now
+    model = _model(first.offer)
+    fallback = timing.fallback(sorted(candidates, key=lambda each: _model(each.offer) != model))
+    if fallback is None and first.compute_s is None:
         return first
-    quotes, best = _quotes(session, spec, first.offer, candidates, now)
-    task = _task(runtime, spec, first.compute_s, job.saved_work_s, first.launch_s, spent_usd)
-    advice = advise(task, quotes, None, now, runtime.settings.scan_interval)
+    if fallback:  # a cheaper machine is of no use if it is too slow, or nobody knows its speed
+        candidates = [
+            each
+            for each in candidates
+            if each is fallback or (each.compute_s and timing.is_in_time(each))
+        ]
+    quotes, best = _quotes(session, spec, candidates[0].offer, candidates, now)
+    if fallback and _model(fallback.offer) != _model(candidates[0].offer):
+        key = f"{_market(fallback.offer.provider, fallback.offer.kind)} ({fallback.offer.gpu})"
+        quotes.append(Quote(key, False, float(fallback.usd_per_hour)))
+        best[key] = fallback
+
+    end_at = now + timing.run_s(*best.values()) + _FLOAT_DOUBT_S
+    finish_by = min(timing.deadline, end_at + max(spare_s, 0))
+    if fallback and timing.is_in_time(fallback):
+        finish_by = max(finish_by, end_at)
+    task = timing.task(*best.values())._replace(deadline=finish_by)
+    advice = advise(task, quotes, None, now, timing.runtime.settings.scan_interval)
     if advice.at_risk:
-        warn_late(session, job, advice.reason, now)
-    return best[advice.key] if advice.key else _in_words(advice)
+        warn_late(session, timing.job, advice.reason, now)
+    if advice.key:
+        return best[advice.key]
+    return fallback if fallback and not may_wait else _in_words(advice)
 
 
 def _in_words(advice: Advice) -> str:
@@ -157,8 +246,13 @@ def reason_to_move(turn: Turn, stock: Stock) -> str | None:
     with runtime.db.read() as session:
         now = runtime.now()
         room = capacity.read(runtime, session, markets.states(session), [], now)
-        ranked = stock.rank(stock.board, job.shape.partition(":")[0], spec, None)
-        free = [each for each in ranked if not room.obstacle(each.offer, spec)]
+        ranked = stock.rank(stock.board, base_shape(job), spec, None)
+        refused = refusals.read(runtime, session, [job]).get(job.id)
+        free = [
+            each
+            for each in ranked
+            if not room.obstacle(each.offer, spec) and not (refused and refused.of(each.offer))
+        ]
         quotes, _ = _quotes(session, spec, turn.offer, free, now, holding)
         committed = spending.committed_by_job(session, [job.id])[job.id]
     spent = committed - order.reserved_usd + meter.cost(order, now).total
@@ -170,4 +264,14 @@ def reason_to_move(turn: Turn, stock: Stock) -> str | None:
     # Only a job that has shown that it writes checkpoints is ever moved.
     if advice.key == key or not job.checkpoint:
         return None
+    with runtime.db.read() as session:
+        if _holds_up_others(session, job, room.rentals >= room.max_rentals):
+            return None
     return f"moving: {_in_words(advice)}"
+
+
+def _holds_up_others(session: Session, job: Job, is_at_cap: bool) -> bool:
+    """A move takes time, which may be another job's to spare."""
+    if is_at_cap or jobs.waiting_children(session, job.id):
+        return stored.any_waits(session)
+    return job.group_id is not None and stored.any_waits(session, job.group_id)

@@ -10,7 +10,7 @@ from decimal import Decimal
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from gpusched.lifecycle import capacity, deadlines, endings, hearing, refusals
+from gpusched.lifecycle import backlogs, capacity, deadlines, endings, hearing, refusals
 from gpusched.lifecycle.origin import Origin
 from gpusched.lifecycle.runtime import Runtime
 from gpusched.lifecycle.shelf import OFFER, Stock, is_fresh, make_board
@@ -44,9 +44,12 @@ def match_jobs(runtime: Runtime, asked_at: float | None = None) -> None:
             jobs.replace_shape_reasons(session, {})
             return
         states = markets.states(session)
-        lines = _lines(runtime, session, states, heads)
+        stock = runtime.shelf.stock(session, states)
+        lines = _lines(runtime, session, states, stock, heads)
         groups = jobs.groups(session, {line.group_id for line in lines if line.group_id})
-        plan = match(lines, capacity.read(runtime, session, states, groups, now), MOST_PER_ROUND)
+        room = capacity.read(runtime, session, states, groups, now)
+        due = backlogs.read(runtime, session, stock, lines, heads, groups, room)
+        plan = match(lines, room, MOST_PER_ROUND, due)
 
         by_key = {line.key: line for line in lines}
         made = [
@@ -74,9 +77,9 @@ def _lines(
     runtime: Runtime,
     session: Session,
     states: Sequence[ProviderState],
+    stock: Stock,
     heads: Sequence[tuple[Job, int]],
 ) -> list[Line[Job]]:
-    stock = runtime.shelf.stock(session, states)
     requeued = [head.id for head, _ in heads if ":" in head.shape]
     spent = spending.committed_by_job(session, requeued)
     refused = refusals.read(runtime, session, [head for head, _ in heads])
@@ -95,17 +98,25 @@ def _lines(
             ),
             group_id=head.group_id,
             spent_usd=spent_usd,
+            holds_s=partial(_holds_s, runtime, head, spec),
         )
         if held := refused.get(head.id):
             line.refusals = held
             if board is stock.board:
                 line.hopes = partial(refusals.hopes, runtime, states, board, spec, held)
         if hearing.must_wait(runtime, states, head, spec):
-            line.heard_all, line.time_it = False, lambda _: hearing.ASKING
+            line.heard_all, line.time_it = False, lambda *_: hearing.ASKING
         elif spec.deadline is not None:
-            line.time_it = partial(deadlines.choose, runtime, session, head, spec, spent_usd)
+            timing = deadlines.Timing(runtime, head, spec, spent_usd, runtime.now())
+            line.time_it = partial(deadlines.choose, timing, session)
+            line.is_too_slow = partial(deadlines.is_too_slow, timing, line.candidates)
         lines.append(line)
     return lines
+
+
+def _holds_s(runtime: Runtime, job: Job, spec: JobSpec, on: Candidate) -> float:
+    running_s = backlogs.holds_s(runtime, spec, job.created_at, on.offer.rental, on.compute_s)
+    return on.launch_s + running_s
 
 
 def _remaining_s(spec: JobSpec, job: Job) -> float | None:

@@ -52,7 +52,8 @@ class Compute:
             self._by_source["given for this GPU"] = table.cards.map(given)
         if placement.compute_s is not None:
             self._by_source["given"] = placement.compute_s
-        elif table.memory.runs:
+        # A sweep that gives some times is ranked once, and must not be timed by its first command.
+        elif table.memory.runs and not (by_gpu and spec.deadline):
             digest = memory.work_digest(spec)
 
             def remembered(model: str) -> float | None:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import heapq
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
+from gpusched.market.backlog import Backlogs, Place
 from gpusched.market.budgets import DAILY, GROUP, OWN, Funding, fund
 from gpusched.market.offer import Offer
 from gpusched.market.refusals import Refusals
@@ -18,7 +20,6 @@ if TYPE_CHECKING:
 
 PRIORITIES = ("urgent", "high", "normal", "low")
 USEFUL_RUN_S = 300
-Place = tuple[str, str]  # a provider, and a claim or host there
 
 
 class Queued(Protocol):
@@ -44,7 +45,10 @@ class Line(Generic[Job]):
     refusals: Refusals | None = None
     hopes: Callable[[], Sequence[str]] = tuple  # providers that may yet take a refused job
     # For a job with a deadline: picks among the rentals that can be had, or says why to wait.
-    time_it: Callable[[Sequence[Candidate]], Candidate | str] | None = None
+    # It is told the delay that other jobs allow, and whether it may wait at all.
+    time_it: Callable[[Sequence[Candidate], float, bool], Candidate | str] | None = None
+    is_too_slow: Callable[[Candidate], bool] = lambda _: False  # asked of a pool's slots
+    holds_s: Callable[[Candidate], float] = lambda _: math.inf  # how long a job keeps its slot
 
 
 @dataclass(kw_only=True)
@@ -107,44 +111,68 @@ class _Wait:
     refused: bool = False
 
 
-def match(lines: Iterable[Line[Job]], capacity: Capacity, most: int | None = None) -> Plan[Job]:
-    """Serve by priority, then age. A line that fits nothing steps aside."""
+def match(
+    lines: Iterable[Line[Job]],
+    capacity: Capacity,
+    most: int | None = None,
+    backlogs: Backlogs | None = None,
+) -> Plan[Job]:
+    """Serve by priority, then age. A line that fits nothing steps aside.
+
+    A job with a deadline is served out of turn if it would otherwise be late for want of a slot.
+    """
     plan: Plan[Job] = Plan()
-    heads: list[tuple[int, int, Job, _Shopper[Job]]] = []
+    shoppers = {line.key: _Shopper(line, capacity, backlogs) for line in lines}
+    heads: list[tuple[int, int, str]] = []
 
-    def advance(shopper: _Shopper[Job]) -> None:
-        if (job := next(shopper.line.jobs, None)) is not None:
+    def queue(shopper: _Shopper[Job]) -> None:
+        if shopper.job is not None:
             priority = PRIORITIES.index(shopper.line.spec.priority)
-            heapq.heappush(heads, (priority, job.seq, job, shopper))
+            heapq.heappush(heads, (priority, shopper.job.seq, shopper.line.key))
 
-    for line in lines:
-        advance(_Shopper(line, capacity))
+    for shopper in shoppers.values():
+        queue(shopper)
     while heads and len(plan.assignments) != most:
-        *_, job, shopper = heapq.heappop(heads)
-        outcome = shopper.place(job)
+        _, seq, key = heapq.heappop(heads)
+        shopper = shoppers[key]
+        if shopper.job is None or shopper.job.seq != seq:
+            continue  # it was served out of turn
+        outcome = shopper.choose()
+        if isinstance(outcome, Assignment) and (urgent := shopper.would_make_late(outcome)):
+            queue(shopper)
+            shopper = shoppers[urgent]
+            outcome = shopper.choose(may_wait=False)
+            if backlogs and isinstance(outcome, _Wait):
+                backlogs.drop(urgent)
+                continue
         if isinstance(outcome, Assignment):
             plan.assignments.append(outcome)
-            advance(shopper)
+            plan.reasons.pop(shopper.line.key, None)
+            shopper.take(outcome)
+            queue(shopper)
         elif outcome.for_ever:
             doomed = plan.refused if outcome.refused else plan.broke
-            doomed += [(each, outcome.reason) for each in (job, *shopper.line.jobs)]
+            doomed += [(job, outcome.reason) for job in shopper.give_up()]
         else:
-            plan.reasons[shopper.line.key] = outcome.reason
+            plan.reasons[key] = outcome.reason
     return plan
 
 
 class _Shopper(Generic[Job]):
     """Walks one line's ranking once: within a match, what is passed over never comes back."""
 
-    def __init__(self, line: Line[Job], capacity: Capacity) -> None:
-        self.line, self.capacity = line, capacity
+    def __init__(self, line: Line[Job], capacity: Capacity, backlogs: Backlogs | None) -> None:
+        self.line, self.capacity, self.backlogs = line, capacity, backlogs
+        self.job = next(line.jobs, None)
         self.offers = line.candidates.offers()
         self.position = 0
         self.passed: dict[str, bool] = {}  # each reason, and whether it holds for ever
         self.refused_firmly: set[bool] = set()  # for the refusals that were passed over
 
-    def place(self, job: Job) -> Assignment[Job] | _Wait:
+    def choose(self, *, may_wait: bool = True) -> Assignment[Job] | _Wait:
         line, capacity = self.line, self.capacity
+        if self.job is None:
+            return _Wait("no job is left")
         if line.group_id and capacity.group_slots.get(line.group_id, 1) <= 0:
             return _Wait("its group already runs as many jobs as max_running allows")
         candidate = self._first_usable()
@@ -158,11 +186,24 @@ class _Shopper(Generic[Job]):
                 )
             if line.time_it:
                 rest = (line.candidates[i] for i in range(self.position, len(line.candidates)))
-                timed = line.time_it([each for each in rest if self._is_usable(each)])
+                spare_s = self.backlogs.spare_s(line.key) if self.backlogs else math.inf
+                timed = line.time_it([c for c in rest if self._is_usable(c)], spare_s, may_wait)
                 if isinstance(timed, str):
                     return _Wait(timed)
                 candidate = timed
-        return self._take(Assignment(job, candidate, self._funding(candidate)))
+        return Assignment(self.job, candidate, self._funding(candidate))
+
+    def would_make_late(self, assignment: Assignment[Job]) -> str | None:
+        """The line with a deadline that needs this slot more."""
+        line, candidate = self.line, assignment.candidate
+        if self.backlogs is None:
+            return None
+        holds_s = line.holds_s(candidate)
+        return self.backlogs.must_precede(line.key, line.group_id, candidate.offer, holds_s)
+
+    def give_up(self) -> list[Job]:
+        first, self.job = self.job, None
+        return [] if first is None else [first, *self.line.jobs]
 
     def _first_usable(self) -> Candidate | None:
         refusals = self.line.refusals
@@ -175,6 +216,8 @@ class _Shopper(Generic[Job]):
                 self.passed[obstacle] = False
             elif wait := self._lack_of_money(candidate := self.line.candidates[self.position]):
                 self.passed[wait.reason] = wait.for_ever and self.passed.get(wait.reason, True)
+            elif not offer.rental and self.line.is_too_slow(candidate):
+                self.passed["the free slots are too slow for its deadline"] = False
             else:
                 return candidate
             self.position += 1
@@ -229,7 +272,7 @@ class _Shopper(Generic[Job]):
         left = {name: usd - fee for name, usd in budgets.items() if usd is not None}
         return fund(candidate.usd_per_hour, left, capacity.reserve_ahead_s)
 
-    def _take(self, assignment: Assignment[Job]) -> Assignment[Job]:
+    def take(self, assignment: Assignment[Job]) -> None:
         capacity, group_id, offer = self.capacity, self.line.group_id, assignment.candidate.offer
         capacity.rentals += offer.rental
         capacity.claims.update((offer.provider, claim) for claim in offer.claims)
@@ -243,4 +286,7 @@ class _Shopper(Generic[Job]):
                 capacity.group_left[group_id] -= assignment.reserved_usd
             if group_id in capacity.group_slots:
                 capacity.group_slots[group_id] -= 1
-        return assignment
+        if self.backlogs:
+            holds_s = self.line.holds_s(assignment.candidate)
+            self.backlogs.take(self.line.key, group_id, offer, holds_s)
+        self.job = next(self.line.jobs, None)
