@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from gpusched.lifecycle import funding
+from gpusched.lifecycle import disk, funding
 from gpusched.lifecycle.endings import FLEETING, HOST_AT_FAULT, OFFER_AT_FAULT, End
 from gpusched.lifecycle.runtime import Runtime
 from gpusched.market.matching import Capacity
@@ -23,6 +23,8 @@ def read(
     settings = runtime.settings
     paused = {s.name: s.pause_reason or "" for s in states if s.paused_until > now}
     paused |= {o.provider: ORPHAN_PAUSE for o in markets.orphans(session) if o.label}
+    if full := disk.full_disk(runtime):
+        paused |= dict.fromkeys(runtime.markets_in_use(), full)
     capacity = Capacity(
         max_rentals=settings.max_concurrent_jobs,
         paused=paused,

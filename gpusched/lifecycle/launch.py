@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 
 from gpusched.errors import InputError, ServiceError
-from gpusched.lifecycle import image_login, limits, meter, sighting
+from gpusched.lifecycle import disk, image_login, limits, meter, sighting
 from gpusched.lifecycle.endings import End
 from gpusched.lifecycle.turn import LAUNCH, MONITOR, READY, Next, Superseded, Turn
 from gpusched.lifecycle.watch import came_in_time, has_image, looks_like, reopen
@@ -84,6 +84,8 @@ def _check_stored(turn: Turn) -> Next | None:
     """Staging would miss the inputs or the checkpoint too, but on a machine that is billing."""
     if not turn.order.rental:
         return None
+    if obstacle := disk.obstacle_to_renting(turn.runtime):
+        return turn.retry(obstacle)
     try:
         for pointer in filter(None, (turn.job.inputs, turn.job.checkpoint)):
             turn.runtime.artifacts.require(pointer)
@@ -101,12 +103,12 @@ def _confirm_price(turn: Turn) -> Next | None:
         return None
     quote = turn.provider.quote(turn.offer)
     rent = quote.rent_usd_per_hour.quantize(MICRO)
-    disk = quote.disk_usd_per_hour(turn.spec.disk_gb).quantize(MICRO)
-    if rent + disk > order.usd_per_hour:
-        rise = f"${order.usd_per_hour:.4f} to ${rent + disk:.4f}/h"
+    storage = quote.disk_usd_per_hour(turn.spec.disk_gb).quantize(MICRO)
+    if rent + storage > order.usd_per_hour:
+        rise = f"${order.usd_per_hour:.4f} to ${rent + storage:.4f}/h"
         return turn.end(End.REPRICED, f"the price rose from {rise} before buying")
     if not quote.biddable:
-        order.rent_usd_per_hour, order.disk_usd_per_hour = rent, disk
+        order.rent_usd_per_hour, order.disk_usd_per_hour = rent, storage
     turn.offer, order.quoted_at = quote, turn.now()
     return None
 
