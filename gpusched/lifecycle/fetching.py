@@ -25,7 +25,8 @@ def save_running_checkpoint(turn: Turn) -> float:
         return checkpoints.retry_s(turn)
     if pulled.has_more:
         return 0
-    return turn.spec.checkpoint_every if pulled.pointer else checkpoints.retry_s(turn)
+    has_moved_data = pulled.pointer or pulled.was_costly
+    return turn.spec.checkpoint_every if has_moved_data else checkpoints.retry_s(turn)
 
 
 def _save_checkpoint(turn: Turn, *, settled: bool) -> Pulled:

@@ -34,6 +34,10 @@ class Pulled:
     has_other_outputs: bool = False  # the job has written outputs that no checkpoint holds
 
     @property
+    def was_costly(self) -> bool:
+        return self.bytes > _SMALL_BYTES
+
+    @property
     def busy(self) -> bool:
         """Whether there is something new that is not finished yet."""
         return self.problem is not None
@@ -99,7 +103,7 @@ class _Pull:
             if each.is_new
         }
         self._finished = [each for each, obstacle in self._obstacles.items() if not obstacle]
-        self._taken = _first_batch(self._finished)
+        self._taken = dict.fromkeys(_first_batch(self._finished))  # an ordered set
         self._left = [each for each in self._obstacles if each not in self._taken]
         have = [*self._stored.saves, *(each.save for each in self._taken)]
         self._newest_ns = max((save.written_ns for save in have), default=0)
@@ -111,7 +115,7 @@ class _Pull:
             return Pulled(None, source.received, self._problem(), refused=refused)
         self._artifacts.check_size(self._entries.values(), "checkpoint")
         transfer = Transfer(source, self._artifacts.bucket, self._look, self._known, self._findings)
-        sent = transfer.run(pointer, self._taken, extras)
+        sent = transfer.run(pointer, list(self._taken), extras)
         manifest = self._manifest(sent)
         if manifest == self._known or all(entry.kind == "folder" for entry in manifest.values()):
             self._artifacts.bucket.delete_all(pointer)

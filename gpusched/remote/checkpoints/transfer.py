@@ -144,13 +144,17 @@ class Transfer:
         self, snapshot: Snapshot, saves: Sequence[Candidate], held: Survey
     ) -> None:
         """A fresh file of an unknown format must first rest, or be replaced by a later one."""
+        later, linked = held, snapshot.is_linked
         for save in saves:
             path = save.save.path
             is_opaque = not save.may_prove_itself or path in self._findings.opaque
-            if save.may_be_replaced and is_opaque and not self._has_rested(save, held):
+            if not (save.may_be_replaced and is_opaque) or self._has_rested(save, held):
+                continue
+            if not self._has_moved_on(save, held, later, linked):
                 snapshot.wait_for_replacement(path, min(self._quiet_s, _LONGEST_WAIT_S))
-                if not self._has_moved_on(save, held, self._survey(snapshot), snapshot.is_linked):
-                    raise Unfinished(path, save.unrested)
+                later = self._survey(snapshot)
+            if not self._has_moved_on(save, held, later, linked):
+                raise Unfinished(path, save.unrested)
 
     def _has_rested(self, save: Candidate, held: Survey) -> bool:
         as_listed = all(_is_unchanged(path, self._look, held) for path in save.changed_state)
