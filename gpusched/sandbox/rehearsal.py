@@ -52,8 +52,7 @@ def rehearse(
     names = [name for name in spec.providers or ["vast"] if name in MARKETS]
     if not names:
         raise InputError(f"providers: the sandbox has no pools; name one of {', '.join(MARKETS)}")
-    with Sandbox(folder, names) as sandbox:
-        sandbox.markets[0].machines.shared.image = Image(env=_network_settings())
+    with Sandbox(folder, names, image=Image(env=_network_settings())) as sandbox:
         script = _Script(sandbox, spec, spec.max_price, checkpointed)
         thread = threading.Thread(target=script.play, name="rehearsal", daemon=True)
         thread.start()

@@ -52,7 +52,7 @@ def test_a_pod_ends_itself_with_whatever_its_key_allows(
     _, rental = cloud.buy()
     cloud.market.quirks |= quirks
     path = only(tmp_path / "bin", client)
-    env = rental.login_env | rental.onstart_env | {"PATH": path}
+    env = rental.onstart_env | {"PATH": path}
     subprocess.run([shutil.which("sh"), "-c", cloud.provider.self_destruct], env=env, check=True)
     assert (rental.state, rental.reason) == (state, "self")
     assert len(cloud.ledger.calls(operation="delete")) == calls
