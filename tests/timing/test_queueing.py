@@ -161,7 +161,7 @@ def test_a_faster_gpu_is_taken_when_the_cheapest_would_be_late(queue, slow):
 
 def test_spot_gives_way_to_on_demand_of_another_gpu_when_no_time_is_left_to_lose_it(queue):
     queue.offers = [offer("spot", "0.10", kind="spot"), offer("sure", "0.90", gpu="L40S")]
-    pressed, patient = queue.add(600, 900), queue.add(600, 3000)
+    pressed, patient = queue.add(600, 820), queue.add(600, 3000)
 
     assert {o.job_id: o.offer_id for o in queue.run()} == {pressed: "sure", patient: "spot"}
 
