@@ -15,10 +15,13 @@ from datetime import datetime
 from pathlib import Path
 
 from gpusched.backtest import run_files, run_history
+from gpusched.backtest.report import PRICE_POLICIES, SPOT_POLICIES
+from gpusched.backtest.scene import WITH_MARGIN
 from gpusched.market.timing import Quote, Task, advise
 
 CHART = Path(__file__).parents[1] / "docs/images/backtest.svg"
 ONLINE = ["on_demand", "greedy", "uniform_progress", "gpusched"]
+SPOT, PRICES = [*SPOT_POLICIES, WITH_MARGIN], [*PRICE_POLICIES, WITH_MARGIN]
 PUBLISHED = {"greedy": 104.05, "uniform_progress": 98.12, "optimum": 89.38}
 OTHER_JOBS = [(48, 52), (48, 96), (96, 120), (12, 15), (4, 12), (1, 2)]
 
@@ -27,14 +30,19 @@ def column(report, field="mean_cost_usd"):
     return {name: row[field] for name, row in report["policies"].items()}
 
 
+def missed_by_us(report):
+    missed = column(report, "missed_deadlines")
+    return missed["gpusched"] + missed[WITH_MARGIN]
+
+
 def print_table(title, reports, field="mean_cost_usd", style=".2f"):
     names = list(next(iter(reports.values()))["policies"])
-    print(f"\n| {title} | {' | '.join(names)} | missed by gpusched |")
+    print(f"\n| {title} | {' | '.join(names)} | missed by the last two |")
     print("|---" + "|--:" * (len(names) + 1) + "|")
     for label, report in reports.items():
         values = column(report, field)
         cells = [format(values[name], style) if name in values else "" for name in names]
-        missed = column(report, "missed_deadlines")["gpusched"]
+        missed = missed_by_us(report)
         print(f"| {label} | {' | '.join(cells)} | {missed} of {report['jobs']} |", flush=True)
 
 
@@ -71,7 +79,7 @@ def draw(panels):
         for name, value in values.items():
             y += 24
             width = 420 * value / max(values.values())
-            colour = "#1a66c2" if name == "gpusched" else "#b4bac2"
+            colour = "#1a66c2" if name in ("gpusched", WITH_MARGIN) else "#b4bac2"
             parts += [
                 f'<text x="135" y="{y}" text-anchor="end">{name}</text>',
                 f'<rect x="145" y="{y - 13}" width="{width:.1f}" height="17" fill="{colour}"/>',
@@ -101,16 +109,18 @@ def main():
     cpu_s = time.process_time() - began
     stock = lambda_stock(traces / "prices/runpod-lambda.csv.gz")
     spot = {
-        "All 13 AWS traces": (whole := run_files(aws)),
-        "`aws-2022-10` (fitted on)": run_files([fitted]),
-        "`aws-2023-02` (not fitted on)": run_files([held_out]),
-        "`aws-2023-02`, together": (together := run_files([held_out], together=True)),
-        "Lambda stock (unseen)": run_history(stock, availability=True),
+        "All 13 AWS traces": (whole := run_files(aws, SPOT)),
+        "`aws-2022-10` (fitted on)": run_files([fitted], SPOT),
+        "`aws-2023-02` (not fitted on)": run_files([held_out], SPOT),
+        "`aws-2023-02`, together": (together := run_files([held_out], SPOT, together=True)),
+        "Lambda stock (unseen)": run_history(stock, SPOT, availability=True),
     }
     print_table("USD per job", spot)
     if options.other_jobs:
         others = {
-            f"{work} h within {deadline} h": run_files(aws, ONLINE[1:], False, work, deadline)
+            f"{work} h within {deadline} h": run_files(
+                aws, [*ONLINE[1:], WITH_MARGIN], False, work, deadline
+            )
             for work, deadline in OTHER_JOBS
         }
         print_table("USD per job", others)
@@ -121,7 +131,7 @@ def main():
         "runpod-lambda",
         "multicloud",
     )
-    priced = {f"`{name}`": run_files([traces / f"prices/{name}.csv.gz"]) for name in names}
+    priced = {f"`{name}`": run_files([traces / f"prices/{name}.csv.gz"], PRICES) for name in names}
     print_table("Saving", priced, "saving", ".1%")
 
     usd, pooled, saving = column(whole), column(together), column(priced["`vast-hourly`"], "saving")
@@ -131,7 +141,7 @@ def main():
             abs(usd[name] / PUBLISHED[name] - 1) < 0.01 for name in PUBLISHED
         ),
         "$95.00 or less": usd["gpusched"] <= 95,
-        "no missed deadline": not any(column(r, "missed_deadlines")["gpusched"] for r in reports),
+        "no missed deadline": not any(map(missed_by_us, reports)),
         "together, within 10% of the optimum": pooled["gpusched"] <= 1.1 * pooled["optimum"],
         "6% saved on vast-hourly": saving["gpusched"] >= 0.06,
         f"13 traces in under 40 s ({cpu_s:.1f} s of CPU)": cpu_s < 40,

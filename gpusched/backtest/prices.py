@@ -3,10 +3,10 @@
 import math
 import statistics
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 
-from gpusched.backtest.scene import LAUNCH_S, Job, Outcome, PriceTrace, index_at, shown
-from gpusched.market.timing import Quote, Task, advise
+from gpusched.backtest.scene import LAUNCH_S, WITH_MARGIN, Job, Outcome, PriceTrace, index_at, shown
+from gpusched.market.timing import Quote, advise
 from gpusched.market.timing.history import HOUR
 
 DEFAULT_JOB = Job(8 * 3600, 48 * 3600)
@@ -61,9 +61,9 @@ def limit(prices: Prices, job: Job, start: int) -> Outcome:
     return _rent_at(prices, job, start, step)
 
 
-def gpusched(prices: Prices, job: Job, start: int) -> Outcome:
+def gpusched(prices: Prices, job: Job, start: int, margin: bool = False) -> Outcome:
     """With one market there is nowhere to move to, so the first rental is the only one."""
-    task = Task(job.work_s, prices.times[start] + job.deadline_s, LAUNCH_S, True, job.work_s)
+    task = job.task(prices.times[start], job.work_s, margin)
     for step in range(start, start + job.deadline_s // STEP_S):
         if advise(task, prices.quotes[step], None, prices.times[step], STEP_S).key:
             break
@@ -73,3 +73,4 @@ def gpusched(prices: Prices, job: Job, start: int) -> Outcome:
 POLICIES: dict[str, Callable[[Prices, Job, int], Outcome]] = {
     policy.__name__: policy for policy in (now, limit, gpusched)
 }
+POLICIES[WITH_MARGIN] = partial(gpusched, margin=True)

@@ -9,7 +9,15 @@ from typing import Any
 
 from gpusched.backtest import prices, spot
 from gpusched.backtest.optimum import price_optimum, spot_optimum
-from gpusched.backtest.scene import LAUNCH_S, Job, Outcome, PriceTrace, SpotTrace, index_at
+from gpusched.backtest.scene import (
+    LAUNCH_S,
+    WITH_MARGIN,
+    Job,
+    Outcome,
+    PriceTrace,
+    SpotTrace,
+    index_at,
+)
 from gpusched.backtest.traces import MAX_TICKS, read_traces
 from gpusched.errors import InputError
 from gpusched.market.timing import History
@@ -104,10 +112,13 @@ def _job(default: Job, work_h: float | None, deadline_h: float | None) -> Job:
 
 
 def _chosen(policies: Sequence[str] | None, offered: Sequence[str]) -> list[str]:
-    for name in policies or ():
+    if not policies:
+        return list(offered)
+    offered = [*offered, WITH_MARGIN]
+    for name in policies:
         if name not in offered:
             raise InputError(f"policy: these traces have no {name!r}; use {', '.join(offered)}")
-    return [name for name in offered if not policies or name in policies]
+    return [name for name in offered if name in policies]
 
 
 def _run_spot(

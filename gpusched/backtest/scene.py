@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from operator import itemgetter
 from typing import NamedTuple
 
-from gpusched.market.timing import History
+from gpusched.market.timing import History, Task
 from gpusched.market.timing.history import HOUR
+from gpusched.market.timing.terms import padded_s
 
 LAUNCH_S = 720
+WITH_MARGIN = "with_margin"  # the policy as the scheduler runs it; replayed only when named
 # How much of the past a replayed policy is shown.
 SHOWN_S = 7 * 24 * HOUR
 
@@ -16,6 +18,13 @@ SHOWN_S = 7 * 24 * HOUR
 class Job(NamedTuple):
     work_s: int
     deadline_s: int
+
+    def task(self, began: float, left_s: float, margin: bool) -> Task:
+        """As the policy is told it: exactly, or with the scheduler's margin on the work."""
+        work_s: float = self.work_s
+        if margin:
+            left_s, work_s = padded_s(work_s, work_s - left_s), padded_s(work_s)
+        return Task(left_s, began + self.deadline_s, LAUNCH_S, True, work_s)
 
 
 class Outcome(NamedTuple):

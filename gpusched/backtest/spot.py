@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby
 
-from gpusched.backtest.scene import LAUNCH_S, Job, Outcome, SpotTrace, shown
-from gpusched.market.timing import Holding, Quote, Task, advise
+from gpusched.backtest.scene import LAUNCH_S, WITH_MARGIN, Job, Outcome, SpotTrace, shown
+from gpusched.market.timing import Holding, Quote, advise
 from gpusched.market.timing.history import HOUR
 
 DEFAULT_JOB = Job(48 * 3600, 60 * 3600)
@@ -113,13 +113,20 @@ def uniform_progress(
 
 
 def gpusched(
-    markets: Markets, job: Job, start: int, tick: int, work_s: float, held: Holding | None
+    markets: Markets,
+    job: Job,
+    start: int,
+    tick: int,
+    work_s: float,
+    held: Holding | None,
+    margin: bool = False,
 ) -> str | None:
     tick_s = markets.tick_s
-    task = Task(work_s, start * tick_s + job.deadline_s, LAUNCH_S, True, job.work_s)
+    task = job.task(start * tick_s, work_s, margin)
     return advise(task, markets.quotes[tick], held, tick * tick_s, tick_s).key
 
 
 POLICIES: dict[str, Policy] = {
     policy.__name__: policy for policy in (on_demand, greedy, uniform_progress, gpusched)
 }
+POLICIES[WITH_MARGIN] = partial(gpusched, margin=True)

@@ -17,6 +17,7 @@ from gpusched.market.backlog import Backlog, Backlogs, Due, Place
 from gpusched.market.budgets import max_runtime_s
 from gpusched.market.matching import Capacity, Line
 from gpusched.market.timing.policy import TOO_LATE
+from gpusched.market.timing.terms import padded_s
 from gpusched.spec import JobSpec
 from gpusched.store import Session, jobs
 from gpusched.store import deadlines as stored
@@ -80,7 +81,7 @@ def holds_s(
     limit_s = max_runtime_s(spec, queued_at, rental=rental) or math.inf
     # Without a deadline, jobs share a shape and so the history of whichever came first.
     is_its_own = spec.deadline or spec.placement.compute_s or spec.placement.compute_s_by_gpu
-    likely_s = compute_s * deadlines.WORK_MARGIN if compute_s and is_its_own else math.inf
+    likely_s = padded_s(compute_s) if compute_s and is_its_own else math.inf
     return min(likely_s, limit_s) + runtime.wind_down_s
 
 

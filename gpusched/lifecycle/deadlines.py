@@ -17,6 +17,7 @@ from gpusched.lifecycle.turn import Turn
 from gpusched.market import gpus
 from gpusched.market.offer import Offer
 from gpusched.market.timing import Advice, Holding, Quote, Task, advise
+from gpusched.market.timing.terms import padded_s
 from gpusched.spec import JobSpec
 from gpusched.store import Session, events, jobs, markets, prices, spending
 from gpusched.store import deadlines as stored
@@ -26,8 +27,6 @@ if TYPE_CHECKING:
     from gpusched.market.ranking import Candidate, Ranking
 
 HISTORY_S = 5 * 86400
-WORK_MARGIN = 1.05  # the policy may wait until the last moment, and run times are estimates
-LEAST_SHARE_LEFT = 0.01  # a run that outlasts its estimate is still not done
 _FLOAT_DOUBT_S = 0.001
 
 
@@ -97,11 +96,11 @@ def _task(
     # A preemption also loses, on average, half the time between two checkpoints.
     lost_s = min(spec.checkpoint_every, work_s) / 2 if spec.checkpoint else 0
     return Task(
-        remaining_s=max(work_s - done_s, work_s * LEAST_SHARE_LEFT) * WORK_MARGIN,
+        remaining_s=padded_s(work_s, done_s),
         deadline=spec.deadline or math.inf,
         launch_s=launch_s + lost_s + runtime.settings.poll_interval,
         checkpointed=spec.checkpoint is not None,
-        work_s=work_s * WORK_MARGIN,
+        work_s=padded_s(work_s),
         budget_usd=None if spec.max_cost is None else float(spec.max_cost - spent_usd),
     )
 

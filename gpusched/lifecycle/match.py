@@ -18,6 +18,7 @@ from gpusched.lifecycle.turn import LAUNCH
 from gpusched.lifecycle.wants import want_key, want_of
 from gpusched.market.matching import Assignment, Line, match
 from gpusched.market.offer import MICRO
+from gpusched.market.timing.terms import LEAST_SHARE_LEFT
 from gpusched.providers import registry
 from gpusched.settings import MARKETS
 from gpusched.spec import JobSpec
@@ -124,7 +125,7 @@ def _remaining_s(spec: JobSpec, job: Job) -> float | None:
     work_s = spec.placement.compute_s
     if work_s is None or not job.saved_work_s or spec.deadline is not None:
         return None
-    return max(work_s - job.saved_work_s, work_s * deadlines.LEAST_SHARE_LEFT)
+    return max(work_s - job.saved_work_s, work_s * LEAST_SHARE_LEFT)
 
 
 def _board(runtime: Runtime, stock: Stock, key: str, job: Job) -> Board:
@@ -168,7 +169,7 @@ def _why_none(
             for state in states
             if state.name in allowed
             and state.scan_note
-            and not is_fresh(state, runtime.settings, now)
+            and (state.searches is not None or not is_fresh(state, runtime.settings, now))
         ]
     reason = "; ".join(reasons)
     return deadlines.why_none(session, job, spec, reason, now) if spec.deadline else reason

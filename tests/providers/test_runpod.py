@@ -83,6 +83,19 @@ def test_countries_come_from_the_filter_and_pin_the_pod(cloud):
     assert rental.host.country == "DE"
 
 
+def test_each_centre_shows_the_cuda_version_that_it_has_itself(cloud):
+    for centre, cuda in {"old": 12.2, "middle": 12.6, "new": 13.0}.items():
+        cloud.market.add("0.40", cuda=cuda, extra={"centre": centre})
+
+    def scan(*floors):
+        offers = cloud.provider.offers([Want(min_cuda=floor) for floor in floors]).offers
+        return {offer.details["centre"]: offer.cuda for offer in offers}
+
+    scan(12.0)
+    assert not any("minCudaVersion" in call.query for call in cloud.ledger.calls())
+    assert scan(12.8, 12.4) == {"old": 12.2, "middle": 12.4, "new": 13.0}
+
+
 def test_a_centre_that_sells_out_while_we_ask_is_never_misplaced():
     for missed in range(10):
         countries, asked = Countries(), iter(range(10))

@@ -47,6 +47,17 @@ def test_recorded_spot_availability():
     assert found == pytest.approx(published, abs=0.01)
 
 
+def test_the_schedulers_margin_stops_the_wait_for_spot_sooner(write):
+    """Spot returns when a job with exact figures can still use it, but not one with a margin."""
+    ticks = [(0, 1, 1), (1, 6, 0), (6, 312, 1)]
+    rows = [f"a,z,V100,1,600,{600 * start},{600 * end},{up}\n" for start, end, up in ticks]
+    trace = write(SPOT_HEADER + "".join(rows))
+
+    found = costs(run_files([trace], ["gpusched", "with_margin"], work_h=49.5, deadline_h=52))
+
+    assert found["gpusched"] < 60 < found["with_margin"]
+
+
 def test_recorded_zones_together():
     path = reference("traces/availability/aws-2023-02.csv")
     found = costs(

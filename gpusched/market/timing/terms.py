@@ -10,6 +10,9 @@ from gpusched.market.timing.drop import Drops, study_drops
 from gpusched.market.timing.history import History
 from gpusched.market.timing.spells import Spells, tally_spells
 
+WORK_MARGIN = 1.05  # the policy may wait until the last moment, and run times are estimates
+LEAST_SHARE_LEFT = 0.01  # a run that outlasts its estimate is still not done
+
 
 @dataclass(frozen=True)
 class Quote:
@@ -54,6 +57,11 @@ class Task(NamedTuple):
     checkpointed: bool
     work_s: float
     budget_usd: float | None = None
+
+
+def padded_s(work_s: float, done_s: float = 0) -> float:
+    """The work left, as the scheduler tells it to the policy."""
+    return max(work_s - done_s, work_s * LEAST_SHARE_LEFT) * WORK_MARGIN
 
 
 class Holding(NamedTuple):

@@ -74,9 +74,10 @@ class Runpod(Provider):
                 ask = partial(self._centres_in, cloud, count, need_countries)
                 with suppress(Refused, RateLimited):  # then countries stay unknown for now
                     self._countries.learn(_centres(scan), ask, (cloud, count))
+                floors = {w.min_cuda for w in wants if w.min_cuda and w.gpu_count == count}
                 offers += [
                     replace(offer, country=self._countries.of(offer.details["centre"]))
-                    for offer in scan.offers
+                    for offer in self._with_own_cuda(scan.offers, cloud, count, sorted(floors))
                 ]
                 notes += scan.notes
         if names := {want.volume for want in wants if want.volume}:
@@ -90,6 +91,19 @@ class Runpod(Provider):
         return read_offers(
             rows.gpus, lambda row: _offers(replies.GpuType.model_validate(row), cloud, count)
         )
+
+    def _with_own_cuda(
+        self, offers: list[Offer], cloud: str, count: int, floors: Sequence[float]
+    ) -> list[Offer]:
+        """A GPU type's CUDA versions are those of all its centres; only the filter tells whose."""
+        known = {offer.id: float(offer.details["oldest_cuda"]) for offer in offers}
+        for floor in floors:
+            if unsure := {o.id for o in offers if known[o.id] < floor <= (o.cuda or 0)}:
+                filtered = self._scan(cloud, count, minCudaVersion=str(float(floor))).offers
+                too_old = unsure - {offer.id for offer in filtered}
+                known |= dict.fromkeys(unsure - too_old, floor)
+                offers = [replace(o, cuda=known[o.id]) if o.id in too_old else o for o in offers]
+        return offers
 
     def _centres_in(
         self, cloud: str, count: int, needed: bool, countries: Sequence[str]
@@ -283,6 +297,7 @@ def _offers(row: replies.GpuType, cloud: str, count: int) -> Iterator[Offer]:
     if per_gpu is None or per_gpu <= 0:  # what an unsold type shows; never a free GPU
         return
     centres = [centre.id for centre in row.data_centers if centre.availability in IN_STOCK]
+    cudas = [cuda.version for cuda in row.cuda_versions if cuda.available]
     for centre in centres if row.data_centers else [""]:  # community hosts may be in none
         yield Offer(
             provider=Runpod.name,
@@ -293,12 +308,12 @@ def _offers(row: replies.GpuType, cloud: str, count: int) -> Iterator[Offer]:
             disk_usd_per_gb_hour=DISK_USD_PER_GB_HOUR,
             min_disk_gb=1,
             vram_gb=row.memory,
-            cuda=max((cuda.version for cuda in row.cuda_versions if cuda.available), default=None),
+            cuda=max(cudas, default=None),
             verification="verified" if secure else "unverified",
             udp=False,
             pulls_image=True,
             takes_image_login=True,
-            details={"cloud": cloud, "centre": centre},
+            details={"cloud": cloud, "centre": centre, "oldest_cuda": str(min(cudas, default=0))},
         )
 
 
