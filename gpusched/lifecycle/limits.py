@@ -2,6 +2,7 @@
 
 from gpusched.lifecycle.funding import budget_stop_at
 from gpusched.lifecycle.turn import Turn
+from gpusched.market import images
 from gpusched.market.budgets import OWN, max_runtime_s
 
 
@@ -25,8 +26,17 @@ def boot_timeout_s(turn: Turn) -> float:
     return max(turn.settings.boot_timeout, 3 * (turn.offer.boot_s or 0))
 
 
+def uses_docker(turn: Turn) -> bool:
+    return turn.order.rental and images.uses_docker(turn.spec, turn.order.provider)
+
+
+def ready_within_s(turn: Turn) -> float:
+    """A virtual machine pulls the image after it has booted, and gets as long again for that."""
+    return boot_timeout_s(turn) + (turn.settings.boot_timeout if uses_docker(turn) else 0)
+
+
 def start_within_s(turn: Turn) -> float:
-    return boot_timeout_s(turn) + turn.spec.placement.probe_timeout_s + turn.settings.dead_man_grace
+    return ready_within_s(turn) + turn.spec.placement.probe_timeout_s + turn.settings.dead_man_grace
 
 
 def end_within_s(turn: Turn, *, extendable: bool) -> float | None:
@@ -36,7 +46,7 @@ def end_within_s(turn: Turn, *, extendable: bool) -> float | None:
     if left_s is None or not order.rental:
         return left_s
     if order.started_at is None:
-        left_s += boot_timeout_s(turn)
+        left_s += ready_within_s(turn)
     else:
         left_s -= now - order.started_at
     if order.funded_until is not None and (extendable or order.funded_by == OWN):

@@ -9,6 +9,7 @@ from typing import Any
 from gpusched.market import gpus, images
 from gpusched.market.offer import Offer
 from gpusched.remote.access import Access
+from gpusched.remote.environment import load_image
 from gpusched.remote.text import one_line, printable
 from gpusched.spec import JobSpec
 
@@ -80,6 +81,7 @@ def survey_script(access: Access, with_gpus: bool) -> str:
     exports = "".join(f"export {quote(f'{name}={value}')}\n" for name, value in access.env.items())
     # Old drivers do not know compute_cap. The cards are read before CUDA makes them look busy.
     return f"""{script}
+        {load_image(access)}
         {exports}
         PATH=$PATH:/usr/local/nvidia/bin:/opt/conda/bin
         ask() {{ nvidia-smi --query-gpu="$1" --format=csv,noheader,nounits 2>&1; }}

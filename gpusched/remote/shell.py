@@ -122,6 +122,8 @@ class Shell:
     def interactive_argv(self, script: str) -> list[str]:
         if self._connection is None:
             return ["/bin/sh", "-c", script]
+        if self._container:  # Docker sets no SHELL
+            script = f"export SHELL=$(command -v bash || echo sh); {script}"
         command = _inside(self._container, sh_command(script), terminal=True)
         return self._connection.argv(command, terminal=True)
 

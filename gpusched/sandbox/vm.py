@@ -12,6 +12,7 @@ from shutil import which
 from gpusched.market.images import VM_MARKETS
 from gpusched.sandbox.processes import MARKER
 from gpusched.sandbox.records import Rental
+from gpusched.sandbox.shims import SYSTEM_PATH, write_program
 
 SEVERAL_DISKS_FROM_GB = 400
 MOST_ROOT_DISK_GB = 128
@@ -66,7 +67,7 @@ root="/dev/vda1 $root_blocks 0 $root_blocks 0% /"
 data="/dev/vdb $data_blocks 0 $data_blocks 0% $data_mount"
 echo "Filesystem 1024-blocks Used Available Capacity Mounted on"
 if [ $# = 1 ]; then
-  printf '%s\\n' "tmpfs $((2 * data_blocks)) 0 $((2 * data_blocks)) 0% /dev/shm" "$root" "$data"
+  printf '%s\\n' "tmpfs $((2 * $data_blocks)) 0 $((2 * $data_blocks)) 0% /dev/shm" "$root" "$data"
 else
   case $(cd "$2" && pwd -P)/ in "$data_mount"/*) echo "$data" ;; *) echo "$root" ;; esac
 fi
@@ -80,7 +81,7 @@ def equip(folder: Path, rental: Rental, image_env: Mapping[str, str]) -> None:
     """
     if rental.market not in VM_MARKETS:
         return
-    _write(folder / "bin/sudo", SUDO)
+    write_program(folder / "bin/sudo", SUDO)
     _add_docker(folder, rental, image_env)
     if rental.market == "shadeform":
         _add_data_disk(folder, rental)
@@ -96,7 +97,7 @@ def _add_docker(folder: Path, rental: Rental, image_env: Mapping[str, str]) -> N
     script = f'in_image() {{ exec env -i {given} {kept} "$@"; }}\n{DOCKER}'
     if program := rental.host.extra.get("docker"):
         script = f'exec {quote(str(program))} "$@"\n'
-    _write(folder / "bin/docker", NEEDS_SUDO + script, machine=state)
+    write_program(folder / "bin/docker", NEEDS_SUDO + script, machine=state)
 
 
 def _add_data_disk(folder: Path, rental: Rental) -> None:
@@ -104,17 +105,11 @@ def _add_data_disk(folder: Path, rental: Rental) -> None:
     total_gb = rental.disk_gb if rental.host.real_disk_gb is None else rental.host.real_disk_gb
     root_gb = total_gb if total_gb < SEVERAL_DISKS_FROM_GB else min(total_gb / 8, MOST_ROOT_DISK_GB)
     (folder / "ephemeral").mkdir(exist_ok=True)
-    _write(
+    write_program(
         folder / "bin/df",
         DF,
-        real_df=which("df"),
+        real_df=which("df", path=SYSTEM_PATH),
         root_blocks=round(root_gb * 1024**2),
         data_blocks=round((total_gb - root_gb) * 1024**2),
         data_mount=folder / "ephemeral",
     )
-
-
-def _write(path: Path, script: str, **values: object) -> None:
-    settings = "".join(f"{name}={quote(str(value))}\n" for name, value in values.items())
-    path.write_text(f"#!/bin/sh\n{settings}{script}", encoding="utf-8")
-    path.chmod(0o755)

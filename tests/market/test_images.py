@@ -107,6 +107,15 @@ def test_a_virtual_machine_is_judged_by_the_image_only_where_docker_runs_it(fiel
     assert len(ranked([old, no_docker], job(**fields))) == (0 if in_docker else 2)
 
 
+def test_the_pull_on_a_virtual_machine_is_in_the_estimate():
+    def launch_s(**fields):
+        [candidate] = board([offer("vm", provider="gcp")]).rank(job(image_size_gb=10, **fields))
+        return candidate.launch_s
+
+    ten_gb_at_half_of_100_mbps = 1600
+    assert launch_s() - launch_s(image="host") == pytest.approx(ten_gb_at_half_of_100_mbps)
+
+
 def test_pools_and_jobs_without_gpus_are_not_judged_by_the_images_cuda():
     assert ranked([slot("p40", gpu="P40", cuda=11.4)], job(image_login="HUB")) == ["p40"]
     assert ranked([offer("cpu", gpu=None, gpu_count=0, cuda=11.4)], job(gpu_count=0)) == ["cpu"]
