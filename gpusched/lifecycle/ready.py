@@ -1,5 +1,7 @@
 """await_ready: wait until the machine answers over SSH and runs the image, or give up on it."""
 
+from contextlib import suppress
+
 from gpusched.errors import InputError
 from gpusched.lifecycle import image_login, limits, probe, sighting
 from gpusched.lifecycle.endings import End
@@ -45,6 +47,9 @@ def await_ready(turn: Turn) -> Next:
             return turn.end(End.LOST, detail, reachable=False)
         again = turn.retry(error)
     except RemoteError as error:
+        if order.rental and order.machine_id and not order.host_key:
+            with suppress(ProviderError):  # a worker may have died before it attached the key
+                turn.provider.authorize(order.machine_id, turn.runtime.ssh_keys[1])
         again = turn.retry(f"it does not answer yet: {error}")
     if left_s <= 0:
         problem = again.trouble or (
