@@ -6,10 +6,12 @@ import re
 import shlex
 import time
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import ClassVar, Generic, TypeVar
 
+from gpusched.market import gpus
 from gpusched.market.offer import Offer
 from gpusched.providers import activation
 from gpusched.providers.base import (
@@ -68,6 +70,14 @@ class BatchJob:
     job_fault: bool = False
 
 
+@dataclass(frozen=True)
+class Site:
+    """What the partitions or queues that a job may use have, as far as the cluster tells."""
+
+    gpu_types: Collection[str]
+    time_limits: Collection[str]  # as [days-]hours:minutes:seconds, or a word for none
+
+
 class Cluster(PoolProvider, Generic[PoolT]):
     """A machine id is `NUMBER:LABEL`. Numbers get reused, so jobs are cancelled by label."""
 
@@ -93,6 +103,10 @@ class Cluster(PoolProvider, Generic[PoolT]):
 
     @abstractmethod
     def _cancel(self, label: str) -> None: ...
+
+    def _why_waiting(self, job: BatchJob) -> BatchJob:
+        """A queued job with the scheduler's reason, where the listing has none."""
+        return job
 
     def _script(self, purchase: Purchase, root: str) -> str:
         return batch_script(root, purchase.label, purchase.start_within_s)
@@ -156,6 +170,8 @@ class Cluster(PoolProvider, Generic[PoolT]):
                     job = self._aftermath(job)
                 except ProviderError as error:
                     job = replace(job, detail=f"{job.detail}; no record of why: {error}")
+        elif job.state == "queued":
+            job = self._why_waiting(job)
         return self._machine(root, job)
 
     def terminate(self, machine_id: str) -> bool:
@@ -226,15 +242,36 @@ class Cluster(PoolProvider, Generic[PoolT]):
     def _batch_log(self, label: str) -> str:
         return self._ask(f'tail -n 3 "$root"/{label}/{BATCH_LOG} 2>/dev/null || :')[1].strip()
 
-    def _gpu_type(self, spec: JobSpec) -> str | None:
-        """A pool that names its GPU has no other; elsewhere the job's first choice is asked for."""
+    def _ask_about_site(self, purchase: Purchase, command: str) -> str:
+        """Nothing where the job needs no answer or the site gives none; it is then sent as is."""
+        if purchase.spec.gpu or purchase.end_within_s is not None:
+            with suppress(ProviderError):
+                return self._ask(f"client {command}")[1]
+        return ""
+
+    def _gpu_type(self, spec: JobSpec, site: Site) -> str | None:
+        """The job's first choice that the site has, in its spelling. A pool's own GPU wins."""
         pool = self._pool
-        return pool.gpu_type or (spec.gpu[0] if spec.gpu and not pool.gpu else None)
+        if pool.gpu_type or pool.gpu or not spec.gpu:
+            return pool.gpu_type
+        for wanted in spec.gpu:
+            if alike := sorted(name for name in site.gpu_types if gpus.matches(wanted, name)):
+                return next((name for name in alike if name.lower() == wanted.lower()), alike[0])
+        return spec.gpu[0]
 
 
-def time_limit_s(purchase: Purchase) -> int | None:
-    within_s = purchase.end_within_s
-    return None if within_s is None else math.ceil(within_s) + TIME_MARGIN_S
+def time_limit_s(purchase: Purchase, site: Site) -> int | None:
+    """With a margin, but for the part of it that would shut the job out of a partition."""
+    if purchase.end_within_s is None:
+        return None
+    needed_s = math.ceil(purchase.end_within_s)
+    limits = [_seconds(text) for text in site.time_limits if re.fullmatch(r"\d+([-:]\d+)+", text)]
+    return min([needed_s + TIME_MARGIN_S, *(each for each in limits if each >= needed_s)])
+
+
+def _seconds(text: str) -> int:
+    parts = reversed(re.split("[-:]", text))
+    return sum(int(part) * unit for part, unit in zip(parts, (1, 60, 3600, 86400), strict=False))
 
 
 def _machine_id(job: BatchJob) -> str:

@@ -2,11 +2,12 @@
 
 import math
 import re
+import shlex
 from dataclasses import replace
 from xml.etree import ElementTree
 
 from gpusched.providers.base import ProviderError, Purchase, State
-from gpusched.providers.cluster import BATCH_LOG, BatchJob, Cluster, time_limit_s
+from gpusched.providers.cluster import BATCH_LOG, BatchJob, Cluster, Site, time_limit_s
 from gpusched.spec import JobSpec
 from gpusched.spec.pools import GridEnginePool
 
@@ -57,30 +58,52 @@ class GridEngine(Cluster[GridEnginePool]):
         spec, job, pool = purchase.spec, purchase.spec.cluster, self._pool
         cores = math.ceil(spec.cpus or 1)
         per_core_mb = math.ceil((spec.memory_gb or 0) * 1024 / cores)
+        queue = job.queue or ",".join(pool.queue)
+        site = self._site(purchase, queue)
+        # CUDA reserves far more address space than memory, so h_vmem would end it at its start.
+        memory_resource = pool.memory_resource or ("mem_free" if spec.gpu_count else "h_vmem")
         resources = {
             self._gpu_resource(spec): spec.gpu_count,
-            pool.gpu_type_resource: spec.gpu_count and self._gpu_type(spec),
-            pool.memory_resource: per_core_mb and f"{per_core_mb}M",
-            "h_rt": time_limit_s(purchase),
+            pool.gpu_type_resource: spec.gpu_count and self._gpu_type(spec, site),
+            memory_resource: per_core_mb and f"{per_core_mb}M",
+            "h_rt": time_limit_s(purchase, site),
             "hostname": self._nodes(spec),
         }
-        options = ["-w", "e"]  # refuse what no queue could ever run
+        # Refuse what no queue could ever run. That check knows no measured value, such as mem_free.
+        options = ["-w", "n" if resources.get("mem_free") else "e"]
         for name, value in resources.items():
             options += ["-l", f"{name}={value}"] if value else []
         if cores > 1:
             options += ["-pe", pool.parallel_environment, str(cores)]
-        if queue := job.queue or ",".join(pool.queue):
+        if queue:
             options += ["-q", queue]
         if account := job.account or pool.account:
             options += ["-A", account]
         return [
             *options,
             *pool.options,
+            *job.options,
             *("-terse", "-N", purchase.label, "-S", "/bin/sh", "-b", "n"),
             *("-cwd", "-j", "y", "-o", BATCH_LOG),
             *("-C", ""),  # no line of the script is an option
             *("-r", "n"),  # a command starts once per order; the next try is a new order
         ]
+
+    def _site(self, purchase: Purchase, queue: str) -> Site:
+        within = f"-q {shlex.quote(queue)}" if queue else ""
+        text = self._ask_about_site(purchase, f'qstat -F {within} -u "$me"')
+
+        def values(resource: str) -> list[str]:
+            return re.findall(rf"^\s+\w\w:{re.escape(resource)}=(\S+)", text, re.MULTILINE)
+
+        return Site(values(self._pool.gpu_type_resource), values("h_rt"))
+
+    def _why_waiting(self, job: BatchJob) -> BatchJob:
+        if "h" in job.detail:
+            return replace(job, detail=f"{job.detail} (on hold)")
+        _, text = self._ask(f"client qalter -w p {shlex.quote(job.number)} 2>&1 || :")  # a dry run
+        reasons = re.findall(r"^(?:Job \d+ )?(.*(?:because|cannot run).*)", text, re.MULTILINE)
+        return replace(job, detail=f"{job.detail} ({reasons[0]})") if reasons else job
 
     def _gpu_resource(self, spec: JobSpec) -> str:
         return spec.cluster.gpu_resource or self._pool.gpu_resource

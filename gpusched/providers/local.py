@@ -27,6 +27,7 @@ from gpusched.spec.pools import slot_devices
 
 NAME = "local"
 AUTO = "auto"
+VISIBLE = "CUDA_VISIBLE_DEVICES"
 LINGER_S = 10  # the driver lists a process for a moment after its death
 
 
@@ -41,6 +42,22 @@ def busy_gpus(root: Path | None = None) -> set[str]:
         for index, pids in nvml.users().items()
         if not all(root and _is_ours(pid, index, root) for pid in pids)
     }
+
+
+def _visible(gpus: Sequence[nvml.Gpu]) -> list[nvml.Gpu]:
+    """As CUDA reads the variable: indexes or UUID prefixes, up to the first that names no GPU."""
+    if VISIBLE not in os.environ:
+        return list(gpus)
+    visible: list[nvml.Gpu] = []
+    for word in map(str.strip, os.environ[VISIBLE].split(",")):
+        is_uuid = word.startswith("GPU-")
+        named = [
+            gpu for gpu in gpus if word == gpu.index or (is_uuid and gpu.uuid.startswith(word))
+        ]
+        if len(named) != 1 or named[0] in visible:
+            break
+        visible += named
+    return visible
 
 
 def _is_ours(pid: int | None, index: str, root: Path) -> bool:
@@ -83,9 +100,12 @@ class Local(PoolProvider):
 
     def _detect(self) -> Scan:
         try:
-            gpus, busy = nvml.gpus(), busy_gpus(self._root)
+            every, busy = nvml.gpus(), busy_gpus(self._root)
         except ProviderError as error:
             return Scan([], [f"no GPUs detected: {error}"])
+        gpus = _visible(every)
+        if every and not gpus:
+            return Scan([], [f"{VISIBLE}={os.environ[VISIBLE]!r} names none of the GPUs"])
         offers = slot_offers(self._host, [gpu.index for gpu in gpus if gpu.index not in busy])
         return Scan(
             [_described(replace(o, details={**o.details, AUTO: "yes"}), gpus) for o in offers],

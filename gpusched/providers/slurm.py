@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from gpusched.providers.base import ProviderError, Purchase, State
-from gpusched.providers.cluster import BATCH_LOG, BatchJob, Cluster, time_limit_s
+from gpusched.providers.base import ProviderError, Purchase, Refused, State
+from gpusched.providers.cluster import BATCH_LOG, BatchJob, Cluster, Site, time_limit_s
 from gpusched.spec.pools import SlurmPool
 
 _FAULTS = {"TIMEOUT", "OUT_OF_MEMORY", "DEADLINE"}
@@ -17,6 +17,7 @@ _WAITING = {"PENDING", "CONFIGURING", "RESV_DEL_HOLD"}
 _REQUEUED = {"REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "SPECIAL_EXIT"}
 _LAUNCH_FAILED = re.compile(r"JobLaunchFailure|launch.failed|user.env.retrieval.failed")
 _CLUSTERS = re.compile(r"(?:^| )(?:--clusters?[= ]|-M ?)(\S+)")
+_PARTITIONS = re.compile(r"(?:^| )(?:--partition[= ]|-p ?)(\S+)")
 _FAULT_IN_LOG = re.compile(r"DUE TO TIME LIMIT|oom.kill")
 
 # Fixed widths, since names and reasons may hold any separator.
@@ -42,11 +43,21 @@ class Slurm(Cluster[SlurmPool]):
 
     def _options(self, purchase: Purchase, root: str) -> list[str]:
         spec, job, pool = purchase.spec, purchase.spec.cluster, self._pool
-        gres = (job.gpu_resource or pool.gpu_resource, self._gpu_type(spec), str(spec.gpu_count))
-        limit_s = time_limit_s(purchase)
+        if _CLUSTERS.search(" ".join(job.options)):
+            raise Refused(
+                "cluster.options: gpusched could not follow the job to another cluster; "
+                f"put --clusters in the options of the pool {self.name}"
+            )
+        options = (*pool.options, *job.options)
+        partition = job.partition or ",".join(pool.partition)
+        resource = job.gpu_resource or pool.gpu_resource
+        partitions = [partition, *_PARTITIONS.findall(" ".join(options))][-1]
+        site = self._site(purchase, partitions, resource)
+        gres = (resource, self._gpu_type(spec, site), str(spec.gpu_count))
+        limit_s = time_limit_s(purchase, site)
         others = self._nodes_other_than(job.include_nodes or pool.include_nodes)
         wanted = {
-            "partition": job.partition or ",".join(pool.partition),
+            "partition": partition,
             "account": job.account or pool.account,
             "cpus-per-task": spec.cpus and math.ceil(spec.cpus),
             "mem": spec.memory_gb and f"{math.ceil(spec.memory_gb * 1024)}M",
@@ -58,11 +69,23 @@ class Slurm(Cluster[SlurmPool]):
         return [
             *(f"--{name}={value}" for name, value in wanted.items() if value),
             *("--nodes=1", "--ntasks=1"),
-            *pool.options,
+            *options,
             *("--parsable", f"--job-name={purchase.label}"),
             *(f"--output={log}", "--open-mode=append"),
             "--no-requeue",  # a command starts once per order; the next try is a new order
         ]
+
+    def _site(self, purchase: Purchase, partitions: str, resource: str) -> Site:
+        table = self._ask_about_site(
+            purchase, f"sinfo {self._where} --noheader --all --exact --format='%P %l %G'"
+        )
+        types, limits = [], []
+        for name, limit, gres in re.findall(r"^(\S+) (\S+) (.*)", table, re.MULTILINE):
+            if name.rstrip("*") in partitions.split(",") if partitions else name.endswith("*"):
+                limits.append(limit)
+                typed = re.findall(rf"(?:^|,){re.escape(resource)}:([^:,(]+):(\d+)", gres)
+                types += [kind for kind, count in typed if int(count) >= purchase.spec.gpu_count]
+        return Site(types, limits)
 
     def _nodes_other_than(self, included: Sequence[str]) -> list[str]:
         """To be excluded, since --nodelist would ask for all of `included`, not for any."""

@@ -167,7 +167,7 @@ class GridEnginePool(ClusterPool):
     folder: Annotated[Line, _shaped(r"[^$]*", "a path for Grid Engine: leave out $")] = FOLDER
     queue: Lines = ()
     parallel_environment: Line = "smp"  # asked for when a job needs more than one core
-    memory_resource: Line = "h_vmem"  # counted per core
+    memory_resource: Line | None = None  # counted per core; by default h_vmem, or mem_free on GPUs
     gpu_type_resource: Line = "gputype"
 
 

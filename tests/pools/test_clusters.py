@@ -1,5 +1,6 @@
 """What holds for Slurm and Grid Engine alike."""
 
+import json
 import shlex
 
 import pytest
@@ -17,6 +18,7 @@ DIALECTS = {
         "submit": "sbatch",
         "status": "squeue",
         "hold": "--hold",
+        "held": "JobHeld",
         "no answer": "sbatch: error: Batch job submission failed: Socket timed out on send/recv",
         "quota": "sbatch: error: QOSMaxSubmitJobPerUserLimit",
     },
@@ -24,6 +26,7 @@ DIALECTS = {
         "submit": "qsub",
         "status": "qstat",
         "hold": "-h",
+        "held": "on hold",
         "no answer": "Unable to run job: failed receiving gdi request response for mid=1",
         "quota": "Unable to run job: job rejected: Only 5 jobs are allowed per user",
     },
@@ -78,6 +81,24 @@ def test_text_stays_text_and_the_workers_secrets_stay_home(bench, cluster, monke
     held.end()
     assert [path.name for path in folder.iterdir()] == [held.purchase.label]
     assert not [*bench.folder.rglob("pwned"), *folder.rglob("result")]
+
+
+@pytest.mark.parametrize("gpu", ["A100", ["h100", "NVIDIA A100"]], ids=str)
+def test_a_gpu_is_asked_for_in_the_clusters_own_spelling(bench, cluster, gpu):
+    assert bench.run(bench.on(cluster), "true", gpu=gpu).exit_code == 0
+
+
+def test_a_jobs_options_hold_it_and_status_says_why(cluster, dialect, make_stack, tmp_path):
+    pools = {"lab": {"type": cluster.type, "folder": str(tmp_path / "root")}}
+    stack = make_stack()
+    stack.start(env=cluster.env() | {"GPUSCHED_POOLS": json.dumps(pools)})
+
+    job_id = stack.add(cluster={"options": [dialect["hold"]]})
+
+    stack.until(job_id, lambda job: dialect["held"] in job["reason"])
+    assert dialect["held"] in stack.client.status()["jobs"][0]["reason"]
+    stack.client.cancel(job_id)
+    assert stack.ended(job_id)["status"] == "cancelled"
 
 
 def test_a_reused_number_is_not_our_job(bench, holding):

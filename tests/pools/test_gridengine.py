@@ -20,7 +20,7 @@ def test_every_request_reaches_grid_engine(bench, sge):
     )
     shown = " ".join(sge.run("qstat", "-j", held.purchase.label).split())
     for part in (
-        *("gpu=2", "gputype=a100", "h_vmem=512M", "h_rt=1036920", "smp range: 4"),
+        *("gpu=2", "gputype=a100", "mem_free=512M", "h_rt=1036920", "smp range: 4"),
         *("hostname=(localhost|c)&!(a|b)", "hard_queue_list: all.q", "restart: n"),
     ):
         assert part in shown
@@ -39,6 +39,28 @@ def test_every_request_reaches_grid_engine(bench, sge):
 def test_a_refusal_carries_grid_engines_words(bench, sge, job, words):
     with pytest.raises(Refused, match=words):
         bench.buy(bench.on(sge), **job)
+
+
+def test_a_gpu_job_gets_no_limit_on_its_address_space(bench, sge):
+    limits = [
+        bench.run(bench.on(sge, **keys), "ulimit -v", gpu_count=count, memory_gb=0.25).log
+        for count, keys in ((1, {}), (0, {}), (1, {"memory_resource": "h_vmem"}))
+    ]
+    assert limits == [b"unlimited\n", b"262144\n", b"262144\n"]
+
+
+def test_the_margin_never_takes_a_job_past_its_queues_limit(bench, sge):
+    sge.run("qconf", "-mattr", "queue", "h_rt", "1:00:00", "all.q")
+    try:
+        assert bench.run(bench.on(sge), "true", end_within_s=3600).exit_code == 0
+    finally:
+        sge.run("qconf", "-mattr", "queue", "h_rt", "INFINITY", "all.q")
+
+
+def test_a_waiting_job_has_the_schedulers_reason(bench, sge):
+    provider = bench.on(sge)
+    reaches(bench.buy(provider, gpu_count=2), "running")
+    assert "offers only hc:gpu=0" in bench.buy(provider).now().detail
 
 
 def test_exit_99_and_100_are_not_orders_to_the_scheduler(bench, sge):

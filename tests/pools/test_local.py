@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
+from gpusched.client import batches
 from gpusched.errors import InputError
 from gpusched.providers import local, nvml
 from gpusched.providers.base import OfferGone
@@ -35,6 +36,7 @@ def cards(monkeypatch):
     }
     for name, answer in answers.items():
         monkeypatch.setattr(pynvml, name, answer)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     nvml.gpus.cache_clear()
     yield cards
     nvml.gpus.cache_clear()
@@ -83,6 +85,31 @@ def test_any_instance_runs_a_job_on_any_slot(bench, slot, seen):
 def test_detection_gives_names_and_memory(cards, auto):
     found = [(offer.gpu, offer.vram_gb) for offer in auto.offers([]).offers]
     assert found == [("NVIDIA H100 80GB HBM3", 80), ("NVIDIA L4", 22)]
+
+
+@pytest.mark.parametrize(
+    ("visible", "slots"),
+    [
+        ("2,3", ["2", "3"]),
+        ("GPU-3a, GPU-1", ["3", "1"]),
+        ("1,-1,2", ["1"]),
+        ("", []),
+        ("GPU-", []),
+    ],
+)
+def test_detection_keeps_to_the_visible_gpus(cards, auto, monkeypatch, visible, slots):
+    cards += [card("NVIDIA A10", 24), card("NVIDIA T4", 16)]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert offered(auto) == slots
+    assert slots or "CUDA_VISIBLE_DEVICES" in auto.offers([]).notes[0]
+
+
+def test_a_batch_on_detected_slots_gets_the_visible_gpus_only(cards, make_stack, monkeypatch):
+    cards += [card("NVIDIA A10", 24), card("NVIDIA T4", 16)]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3")
+    stack = make_stack()
+    submission = batches.batch(stack.client._runtime, ["true"], None, stack.work, {})
+    assert submission.origin.slots == ("2", "3")
 
 
 def test_given_slots_are_named_and_taken_even_when_busy(cards, bench):

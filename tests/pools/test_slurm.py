@@ -29,6 +29,25 @@ def test_every_request_reaches_slurm(bench, slurm):
     }
 
 
+@pytest.mark.parametrize(
+    ("job", "limit"),
+    [
+        ({"partition": "short"}, "01:00:00"),
+        ({"options": ["-p", "short"]}, "01:00:00"),
+        ({}, "01:02:00"),
+    ],
+)
+def test_the_margin_never_takes_a_job_past_its_partitions_limit(bench, slurm, job, limit):
+    held = bench.buy(bench.on(slurm), end_within_s=3600, cluster=job)
+    assert f"TimeLimit={limit}" in slurm.run("scontrol", "show", "job", number(held))
+    assert finish(bench.start(held, "true")).exit_code == 0
+
+
+def test_a_job_cannot_go_to_a_cluster_that_its_pool_does_not_list(bench, slurm):
+    with pytest.raises(Refused, match="put --clusters in the options of the pool"):
+        bench.buy(bench.on(slurm), cluster={"options": ["-M", "far"]})
+
+
 def test_nothing_is_asked_for_unless_given(bench, slurm):
     held = bench.buy(bench.on(slurm, partition="closed"), gpu_count=0, end_within_s=None)
     shown = slurm.run("scontrol", "show", "job", number(held))
@@ -99,6 +118,7 @@ def test_the_users_other_jobs_do_not_spoil_the_listing(bench, slurm):
 
 @pytest.mark.parametrize("words", ["Broken pipe", "Transport endpoint is not connected"])
 def test_a_connection_lost_in_mid_submission_is_no_refusal(bench, words):
+    bench.stand_in("sinfo", "exit 1")
     bench.stand_in("sbatch", f"echo 'Batch job submission failed: {words}' >&2; exit 1")
     with pytest.raises(ProviderError, match=words) as raised:
         bench.buy(open_pool("lab", pool(type="slurm", folder=str(bench.root))))
@@ -112,6 +132,7 @@ def test_a_job_sent_to_another_cluster_is_followed_there(bench, options):
     queued = bench.folder / "queued"
     there = 'case "$*" in *--clusters=far*) ;; *) exit 0;; esac'
     row = f"{7:<24}{'PENDING':24}{0:<8}{'gs-a':64}Priority"
+    bench.stand_in("sinfo", "exit 1")
     bench.stand_in("sbatch", f"echo '{row}' >{queued}; echo '7;far'")
     bench.stand_in("squeue", f"{there}; echo 'CLUSTER: far'; cat {queued}")
     bench.stand_in("scancel", f"{there}; : >{queued}")

@@ -58,6 +58,7 @@ NodeName=n1 NodeHostname=localhost NodeAddr=127.0.0.1 CPUs=8 RealMemory=4000 Gre
 PartitionName=gpu Nodes=n1 Default=YES PriorityTier=1
 PartitionName=urgent Nodes=n1 PriorityTier=2
 PartitionName=closed Nodes=n1 State=DOWN
+PartitionName=short Nodes=n1 MaxTime=60
 """
 
 SLURM_BOOT = """
