@@ -84,7 +84,7 @@ class Run:
         self.crew = parts.enter_context(Crew(stack.env, folder, plan.broken_guard))
         self.calm, self.restarting = threading.Event(), threading.Lock()
         self.jobs, self.cancelled, self.harmed, self.late = {}, set(), set(), []
-        self.hit = defaultdict(Counter)
+        self.hit, self.rises = defaultdict(Counter), []
 
     def live(self, market=None):
         return [each for each in self.sandbox.ledger.live(market) if each not in self.strangers]

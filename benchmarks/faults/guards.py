@@ -29,4 +29,11 @@ GUARDS = {
     "fence": (orders, "fence", _fence_ignoring_the_token),
     "create-once": (launch, "_find", _create_again),
     "confirm-teardown": (settle, "_tear_down", _tear_down_unconfirmed),
+    "quote": (launch, "_confirm_price", lambda turn: None),
 }
+
+
+def break_guard(name):
+    module, function, broken = GUARDS[name]
+    getattr(module, function)  # a guard that was renamed must not stay whole in silence
+    setattr(module, function, broken)

@@ -22,10 +22,18 @@ def _cost_line(name, cost):
     booked, billed = cost["booked"], cost["billed"]
     without_fees = _error(booked - cost["booked_fees"], billed - cost["billed_fees"])
     return (
-        f"  {name:<10} booked ${booked:8.4f}  billed ${billed:8.4f}  {_error(booked, billed):+.2%}"
-        f"  without creation fees {without_fees:+.2%}"
-        f"  unsigned {cost['unsigned_error'] / (billed or 1):.2%}"
+        f"  {name:<10} booked ${booked:8.4f}  billed ${billed:8.4f}"
+        f"  unsigned error {cost['unsigned_error'] / (billed or 1):.2%}"
+        f"  net {_error(booked, billed):+.2%}  net without creation fees {without_fees:+.2%}"
     )
+
+
+def _outputs_line(results):
+    made, lost, with_machine = (
+        sum(result[f"outputs_{what}"] for result in results)
+        for what in ("made", "lost", "lost_with_machine")
+    )
+    return f"{lost} of {made} jobs lost outputs that they had made, {with_machine} with the machine"
 
 
 def _counted(counts):
@@ -47,11 +55,13 @@ def lines(results):
         yield f"{len(missed)} points were reached and never crashed at{named}"
         for name, found in result["violations"].items():
             yield f"{len(found)} {name}" + (f": {'; '.join(found[:3])}" if found else "")
-        yield f"{result['outputs_lost_with_machine']} jobs lost their outputs with their machine"
+        yield f"{result['bought_as_prices_rose']} machines bought as prices rose, and ended unused"
+        yield _outputs_line([result])
         yield f"{result['reaped']} machines reaped"
         yield f"rounds until a late rental was ended: {_counted(result['late_rounds'])}"
         yield _cost_line("all", total_cost([result]))
-    yield "== cost on all stacks"
+    yield "== all stacks"
+    yield _outputs_line(results.values())
     for market in MARKETS:
         yield _cost_line(market, total_cost(results.values(), [market]))
     yield _cost_line("all", total_cost(results.values()))

@@ -3,6 +3,7 @@
 import itertools
 import time
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from decimal import Decimal
 from functools import partial
 
@@ -17,8 +18,25 @@ FREEZING_POINTS = (
     *("begin commit launch._buy", "begin commit monitor._start", "begin commit settle._close"),
     *("before commit leases._renew", "before commit match.match_jobs"),
 )
+# Points are known by their function's name, so the verdict checks that each is still reached.
+NAMED_POINTS = (
+    *FREEZING_POINTS,
+    *(f"step {step}" for step in STEPS),
+    *(f"send {task}" for task in TASKS),
+)
+RISE = 10  # dollars an hour, which takes every on-demand price over the limit
+# Compute Engine's prices come from a catalogue that is cached, and are not quoted anew.
+QUOTING = [market for market in MARKETS if market != "gcp"]
 OPERATIONS = ("create", "delete", "list", "get", "search")
 SERVED = [(m, op) for op in OPERATIONS for m in MARKETS if (m, op) != ("clore", "get")]
+
+
+@dataclass(frozen=True)
+class Rise:
+    market: str
+    began_at: float
+    ended_at: float
+    order_id: str  # had been matched at the old price, and not yet quoted
 
 
 class Over(Exception):
@@ -165,6 +183,27 @@ def bid_against(run, random, outcome):
     return outcome
 
 
+def _add_to_prices(market, usd):
+    with market.lock:
+        for host in market.hosts.values():
+            if host.price is not None:
+                market.set_price(host, host.price + usd)
+
+
+def raise_prices(run, random, _):
+    """A market's on-demand prices pass the limit just after an order was matched there."""
+    while True:
+        with _trap(run, "hold", f"step {LAUNCH}") as order:
+            if order["provider"] in QUOTING and order["kind"] != "spot" and not order["quoted_at"]:
+                market, began_at = run.sandbox.market(order["provider"]), time.time()
+                _add_to_prices(market, RISE)
+                break
+    run.calm.wait(run.plan.lease_s)
+    _add_to_prices(market, -RISE)
+    run.rises.append(Rise(market.name, began_at, time.time(), order["id"]))
+    return market.name
+
+
 def harm(run, random, mishap):
     how, step = mishap
     rental = _harm_at(run, step, how)
@@ -192,6 +231,7 @@ KINDS = {
     "cancel": (24, cancel, ["pending", *STEPS]),
     "preempt": (20, preempt, STEPS),
     "rival": (10, bid_against, ["outbid", "close"]),
+    "price rise": (14, raise_prices, [None]),
     "host": (12, harm, list(itertools.product(("cut_off", "restart", "vanish"), STEPS[1:]))),
 }
 

@@ -6,11 +6,12 @@ import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from datetime import datetime
+from fnmatch import filter as matching
 from itertools import combinations
 from pathlib import Path
 
 import gpusched
-from benchmarks.faults import scene
+from benchmarks.faults import scene, strikes
 from gpusched.errors import InputError
 from gpusched.sandbox.records import Rental
 from gpusched.settings import MARKETS
@@ -61,7 +62,13 @@ def judge(run):
         "points_crashed": sorted(run.traps.crashed()),
         "points_not_crashed": sorted(crashable - run.traps.crashed()),
         "violations": _violations(run, rentals, shown, starts),
+        "outputs_made": sum(
+            "outputs" in run.jobs[job["id"]] and any(s.exit_code == 0 for s in starts[job["id"]])
+            for job in shown
+        ),
+        "outputs_lost": sum("outputs lost" in (job["reason"] or "") for job in shown),
         "outputs_lost_with_machine": sum(_lost_with_machine(run, j, starts) for j in shown),
+        "bought_as_prices_rose": len(_bought_as_prices_rose(run, rentals, shown, starts)),
         "reaped": sum(event["kind"] == "reaped" for job in shown for event in job["events"]),
         "late_rounds": {each.market: _rounds_until_ended(run, each) for each in run.late},
         "costs": _costs(rentals, [order for job in shown for order in job["orders"]]),
@@ -85,6 +92,7 @@ def _violations(run, rentals, shown, starts):
         and (start.rental.ended_at or 0)
         > datetime.fromisoformat(job["finished_at"]).timestamp() + CLOCK_SLACK_S
     ]
+    excused = _bought_as_prices_rose(run, rentals, shown, starts)
     return {
         "leaked rentals": leaked,
         "orders bought twice": [label for label, count in labels.items() if count > 1],
@@ -98,7 +106,7 @@ def _violations(run, rentals, shown, starts):
         ],
         "commands started twice in an order": [job for job, a, b in pairs if a.rental is b.rental],
         "rates over the limit": [
-            _name(each) for each in rentals if round(each.peak_usd_per_hour, 6) > scene.MAX_PRICE
+            _name(each) for each in rentals if _is_over_the_limit(each) and each not in excused
         ],
         "lost jobs": [
             f"{job['id']} is {job['status']}: {job['reason']}"
@@ -112,7 +120,36 @@ def _violations(run, rentals, shown, starts):
         ],
         "strangers' machines ended": [_name(each) for each in run.strangers if each.ended_at],
         "exceptions that escaped our code": _escaped_exceptions(run.folder),
+        "named fault points never reached": [
+            point for point in strikes.NAMED_POINTS if not matching(run.traps.seen(), point)
+        ],
     }
+
+
+def _is_over_the_limit(rental):
+    return round(rental.peak_usd_per_hour, 6) > scene.MAX_PRICE
+
+
+def _bought_as_prices_rose(run, rentals, shown, starts):
+    """Over the limit by a rise that may have come between quote and create, and never used."""
+    orders = {(o["provider"], o["machine_id"]): o for job in shown for o in job["orders"]}
+    used = {start.rental for each in starts.values() for start in each}
+    held_for_a_rise = {rise.order_id for rise in run.rises}
+
+    def may_have_been_quoted_before(rental):
+        order = orders.get((rental.market, rental.id))
+        if order is None or order["id"] in held_for_a_rise:
+            return False
+        matched_at = datetime.fromisoformat(order["created_at"]).timestamp()
+        return any(
+            rise.market == rental.market
+            and rise.began_at < rental.created_at < rise.ended_at
+            and matched_at < rise.began_at + CLOCK_SLACK_S
+            for rise in run.rises
+        )
+
+    dear = filter(_is_over_the_limit, rentals)
+    return [each for each in dear if each not in used and may_have_been_quoted_before(each)]
 
 
 def _escaped_exceptions(folder):

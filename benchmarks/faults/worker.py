@@ -7,7 +7,7 @@ import sys
 import threading
 
 from benchmarks.faults import points
-from benchmarks.faults.guards import GUARDS
+from benchmarks.faults.guards import break_guard
 from benchmarks.faults.traps import Traps
 from gpusched.lifecycle import turn
 from gpusched.providers import registry
@@ -25,7 +25,7 @@ def run(role, environment, folder, broken_guard):
         for stream in (1, 2):
             os.dup2(log.fileno(), stream)
     if broken_guard:
-        setattr(*GUARDS[broken_guard])
+        break_guard(broken_guard)
     from workers.app import app, runtime
 
     traps = Traps(folder / "traps")
@@ -64,7 +64,16 @@ def _watch_steps(reach):
 
     def taken(runtime, name, step, order_id, token):
         def announced(this_turn):
-            fields = ("job_id", "label", "provider", "offer_id", "machine_id")
+            fields = (
+                "id",
+                "job_id",
+                "label",
+                "provider",
+                "offer_id",
+                "machine_id",
+                "kind",
+                "quoted_at",
+            )
             _current.order = {field: getattr(this_turn.order, field) for field in fields}
             reach(f"step {name}")
             return step(this_turn)

@@ -3,6 +3,7 @@
 import argparse
 import logging
 import sys
+from contextlib import contextmanager
 
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
@@ -16,7 +17,7 @@ from hypothesis.stateful import (
 )
 
 from benchmarks.faults.campaign import isolate
-from benchmarks.faults.guards import GUARDS
+from benchmarks.faults.guards import GUARDS, break_guard
 from gpusched.lifecycle import control, submit
 from gpusched.lifecycle.origin import Origin
 from gpusched.spec import parse_job
@@ -232,7 +233,27 @@ class Lifecycle(RuleBasedStateMachine):
                 self.world.close()
 
 
+@contextmanager
+def lifecycle():
+    machine = Lifecycle()
+    machine.begin()
+    try:
+        yield machine
+    finally:
+        machine.teardown()
+
+
+def require_named_points():
+    """Points are known by their function's name, so a rename would disarm their faults."""
+    with lifecycle() as machine:
+        machine.add("runpod", 25)
+    named = {*AROUND_CALLS, *AROUND_COMMITS, *(point for _, point in AT_THE_TILL)}
+    missed = sorted(named - machine.world.reached)
+    assert not missed, f"named fault points never reached: {missed}"
+
+
 def search(examples, *, shrink=False):
+    require_named_points()
     chosen = settings(
         max_examples=examples,
         stateful_step_count=20,
@@ -255,6 +276,6 @@ if __name__ == "__main__":
     isolate()
     logging.disable(logging.WARNING)
     if options.guard:
-        setattr(*GUARDS[options.guard])
+        break_guard(options.guard)
     search(options.examples, shrink=options.shrink)
     print(f"The promises held in {options.examples} examples.")

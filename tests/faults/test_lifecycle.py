@@ -1,24 +1,27 @@
-from contextlib import contextmanager
-
 import pytest
 
 from benchmarks.faults.guards import GUARDS
+from gpusched.lifecycle import settle
 from gpusched.store.models import Job
-from tests.faults.machine import Lifecycle, search
+from tests.faults.machine import lifecycle, search
+from tests.faults.model import DEAR
 
 
 def test_the_promises_hold_whatever_happens():
     search(examples=10)
 
 
-@contextmanager
-def lifecycle():
-    machine = Lifecycle()
-    machine.begin()
-    try:
-        yield machine
-    finally:
-        machine.teardown()
+def test_a_renamed_fault_point_fails_the_search(monkeypatch):
+    renamed = settle._close.__code__.replace(co_name="_book")
+    monkeypatch.setattr(settle._close, "__code__", renamed)
+    with pytest.raises(AssertionError, match=r"never reached.*commit settle\._close"):
+        search(examples=1)
+
+
+def add_after_a_rise(machine):
+    for offer in "12":
+        machine.reprice("runpod", offer, DEAR)
+    machine.add("runpod")
 
 
 PROVOCATIONS = {
@@ -28,6 +31,7 @@ PROVOCATIONS = {
         lambda m: m.fail_a_call("runpod", "before provider.terminate", 1),
         "closed while its machine lives",
     ),
+    "quote": (add_after_a_rise, "bought over the limit"),
 }
 
 

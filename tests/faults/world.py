@@ -111,7 +111,7 @@ class World:
         with closing(sqlite3.connect(shared.file)) as file:
             empty.backup(file)
         self.clock, self.observer = model.Clock(NOON), observer
-        self.messages, self.traps, self.frozen = [], [], []
+        self.messages, self.traps, self.frozen, self.reached = [], [], [], set()
         self._ticks, self._next_tick_at = itertools.count(), NOON
         self._pauses, self._thread = SimpleQueue(), threading.local()
         self.markets = {
@@ -165,6 +165,7 @@ class World:
     def _reach(self, point):
         if not hasattr(self._thread, "killed"):
             return  # a user's command, not a task
+        self.reached.add(point)
         if self._thread.killed:
             raise Killed  # a dead process runs no `finally`
         if not (trap := next((each for each in self.traps if each.point == point), None)):
