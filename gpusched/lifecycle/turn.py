@@ -267,10 +267,8 @@ def _recover(turn: Turn, error: Exception) -> None:
     if CRASHED not in (order.trouble or ""):
         order.setbacks = 0
     in_adapter = any(isinstance(frame.f_locals.get("self"), Provider) for frame in frames)
-    if order.step == LAUNCH and in_adapter:  # so that the job tries the other providers
-        with turn.commit() as session:
-            state = markets.state(session, order.provider)
-            state.paused_until, state.pause_reason = turn.now() + turn.settings.cooldown, trouble
+    if order.step == LAUNCH and in_adapter:
+        _pause_provider(turn, trouble)
     if order.setbacks >= MOST_CRASHES and order.step != SETTLE:
         nothing_bought = order.step == LAUNCH and order.create_sent_at is None
         end = End.ERROR if in_adapter and nothing_bought else End.CRASHED
@@ -283,6 +281,15 @@ def _recover(turn: Turn, error: Exception) -> None:
         turn.note("stuck", f"teardown of {order.machine_id} is stuck: {trouble}")
     # On the same queue, or a crash in a transfer would never come twice in a row.
     _hand_on(turn, replace(turn.retry(trouble), transfer=order.transfer))
+
+
+def _pause_provider(turn: Turn, reason: str) -> None:
+    """Until after a create can be known to have failed, so that the job then tries the others."""
+    settings = turn.settings
+    pause_s = settings.cooldown + 2 * (settings.listing_grace + settings.poll_interval)
+    with turn.commit() as session:
+        state = markets.state(session, turn.order.provider)
+        state.paused_until, state.pause_reason = turn.now() + pause_s, reason
 
 
 def _hand_on(turn: Turn, following: Next | None) -> None:

@@ -1,0 +1,119 @@
+"""Bugs and sleeps on our side, on the state machine's markets."""
+
+import pytest
+
+from gpusched.lifecycle import disk, turn
+from gpusched.lifecycle.origin import Origin
+from gpusched.lifecycle.submit import Submission, submit
+from gpusched.spec import parse_job
+from gpusched.store.models import Job, Order
+from tests.faults import model
+from tests.faults.promises import Promises
+from tests.faults.world import Trap
+
+
+@pytest.fixture
+def promises():
+    made = Promises(None)
+    made.world.work(0.1)
+    yield made
+    made.world.close()
+
+
+def add(promises, command="25 0", **fields):
+    placement = {"probe_transfer_mb": 0, "image_size_gb": 0}
+    fields |= {"command": command, "max_price": model.MAX_PRICE, "placement": placement}
+    submit(promises.world.runtime, Submission(parse_job(fields), Origin()))
+
+
+def outcome(promises):
+    promises.world.work(700, until=promises.is_quiet)
+    (job,) = promises.rows(Job)
+    assert all(box.ended_at for box in promises.ours())
+    return job
+
+
+def broken(self, *_, **__):
+    raise ZeroDivisionError("a secret")
+
+
+@pytest.mark.parametrize("call", ["connect", "stage", "look", "pull_checkpoint"])
+def test_a_step_that_always_crashes_fails_the_job_on_its_first_machine(promises, monkeypatch, call):
+    monkeypatch.setattr(model.Host, call, broken)
+    add(promises, "500 0", checkpoint="saved", checkpoint_every=1, retries=3)
+
+    job = outcome(promises)
+
+    assert job.status == "failed"
+    assert "crashed with ZeroDivisionError (in broken)" in job.reason
+    assert "secret" not in job.reason
+    assert len(promises.ours()) == 1
+
+
+@pytest.mark.parametrize("call", ["quote", "create"])
+def test_a_crash_in_one_adapter_leaves_the_job_to_another_provider(promises, call):
+    runpod = promises.world.markets["runpod"]
+    runpod.prices = dict.fromkeys(map(str, range(10)), model.PRICE - 10)
+    setattr(runpod, call, broken.__get__(runpod))
+    promises.world.work(60)
+    add(promises)
+
+    assert outcome(promises).status == "completed"
+    assert [order.provider for order in promises.rows(Order)] == ["runpod", "clore"]
+
+
+def test_a_crash_in_the_look_at_a_machine_does_not_hold_its_teardown_up(promises):
+    market = promises.world.markets["runpod"]
+    market.bills_while_booting, market.machine = False, broken.__get__(market)
+    add(promises, providers=["runpod"])
+
+    assert "crashed with ZeroDivisionError" in outcome(promises).reason
+
+
+def test_nothing_is_rented_until_the_worker_could_use_it(promises, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("PATH", "")
+        add(promises)
+        promises.world.work(30)
+        assert "ssh is not on the PATH" in disk.obstacle_to_renting(promises.world.runtime)
+        assert not promises.ours()
+
+    assert outcome(promises).status == "completed"
+
+
+def test_an_hours_sleep_is_billed_and_is_not_held_against_the_host(promises):
+    world = promises.world
+    add(promises, "3650 0", providers=["runpod"])
+    world.work(20)
+    world.traps.append(trap := Trap("before host.look", "fail", times=2))
+    world.work(20, until=lambda: trap.times == 1)
+
+    world.clock.at += 3600
+
+    assert outcome(promises).status == "completed"
+    (order,), (box,) = promises.rows(Order), promises.ours()
+    assert float(order.rent_usd) == pytest.approx(box.billed(world.clock()), abs=0.02)
+
+
+def test_traffic_is_booked_by_a_step_that_lost_its_order(promises, monkeypatch):
+    world, open_host, look = promises.world, turn.open_host, model.Host.look
+    counters = []
+
+    def counting(runtime, order, lease=None, traffic=None):
+        counters.append(traffic)
+        return open_host(runtime, order, lease, traffic)
+
+    def look_and_count(host, *arguments):
+        counters[-1].received += 1000
+        looks.append(1000)
+        return look(host, *arguments)
+
+    looks = []
+    monkeypatch.setattr(turn, "open_host", counting)
+    monkeypatch.setattr(model.Host, "look", look_and_count)
+    world.traps.append(Trap("after host.look", "freeze", 60))
+    add(promises, "1 0", providers=["runpod"])
+    world.work(90)
+
+    assert not world.traps
+    assert [order.bytes_out for order in promises.rows(Order)] == [sum(looks)]
