@@ -37,7 +37,6 @@ _CAUSES: tuple[tuple[str, str, Blame, str], ...] = (
 _STAGES = {
     "docker": "Docker does not work on the machine",
     "pull": "image {} could not be pulled",
-    "disk": "the largest disk could not be used",
     "start": "image {} could not be started",
 }
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from gpusched.spec.job import DEFAULT_IMAGE
+from gpusched.store import jobs, orders
 from tests.support.containers import LOGIN, PRIVATE, Engine, Registry
 from tests.support.servers import free_port
 from tests.support.waiting import until
@@ -131,7 +132,7 @@ def test_a_job_resumes_in_the_same_folder_after_a_restart_and_saves_on_cancel(
     [steps] = (world.stack.folder / "got").rglob("steps")
     names, folders = zip(*map(str.split, steps.read_text().splitlines()), strict=True)
     assert names == ("attempt1", "attempt2", "stopped")
-    assert all(folder.startswith("/root/.gpusched/") for folder in folders)
+    assert len(set(folders)) == 1
 
 
 def test_a_container_powers_its_vm_off_when_no_worker_returns(docker_world, registry):
@@ -175,6 +176,27 @@ def test_only_a_job_that_names_no_image_and_stays_on_vms_runs_on_the_host(make_w
     for job_id, words in expected.items():
         world.ends(job_id, "completed", "completed")
         assert world.stack.log(job_id).startswith(words)
+    world.ends(world.add(image="me/mine:missing"), "failed", "invalid")
+
+
+def test_an_order_that_an_earlier_version_started_carries_on_on_the_host(make_world):
+    world = make_world("gcp")
+    world.markets.market("gcp").add("0.50")
+    job_id, _ = world.running(f"{world.held}; {WHERE} >where", image="host", outputs=["where"])
+    world.process.kill()
+    world.process.wait()
+    with world.client._runtime.db.write() as session:
+        job, [order] = jobs.get(session, job_id), orders.of_jobs(session, [job_id])
+        job.spec = job.spec | {"image": "me/ignored:1"}
+        ssh = {name: order.access["ssh"][name] for name in ("host", "port", "user")}
+        order.access = {"ssh": ssh}
+    world.stack.start()
+    world.let_go()
+
+    world.ends(job_id, "completed", "completed")
+    world.client.fetch(job_id, world.stack.work)
+    assert (world.stack.work / "where").read_text() == "in the host\n"
+    assert len(world.starts()) == 1
 
 
 def test_a_large_disk_on_shadeform_is_the_largest_mount(make_world):

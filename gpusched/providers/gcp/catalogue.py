@@ -162,6 +162,7 @@ class Zone:
                     memory_gb=machine.memory_mb / 1024,
                     country=COUNTRIES.get(self.region),
                     verification="verified",
+                    cpu_arch="amd64",
                     udp=True,
                     takes_image_login=True,
                     max_duration_s=LONGEST_RUN_S,

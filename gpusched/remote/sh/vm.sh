@@ -9,9 +9,10 @@ sudo -n true 2>/dev/null && sudo='sudo -n'
 move_cache='[ -L "$HOME/.cache" ] || {
     mkdir -p "$HOME/.cache" && mv "$HOME/.cache" "$HOME/.gpusched/.cache" &&
     ln -s .gpusched/.cache "$HOME/.cache"
-}'
+} || :'
 
 # Where the home's disk is too small, makes $shared a link to the disk with the most room.
+# If that fails, the probe finds too little room and gives the machine up.
 use_largest_disk() {
     [ ! -e "$shared" ] || return 0
     free_kb=$(df -Pk "$HOME" | awk 'NR == 2 { print $4 }')
@@ -24,7 +25,8 @@ use_largest_disk() {
 }
 
 prepare_host() {
-    use_largest_disk && { [ ! -L "$shared" ] || sh -c "$move_cache"; }
+    use_largest_disk
+    [ ! -L "$shared" ] || sh -c "$move_cache"
 }
 
 # Not all GPU system images come with Docker.
@@ -38,7 +40,8 @@ install_docker() {
 
 # The login is kept in a folder that the container cannot see, and only for the pull.
 pull() {
-    mkdir -p "$state/login" && echo '{}' >"$state/login/config.json" || return
+    rm -rf "$state/login"
+    mkdir "$state/login" && echo '{}' >"$state/login/config.json" || return
     docker="$sudo docker --config"
     if [ -n "$user" ]; then
         printf %s "$password" |
@@ -73,9 +76,9 @@ prepare_container() {
     { command -v docker || install_docker; } && $sudo docker version || return
     begin pull
     pull || return
-    begin disk
-    use_largest_disk && mkdir -p "$shared" || return
+    use_largest_disk
     begin start
+    mkdir -p "$shared" || return
     $sudo docker start "$label" 2>/dev/null || create_container || return
     [ -L "$shared" ] || move_cache=:
     $sudo docker exec "$label" sh -c "$move_cache" || { $sudo docker logs "$label"; return 1; }
