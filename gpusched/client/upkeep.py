@@ -1,5 +1,6 @@
 """`doctor` and `reap`: looking at accounts, servers and tools."""
 
+import logging
 import shutil
 import time
 from collections.abc import Callable
@@ -19,6 +20,8 @@ from gpusched.settings import MARKETS
 from gpusched.store import events, markets, orders
 from gpusched.store.database import NotWritable
 from gpusched.store.models import Orphan
+
+log = logging.getLogger(__name__)
 
 Answer = TypeVar("Answer")
 PATIENCE_S = 15
@@ -131,7 +134,8 @@ def reap(runtime: Runtime, *, end: bool) -> View:
         with runtime.db.read() as session:
             orphans = list(markets.orphans(session))
     except NotWritable as error:
-        notes, orphans = [str(error)], []
+        log.warning("note: %s. Nothing is recorded", error)
+        notes, orphans = [], []
         for name in names:
             try:
                 orphans += _unowned(runtime, name)

@@ -59,6 +59,12 @@ def kept_full(world):
     filler.unlink()
 
 
+def leave_no_worker(world):
+    world.process.kill(), world.process.wait()
+    world.client.status()
+    world.client._runtime.db.engine.dispose()  # the last connection takes the log's files along
+
+
 def assert_booked_as_billed(world, job, within_s):
     assert job["cost_usd"] == pytest.approx(float(world.ledger.billed()), abs=within_s / 100)
 
@@ -99,9 +105,7 @@ def test_cancel_and_reap_end_machines_on_a_full_disk_with_no_worker(on_small_dis
     world = on_small_disk(8)
     job_id, rental = world.running(max_price=40)
     label = f"{world.client._runtime.label_prefix}0123456789ab"
-    world.process.kill(), world.process.wait()
-    world.client.status()
-    world.client._runtime.db.engine.dispose()  # the last connection takes the log's files along
+    leave_no_worker(world)
     orphan = world.vast.rent(world.vast.account, world.vast.add("0.01"), label=label, image="any")
 
     with kept_full(world):
@@ -114,6 +118,17 @@ def test_cancel_and_reap_end_machines_on_a_full_disk_with_no_worker(on_small_dis
     job = world.ends(job_id, "cancelled", "cancelled")
     assert len(world.ledger.rentals()) == 2
     assert_booked_as_billed(world, job, within_s=2)
+
+
+def test_a_worker_that_cannot_start_on_a_full_disk_still_keeps_a_budget(on_small_disk):
+    world = on_small_disk(8)
+    _, rental = world.running(max_price=40, max_cost=0.12)
+    leave_no_worker(world)
+
+    with kept_full(world):
+        until(lambda: world.stack.start().wait() and rental.ended_at, what=world.stack.logs)
+
+    assert rental.reason == "deleted"
 
 
 def test_a_budget_holds_with_no_beat_and_no_broker(markets, make_stack, redis):
