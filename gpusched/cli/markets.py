@@ -1,4 +1,4 @@
-"""Prices, dry runs, alerts, costs and checks of accounts."""
+"""Prices, dry runs, alerts, costs and orphans."""
 
 import csv
 import shutil
@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from gpusched.cli import display
+from gpusched.cli import display, doctor
 from gpusched.cli.common import (
     JobCommand,
     View,
@@ -242,16 +242,6 @@ def reap(yes: bool, as_json: bool) -> int:
 
 
 @click.command()
-@json_option
-def doctor(as_json: bool) -> int:
-    """Check keys, balances, servers and tools. Buys nothing."""
-    found = client().doctor()
-    rows = [(check["name"], check["result"], check["detail"]) for check in found["checks"]]
-    report(found, as_json, lambda _: table(("CHECK", "RESULT", "DETAIL"), rows))
-    return int(not found["ok"])
-
-
-@click.command()
 @click.argument("files", nargs=-1)
 @click.option("--policy", "policies", multiple=True, metavar="NAME", help="Only these rows.")
 @click.option("--together", is_flag=True, help="A file's like traces are markets open at once.")
@@ -281,4 +271,4 @@ def backtest(files: tuple[str, ...], as_json: bool, **options: Any) -> None:
     report(client().backtest(*files, **options), as_json, show)
 
 
-COMMANDS = (prices, offers, alert, costs, reap, doctor, backtest)
+COMMANDS = (prices, offers, alert, costs, reap, doctor.doctor, backtest)

@@ -41,12 +41,12 @@ def can_end_itself(provider: Provider) -> bool:
 
 def check_machine(turn: Turn) -> Next | None:
     """None once the teardown may begin, which a cancel or the job's budget brings about at once."""
-    order, settings = turn.order, turn.settings
+    order = turn.order
     if not turn.job.origin.get("trial") or order.machine_id is None:
         return None
     # However these checks go wrong, they must not keep the machine billing.
-    longest_s = settings.listing_grace + 3 * _patience_s(turn)
-    if order.stop_reason or order.teardown_began_at or _since_end_s(turn) > longest_s:
+    is_overdue = _since_end_s(turn) > turn.settings.dead_man_grace
+    if order.stop_reason or order.teardown_began_at or is_overdue:
         return None
     return _find_in_listing(turn) or _let_end_itself(turn)
 

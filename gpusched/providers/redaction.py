@@ -44,7 +44,10 @@ _PROSE = _any_of(
 _PAGE_TOKEN = _any_of("next_token after_token nextCursor cursor nextPageToken pageToken")
 _SECRET_FIELD = _any_of("(?i)key pass token secret login auth")
 _ACCOUNT_FIELD = _any_of(
-    "(?i)user owner account client team host_id credit balance lat(itude)?$ lon"
+    """
+    (?i)user owner account client team host_id credit balance latitude longitude env registry
+    totals total_instances (record|pod)count
+    """
 )
 _ACCOUNT_PATH = _any_of("user account wallet balance ssh registr")
 _KEPT_HEADER = _any_of("(?i)content-type retry-after .*ratelimit.*")
@@ -107,7 +110,11 @@ class _Redactor:
 
     def value(self, data: Any, field: str = "") -> Any:
         if isinstance(data, dict):
-            return {self.plain(name): self.value(each, name) for name, each in data.items()}
+            is_private = _ACCOUNT_FIELD.search(field)  # and then so is all that it holds
+            return {
+                self.plain(name): self.value(each, field if is_private else name)
+                for name, each in data.items()
+            }
         if isinstance(data, list | tuple):
             return [self.value(each, field) for each in data]
         if isinstance(data, str):
