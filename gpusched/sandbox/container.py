@@ -79,10 +79,10 @@ class Container:
         first_env = login | rental.onstart_env
         if rental.market in VM_MARKETS:
             python = stand_in.make_venv(folder / "system", with_packages=False)
+            write_python(folder / "bin/python3", python, rental.host)
             vm.equip(folder, rental, image_env)
         else:
             first_env |= image_env
-        write_python(folder / "bin/python3", python, rental.host)
         entries = "".join(f"{name}={value}\0" for name, value in first_env.items())
         (folder / "environ").write_bytes(os.fsencode(entries))
         return first_env

@@ -47,7 +47,7 @@ def test_a_job_has_the_images_variables_and_no_credential(market, saved, tmp_pat
     with simulated(market, tmp_path) as cloud:
         held, rental = stocked(cloud).buy()
         host = held.host(tmp_path)
-        login = host.shell.run("env; command -v python python3 pip", timeout_s=30)
+        login = host.shell.run("env; command -v python || command -v python3", timeout_s=30)
         assert login.code
         assert b"PYTORCH_VERSION" not in login.stdout
         if market != "clore":

@@ -103,11 +103,14 @@ copy_log() {
 revive_copier() {
     [ -n "$copier" ] || return
     birth "$copier"
-    [ -n "$born" ] || copy_log
+    [ -z "$born" ] || return
+    if wait "$copier"; then copier=; else copy_log; fi
 }
 
 # Bounded, since a process that escaped us may hold the pipe open.
 drain_log() {
+    revive_copier
+    [ -n "$copier" ] || return
     for _ in 1 2 3; do
         woken=
         wait "$copier" || [ -z "$woken" ] && return
@@ -160,7 +163,7 @@ supervise() {
         set_deadline $((grace_s < 3 ? grace_s : 3))
         end_members || [ "$code" = 0 ] || killed=1
     fi
-    [ -z "$copier" ] || drain_log
+    drain_log
     kill "$watcher"
 
     if [ -e ended ]; then
