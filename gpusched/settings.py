@@ -267,9 +267,13 @@ def revealed(value: Any) -> Any:
     return value.get_secret_value() if isinstance(value, SecretStr) else value
 
 
+def file_variables() -> dict[str, str | None]:
+    return dotenv_values(env_file(), encoding="utf-8-sig", interpolate=False)
+
+
 def variables() -> dict[str, str | None]:
     """Those of the environment, over those of `.env`."""
-    return {**dotenv_values(env_file(), encoding="utf-8-sig", interpolate=False), **os.environ}
+    return {**file_variables(), **os.environ}
 
 
 def job_secrets() -> dict[str, str]:

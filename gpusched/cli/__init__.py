@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import io
 import os
 import sys
 
@@ -9,6 +10,7 @@ import click
 
 from gpusched.cli import jobs, markets, processes, running
 from gpusched.errors import GpuschedError, InputError
+from gpusched.remote.text import plain
 
 MISTAKE, INTERRUPTED = 2, 130
 
@@ -27,6 +29,8 @@ for _module in (running, jobs, markets, processes):
 def main() -> None:
     gc.set_threshold(50_000)  # loading makes no garbage, and looking for some slows each command
     atexit.register(gc.freeze)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a log may hold what the locale cannot show
     try:
         sys.exit(gpusched.main(prog_name="gpusched", standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as error:
@@ -40,8 +44,10 @@ def main() -> None:
         sys.exit(INTERRUPTED)
     except BrokenPipeError:
         os._exit(1)  # the reader has left, and a flush at exit would complain of it
+    except OSError as error:
+        _fail(str(error), 1)
 
 
 def _fail(message: str, code: int) -> None:
-    click.echo(f"gpusched: {' '.join(message.split())}", err=True)
+    click.echo(f"gpusched: {plain(message)}", err=True)
     sys.exit(code)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from gpusched.remote.text import printable
+from gpusched.remote.text import as_text, plain, printable
 
 if TYPE_CHECKING:
     from gpusched.client import Client
@@ -52,7 +52,8 @@ class JobCommand(click.Command):
         for name, (table, _) in self._flags.items():
             given = ctx.params.pop(name)
             if isinstance(given, tuple):
-                given = given[0] if len(given) == 1 else list(given) or None
+                words = list(map(as_text, given))
+                given = words[0] if len(words) == 1 else words or None
             if given is not None:
                 (fields.setdefault(table, {}) if table else fields)[name] = given
         ctx.params["fields"] = fields
@@ -83,8 +84,7 @@ def say_notes(view: View) -> None:
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Never cut or wrapped, so that it can be searched and copied from."""
     cells = [
-        ["-" if cell is None else " ".join(printable(str(cell)).split()) for cell in row]
-        for row in (headings, *rows)
+        ["-" if cell is None else plain(str(cell)) for cell in row] for row in (headings, *rows)
     ]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

@@ -24,6 +24,7 @@ from gpusched.cli.common import (
     say,
 )
 from gpusched.errors import GpuschedError, InputError
+from gpusched.remote.text import as_text
 
 if TYPE_CHECKING:
     from gpusched.client import Client
@@ -168,7 +169,7 @@ def queue(
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     ours = client()
     batch = ours.queue(
-        commands or _read_commands(),
+        list(map(as_text, commands)) or _read_commands(),
         available_gpus=available_gpus,
         save_dir=save_dir,
         resume=resume,

@@ -17,13 +17,12 @@ from gpusched.client import batches, costs, results, shopping, submitting, upkee
 from gpusched.client.submitting import JobFile
 from gpusched.client.views import View
 from gpusched.errors import InputError, ServiceError
-from gpusched.lifecycle import control, presence, submit
+from gpusched.lifecycle import control, disk, emergency, presence, submit
 from gpusched.lifecycle.runtime import Runtime
 from gpusched.lifecycle.turn import open_host
 from gpusched.settings import Settings, load_settings, worker_environment
 from gpusched.slips import warn_of_slips
 from gpusched.spec import parse_job
-from gpusched.spec.sweep import unused_keys
 from gpusched.spec.units import named_duration
 from gpusched.store import Session, events, jobs, orders, prices, schema
 from gpusched.store.models import Alert
@@ -52,7 +51,8 @@ class Client:
 
     @cached_property
     def _runtime(self) -> Runtime:
-        self._unchecked.require_schema()
+        with submitting.writing_in(self._unchecked.settings.home):
+            self._unchecked.require_schema()
         return self._unchecked
 
     def _resolve(self, prefix: str) -> str:
@@ -85,24 +85,23 @@ class Client:
                 running.pid,
             )
 
-    def _submit(self, submission: submit.Submission) -> View:
+    def _submit(self, submission: submit.Submission, *, advise: bool = True) -> View:
+        """Without `advise` for a job whose fields the user did not write."""
         submitting.require_shared_stores(self._unchecked.settings)
-        self._runtime.celery  # noqa: B018  (refuses a bad URL now, not once the job is stored)
-        self._warn_of_other_settings()
-        return {
-            "id": submission.id,
-            "jobs": submit.submit(self._runtime, submission),
-            "limits": submitting.limits_view(submission.spec, self._runtime.now()),
-        }
+        with submitting.writing_in(self._unchecked.settings.home):
+            self._runtime.celery  # noqa: B018  (refuses a bad URL now, not once the job is stored)
+            self._warn_of_other_settings()
+        return submitting.submit_and_warn(self._runtime, submission, advise=advise)
 
     def _submission(self, file: JobFile, fields: dict[str, Any]) -> submit.Submission:
         spec, folder = submitting.read_spec(file, fields)
-        for key in unused_keys(spec):
-            log.warning("note: sweep: {%s} is not filled in anywhere, so its runs are alike", key)
         return submit.Submission(spec, submitting.origin_of(self._unchecked, spec, folder))
 
     def add(self, file: JobFile = None, /, **fields: Any) -> View:
-        """Queue a job or a sweep. `id` in the result is the job's, or the sweep's group's."""
+        """Queue a job or a sweep. `id` in the result is the job's, or the sweep's group's.
+
+        Its `warnings` are logged too.
+        """
         return self._submit(self._submission(file, fields))
 
     def queue(
@@ -190,7 +189,7 @@ class Client:
 
     def cancel(self, id: str, *, force: bool = False) -> View:
         """`force` frees the job without waiting for proof that its machine is gone."""
-        return {"cancelled": control.cancel(self._runtime, self._resolve(id), force=force)}
+        return {"cancelled": emergency.cancel(self._runtime, self._resolve(id), force=force)}
 
     def _see_teardown_through(self, id: str) -> str | None:
         """A cancel is only a request until a worker acts on it, so start one if none is up.
@@ -200,7 +199,7 @@ class Client:
         target = self._resolve(id)
         with self._runtime.db.read() as session:
             unattended = orders.unclosed(session, [target]) and self._needs_workers(session)
-        if not unattended:
+        if not unattended or disk.full_disk(self._runtime):  # then `cancel` has ended them itself
             return None
         if self._runtime.settings.broker_url is not None:
             return views.NO_WORKER
@@ -348,7 +347,8 @@ class Client:
         return upkeep.doctor(self._unchecked)
 
     def migrate(self) -> View:
-        schema.migrate(self._unchecked.db)
+        with submitting.writing_in(self._unchecked.settings.home):
+            schema.migrate(self._unchecked.db)
         return {"schema": schema.HEAD}
 
     @contextmanager

@@ -10,14 +10,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from gpusched.client.submitting import origin_in
 from gpusched.errors import InputError
-from gpusched.lifecycle.origin import Origin, store_environment
+from gpusched.lifecycle.origin import Origin
 from gpusched.lifecycle.runtime import Runtime
 from gpusched.lifecycle.submit import Entry, Submission
 from gpusched.providers import nvml
 from gpusched.providers.base import ProviderError
 from gpusched.providers.local import AUTO, Local, busy_gpus, slot_offers
-from gpusched.remote.text import one_line
+from gpusched.remote.text import one_line, portable
 from gpusched.spec import parse_job
 from gpusched.spec.pools import slot_devices
 from gpusched.spec.sweep import MAX_JOBS
@@ -41,8 +42,7 @@ def batch_key(
 
 def callers_origin(runtime: Runtime, environment: Mapping[str, str], **place: Any) -> Origin:
     """For jobs that run in the caller's folder, with this environment."""
-    file = store_environment(runtime.settings.home, environment)
-    return Origin(host=runtime.host, folder=os.getcwd(), environment_file=file, **place)
+    return origin_in(runtime, Path.cwd(), environment, **place)
 
 
 def on_local_gpus(runtime: Runtime, words: Sequence[str], gpu_count: int, field: str) -> Origin:
@@ -82,7 +82,8 @@ def _default_slots(runtime: Runtime) -> Sequence[str]:
     with suppress(ProviderError):
         if nvml.gpus():
             return [AUTO]
-    return ["0"]  # as in gpuqueue; other makers' GPUs cannot be detected
+    # As in gpuqueue; other makers' GPUs cannot be detected.
+    return os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")
 
 
 def batch(
@@ -116,7 +117,7 @@ def batch(
         Entry(
             one_line(command, LONGEST_NAME),
             command,
-            {"log_file": str(save_dir / f"job_{submission.id}_{n:0{digits}}.log")},
+            {"log_file": portable(save_dir / f"job_{submission.id}_{n:0{digits}}.log")},
         )
         for n, command in enumerate(commands, 1)
     ]

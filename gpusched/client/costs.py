@@ -10,6 +10,7 @@ from gpusched.errors import InputError
 from gpusched.lifecycle import meter
 from gpusched.lifecycle.funding import DAY_S
 from gpusched.lifecycle.runtime import Runtime
+from gpusched.remote.text import plain
 from gpusched.store import spending
 from gpusched.store.models import Order
 
@@ -39,7 +40,7 @@ def report(runtime: Runtime, by: str, since: float) -> View:
             periods = _days(order, since, now) if by == "day" else [(key, since, float("inf"))]
             for key, start, end in periods:
                 if share := meter.share_between(order, start, end, now):
-                    blank = {"id": key, "name": key if by == "day" else name, "orders": 0}
+                    blank = {"id": key, "name": key if by == "day" else plain(name), "orders": 0}
                     blank |= dict.fromkeys(AMOUNTS, Decimal(0)) | {"billed_usd": None}
                     _add(rows.setdefault(key, blank | {"unbilled": 0}), order, share, now)
     total = sum(row["cost_usd"] for row in rows.values())

@@ -1,22 +1,29 @@
 """From a caller's file and fields to a submission."""
 
 import hashlib
+import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
 
 from gpusched.client.views import View, usd
-from gpusched.errors import InputError
+from gpusched.errors import InputError, ServiceError
+from gpusched.lifecycle import advice
 from gpusched.lifecycle.broker import split_url
 from gpusched.lifecycle.origin import TOOLCHAIN, Origin, store_environment
 from gpusched.lifecycle.runtime import Runtime
+from gpusched.lifecycle.submit import Submission, submit
 from gpusched.market.budgets import max_runtime_s
+from gpusched.remote.text import portable, printable
 from gpusched.settings import SECRET_PREFIX, Settings, job_secrets, revealed, variable_of
 from gpusched.spec import JobSpec, parse_job, read_job_file
 from gpusched.spec.fields import pairs, respelled
 from gpusched.spec.sweep import sweep_lists
+
+log = logging.getLogger(__name__)
 
 JobFile = str | os.PathLike[str] | None
 _NOT_FOR_WORKERS = {"home", "gcp_max_price", "web_basic_auth"}
@@ -46,12 +53,42 @@ def read_spec(file: JobFile, fields: Mapping[str, Any]) -> tuple[JobSpec, Path]:
 def origin_of(runtime: Runtime, spec: JobSpec, folder: Path) -> Origin:
     toolchain = {name: os.environ[name] for name in TOOLCHAIN if name in os.environ}
     needs_no_gpu_here = spec.providers == ("local",) and spec.gpu_count == 0
+    slots = ("",) * (os.cpu_count() or 1) if needs_no_gpu_here else ()
+    return origin_in(runtime, folder, toolchain, slots=slots)
+
+
+def origin_in(
+    runtime: Runtime, folder: Path, environment: Mapping[str, str], **place: Any
+) -> Origin:
+    """For jobs that come from this folder of this host, with this environment."""
+    variables = {name: portable(value) for name, value in environment.items()}
+    with writing_in(runtime.settings.home):
+        file = store_environment(runtime.settings.home, variables)
     return Origin(
-        host=runtime.host,
-        folder=str(folder),
-        environment_file=store_environment(runtime.settings.home, toolchain),
-        slots=("",) * (os.cpu_count() or 1) if needs_no_gpu_here else (),
+        host=runtime.host, folder=portable(folder), environment_file=portable(file), **place
     )
+
+
+@contextmanager
+def writing_in(home: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ServiceError(
+            f"cannot write in {home}: {error.strerror}; mend that, or set GPUSCHED_HOME to"
+            " another folder"
+        ) from None
+
+
+def submit_and_warn(runtime: Runtime, submission: Submission, *, advise: bool) -> View:
+    spec, origin, pool = submission.spec, submission.origin, submission.pool
+    advised = advice.warnings(runtime, spec, origin, pool) if advise else []
+    submitted = submit(runtime, submission)
+    warnings = [printable(warning) for warning in (*advised, *submitted.notes)]
+    for warning in warnings:
+        log.warning("note: %s", warning)
+    limits = limits_view(spec, runtime.now())
+    return {"id": submission.id, "jobs": submitted.jobs, "limits": limits, "warnings": warnings}
 
 
 def require_shared_stores(settings: Settings) -> None:

@@ -106,7 +106,7 @@ class Place(ABC):
     ) -> dict[str, Any]:
         spec = parse_job(fields)
         origin, pool = self.origin(min(max(at_once, FEWEST_SLOTS), MAX_SLOTS))
-        return self.client._submit(Submission(spec, origin, batch=batch, pool=pool))
+        return self.client._submit(Submission(spec, origin, batch=batch, pool=pool), advise=False)
 
     def collect(self, target: str, results: str | None) -> None:
         """Bring the results of ended runs into the working folder."""

@@ -3,6 +3,7 @@
 import logging
 
 from gpusched.lifecycle.runtime import Runtime
+from gpusched.remote.text import plain
 from gpusched.store import events, jobs
 
 log = logging.getLogger(__name__)
@@ -37,4 +38,4 @@ def _take(runtime: Runtime) -> tuple[str, str] | None:
             for each in taken
         ]
     kinds = ", ".join(dict.fromkeys(each.kind for each in taken))
-    return (f"gpusched: {kinds}", "\n".join(lines)) if taken else None
+    return (f"gpusched: {kinds}", "\n".join(map(plain, lines))) if taken else None

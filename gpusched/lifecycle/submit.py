@@ -2,27 +2,34 @@
 
 import hashlib
 import json
+import logging
 import re
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gpusched.errors import InputError
-from gpusched.lifecycle import endings
+from gpusched import keys
+from gpusched.errors import InputError, ServiceError
+from gpusched.lifecycle import advice, endings
 from gpusched.lifecycle.origin import Origin
 from gpusched.lifecycle.runtime import Runtime
 from gpusched.lifecycle.shelf import OFFERS
 from gpusched.market import gpus
 from gpusched.market.memory import work_digest
-from gpusched.remote.text import one_line
+from gpusched.remote import inputs
+from gpusched.remote.bucket import Missing
+from gpusched.remote.text import native, one_line, printable
 from gpusched.settings import MARKETS
 from gpusched.spec import JobSpec, Variant, commands, expand_sweep, parse_job
 from gpusched.spec.pools import Pool, SshPool
-from gpusched.store import IntegrityError, Session, events, jobs, markets, prices
+from gpusched.store import IntegrityError, Session, events, jobs, markets, prices, snapshots
 from gpusched.store.models import Group, Job
+
+log = logging.getLogger(__name__)
 
 MOST_DEPENDENCIES = 1_000_000
 _FOR_THE_GROUP = {"sweep", "max_running", "group_max_cost"}
@@ -31,6 +38,15 @@ _NOT_FOR_PLACEMENT = {"name", "command", "env", "secrets", "inputs", "outputs", 
 
 class UnknownId(InputError):
     pass
+
+
+class _InputsRetired(Exception):
+    """The last job that shared the stored inputs has just been pruned."""
+
+
+class Submitted(NamedTuple):
+    jobs: list[dict[str, str]]  # the id and name of each
+    notes: Sequence[str]  # on its inputs
 
 
 class Entry(NamedTuple):
@@ -129,17 +145,45 @@ def _check_history(session: Session, spec: JobSpec, runs: Iterable[Entry | Varia
             raise InputError(f"deadline: needs placement.compute_s, since `{name}` has not run yet")
 
 
-def submit(runtime: Runtime, submission: Submission) -> list[dict[str, str]]:
-    """Store the jobs, and return their ids and names. A repeated id adds nothing."""
+def submit(runtime: Runtime, submission: Submission) -> Submitted:
+    """Store the jobs. A repeated id adds nothing."""
     spec, origin = submission.spec, submission.origin
     check(runtime, spec, private=bool(origin.slots or origin.pool), batch=submission.batch)
     if not submission.is_group and (spec.max_running or spec.group_max_cost is not None):
         raise InputError("max_running and group_max_cost: are for a sweep; use max_cost")
-    inputs = None
-    if spec.inputs:
-        base = Path(origin.folder) if origin.folder else None
-        snapshot = runtime.artifacts.snapshot(base, spec.inputs, runtime.settings.home)
-        spec, inputs = with_upload_size(spec, snapshot.bytes), snapshot.pointer
+    if not spec.inputs:
+        return Submitted(_queue(runtime, submission, None), [])
+    while True:
+        snapshot = _snapshot(runtime, submission)
+        sized = replace(submission, spec=with_upload_size(spec, snapshot.bytes))
+        try:
+            return Submitted(_queue(runtime, sized, snapshot.pointer), snapshot.notes)
+        except _InputsRetired:
+            with suppress(ServiceError):  # whoever retired them may be deleting them too
+                runtime.artifacts.remove(snapshot.pointer)
+
+
+def _snapshot(runtime: Runtime, submission: Submission) -> inputs.Snapshot:
+    settings, store, folder = runtime.settings, runtime.artifacts, submission.origin.folder
+
+    def choose(pointer: str) -> str:
+        with runtime.db.read() as session:
+            return snapshots.usable_pointer(session, pointer)
+
+    def take() -> inputs.Snapshot:
+        base, rules = Path(native(folder)) if folder else None, submission.spec.inputs
+        ours = keys.configured(settings)
+        return inputs.snapshot(
+            store.bucket, base, rules, settings.home, store.max_bytes, ours, choose
+        )
+
+    with suppress(Missing):  # the pointer was retired, and its folder deleted, in mid-write
+        return take()
+    return take()
+
+
+def _queue(runtime: Runtime, submission: Submission, pointer: str | None) -> list[dict[str, str]]:
+    spec, origin = submission.spec, submission.origin
     stored = spec.model_dump(mode="json", exclude_defaults=True, exclude=_FOR_THE_GROUP)
     group_id = submission.id if submission.is_group else None
     shape, now = _shape(stored, origin, group_id), runtime.now()
@@ -155,7 +199,7 @@ def submit(runtime: Runtime, submission: Submission) -> list[dict[str, str]]:
             "shape": _shape(stored | {"work": entry.command}, origin, group_id)
             if _is_timed_from_history(spec)
             else shape,
-            "inputs": inputs,
+            "inputs": pointer,
             "created_at": now,
         }
         for entry in submission.entries()
@@ -173,8 +217,11 @@ def _store(
 ) -> list[dict[str, str]]:
     spec, origin = submission.spec, submission.origin
     with runtime.db.write() as session:
-        if spec.after:
-            jobs.lock_queue(session)  # or a parent could end between our read and our insert
+        if spec.after or spec.inputs:
+            # Or a parent could end, or the inputs be retired, between our read and our insert.
+            jobs.lock_queue(session)
+        if spec.inputs and snapshots.is_retired(session, rows[0]["inputs"]):
+            raise _InputsRetired
         if submission.may_repeat and jobs.exists(session, submission.id):
             if not (earlier := jobs.members(session, [submission.id])):
                 raise InputError(f"task_id: {submission.id} was removed; choose another id")
@@ -256,7 +303,10 @@ def submit_message(
     """
     job_id = job_id_for(task_id)
     try:
-        submit(runtime, Submission(parse_job(fields), Origin(), job_id, may_repeat=True))
+        spec = parse_job(fields)
+        submitted = submit(runtime, Submission(spec, Origin(), job_id, may_repeat=True))
+        for warning in (*advice.warnings(runtime, spec, Origin(), None), *submitted.notes):
+            log.warning("%s", printable(warning), extra={"job_id": job_id})
     except InputError as error:
         if patient and isinstance(error, UnknownId):
             raise

@@ -6,60 +6,108 @@ import posixpath
 import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from pathspec import GitIgnoreSpec
 
 from gpusched.errors import GpuschedError, InputError
-from gpusched.remote import trees
+from gpusched.keys import Keys
+from gpusched.remote import gitignore, links, trees, walking
 from gpusched.remote.bucket import Bucket, open_url, read_range, without_credentials
 from gpusched.remote.channel import CHUNK
-from gpusched.remote.files import read_or_empty
+from gpusched.remote.text import as_text, native
 from gpusched.remote.trees import MAX_FILES, Entry, joined
 from gpusched.spec import PathRule
 
 # Other fsspec schemes would let a producer read a worker's disk or its private network.
 _STORAGE_SCHEMES = ("s3", "gs", "gcs", "az", "abfs", "hf", "memory")
 
+_MOST_NOTES = 10
+
 Reader = Callable[[], Iterable[bytes]]
-Found = Iterator[tuple[Entry, Reader]]
-Ignores = tuple[tuple[Path, GitIgnoreSpec], ...]  # outermost first
+
+
+class Source(NamedTuple):
+    entry: Entry
+    read: Reader = tuple
+    is_named: bool = False  # by a rule of its own, and not as part of a folder
+
+
+Found = Iterator[Source]
 
 
 @dataclass(frozen=True)
 class Snapshot:
     pointer: str
     bytes: int
+    notes: Sequence[str] = field(default=(), compare=False)  # what the user may not expect
+
+
+@dataclass(frozen=True)
+class _Search:
+    base: Path | None
+    private: set[Path]
+    env_file: Path | None = None
+    notes: list[str] = field(default_factory=list)
+
+    def is_env_file(self, path: Path) -> bool:
+        return _is_secret(path.name) or path == self.env_file
 
 
 def find(
     bucket: Bucket, base: Path | None, rules: Sequence[PathRule], home: Path, max_bytes: int
 ) -> dict[str, tuple[Entry, Reader]]:
-    private = {folder.resolve() for folder in (home, bucket.folder) if folder}
-    found: dict[str, tuple[Entry, Reader]] = {}
+    found = _find(_Search(base, _private(bucket, home)), rules, max_bytes)
+    return {path: (source.entry, source.read) for path, source in found.items()}
+
+
+def _private(bucket: Bucket, home: Path) -> set[Path]:
+    return {folder.resolve() for folder in (home, bucket.folder) if folder}
+
+
+def _find(search: _Search, rules: Sequence[PathRule], max_bytes: int) -> dict[str, Source]:
+    found: dict[str, Source] = {}
     size = 0
     for rule in rules:
         with _reading(rule.src):
-            source = _from_url(rule) if "://" in rule.src else _from_disk(base, rule, private)
-            for entry, reader in source:
-                found[entry.path] = entry, reader
+            has_files = False
+            for source in _from_url(rule) if "://" in rule.src else _from_disk(search, rule):
+                entry = source.entry
+                has_files |= entry.kind != "folder"
+                if entry.kind != "link" or entry.path not in found:  # naming a link follows it
+                    found[entry.path] = source
                 size += entry.size
                 if size > max_bytes or len(found) > MAX_FILES:
                     raise InputError(
                         f"inputs: more than {max_bytes / 1e9:g} GB or {MAX_FILES:,} files; "
                         "exclude some, or download them in setup"
                     )
+        if not has_files:
+            note = f"inputs: {rule.src!r} has no file that is not ignored or excluded"
+            search.notes.append(without_credentials(note))
     return found
 
 
 def snapshot(
-    bucket: Bucket, base: Path | None, rules: Sequence[PathRule], home: Path, max_bytes: int
+    bucket: Bucket,
+    base: Path | None,
+    rules: Sequence[PathRule],
+    home: Path,
+    max_bytes: int,
+    keys: Keys = Keys(),  # noqa: B008  (frozen)
+    choose_pointer: Callable[[str], str] = str,
 ) -> Snapshot:
-    found = find(bucket, base, rules, home, max_bytes)
-    entries = sorted(entry for entry, _ in found.values())
-    if clash := trees.below_non_folder(entries):
+    """Store the inputs that hold none of `keys`, unless they are stored already.
+
+    `choose_pointer` is given the pointer that their contents make, and may give another.
+    """
+    search = _Search(base, _private(bucket, home), keys.env_file)
+    found = _find(search, rules, max_bytes)
+    listed = sorted(source.entry for source in found.values())
+    if clash := trees.below_non_folder(listed):
         raise InputError(f"inputs: {clash!r} would land inside a file or link; change a dst")
 
     digests: dict[str, bytes] = {}
@@ -67,7 +115,7 @@ def snapshot(
     def contents(entry: Entry) -> Iterator[bytes]:
         digest, length = hashlib.sha256(), 0
         with _reading(entry.path):
-            for chunk in found[entry.path][1]():
+            for chunk in found[entry.path].read():
                 digest.update(chunk)
                 length += len(chunk)
                 yield chunk
@@ -75,18 +123,34 @@ def snapshot(
         if length != entry.size or first_seen != digest.digest():
             raise InputError(f"inputs: {entry.path!r} changed while being read; exclude it")
 
-    whole = hashlib.sha256()
-    for entry in entries:
-        for _ in contents(entry) if entry.size else ():
-            pass
-        whole.update(ascii((entry, digests.get(entry.path))).encode())
-    pointer = f"inputs/{whole.hexdigest()[:40]}"
+    entries, whole = [], hashlib.sha256()
+    for entry in listed:
+        if entry.size and (key := keys.first_in(contents(entry))):
+            problem = f"inputs: {entry.path!r} holds {key} and is never sent"
+            if found[entry.path].is_named:
+                raise InputError(f"{problem}; take the key out, and give it to the job in secrets")
+            search.notes.append(problem)
+        else:
+            entries.append(entry)
+            whole.update(ascii((entry, digests.get(entry.path))).encode())
+    pointer = choose_pointer(f"inputs/{whole.hexdigest()[:40]}")
     if trees.manifest_key(pointer) not in bucket.keys(pointer):
         stored = trees.store_contents(bucket, pointer, entries, contents)
         bucket.sync(pointer)  # later snapshots trust whatever has a manifest
         trees.write_manifest(bucket, pointer, stored)
         bucket.sync(pointer)
-    return Snapshot(pointer, trees.total_bytes(entries))
+    link_notes = [
+        f"inputs: the link {link.path!r} leads to {link.target!r}, which is not sent; to send"
+        f" what it leads to, add {link.path!r} to inputs"
+        for link in links.leading_out(entries)
+    ]
+    notes = [*_first_few(search.notes), *_first_few(link_notes)]
+    return Snapshot(pointer, trees.total_bytes(entries), notes)
+
+
+def _first_few(notes: Sequence[str]) -> list[str]:
+    shown, more = list(dict.fromkeys(notes[:_MOST_NOTES])), len(notes) - _MOST_NOTES
+    return [*shown, f"inputs: {more:,} more like these are not shown"] if more > 0 else shown
 
 
 @contextmanager
@@ -126,76 +190,58 @@ def _from_url(rule: PathRule) -> Found:
         if not (below and excluded.match_file(below)):
             path = joined(landing, below) if below else _file_landing(landing, root)
             reader = partial(read_range, filesystem, name, 0, facts["size"])
-            yield Entry(path, "file", facts["size"]), reader
+            yield Source(Entry(path, "file", facts["size"]), reader, is_named=not below)
 
 
-def _from_disk(base: Path | None, rule: PathRule, private: set[Path]) -> Found:
-    if base is None:
+def _from_disk(search: _Search, rule: PathRule) -> Found:
+    if search.base is None:
         raise InputError(f"inputs: {rule.src!r} is a path; from here give a storage URL")
-    named = Path(os.path.abspath(base / os.path.expanduser(rule.src)))
-    source, base = named.resolve(strict=True), Path(os.path.abspath(base))
-    if _is_secret(named.name) or _is_secret(source.name) or private & {source, *source.parents}:
+    base = Path(os.path.abspath(search.base))
+    spellings = [base / os.path.expanduser(src) for src in (native(rule.src), rule.src)]
+    named = Path(os.path.abspath(next(filter(os.path.exists, spellings), spellings[0])))
+    source = named.resolve(strict=True)
+    is_private = not search.private.isdisjoint([source, *source.parents])
+    if is_private or search.is_env_file(named) or search.is_env_file(source):
         raise InputError(f"inputs: {rule.src!r} may hold keys and is never sent; use secrets")
     inside = named.is_relative_to(base)
-    landing = rule.dst or (named.relative_to(base).as_posix() if inside else named.name)
+    landing = rule.dst or as_text(str(named.relative_to(base)) if inside else named.name)
     if source.is_file():
-        yield _file(_file_landing(landing, named.name), source, source.stat())
+        file = _file(_file_landing(landing, as_text(named.name)), source, source.stat())
+        yield file._replace(is_named=True)
         return
     if not source.is_dir():
         raise InputError(f"inputs: {rule.src!r} is not a file or a folder")
 
-    ignores = _ignores_above(source, base.resolve())
-    if _ignored(source, True, ignores):
-        ignores = ()  # naming a folder overrides the patterns that hide it
-    excluded = ((source, GitIgnoreSpec.from_lines(rule.exclude)),)
-    pending = [(source, landing, ignores)]
-    while pending:
-        folder, at, ignores = pending.pop()
-        ignores += _gitignore(folder)
-        if at != ".":
-            yield Entry(at, "folder"), tuple
-        for path in folder.iterdir():
-            status = path.lstat()
-            is_folder = stat.S_ISDIR(status.st_mode)
-            if path.name == ".git" or _is_secret(path.name) or path in private:
-                continue
-            if _ignored(path, is_folder, excluded) or _ignored(path, is_folder, ignores):
-                continue
-            if is_folder:
-                pending.append((path, joined(at, path.name), ignores))
-            elif stat.S_ISLNK(status.st_mode):
-                yield Entry(joined(at, path.name), "link", target=os.readlink(path)), tuple
-            elif stat.S_ISREG(status.st_mode):
-                yield _file(joined(at, path.name), path, status)
+    excluded = gitignore.Patterns(map(native, rule.exclude))
+
+    def unwanted(path: Path, is_folder: bool) -> bool:
+        name = walking.below(source, path)
+        if path in search.private or excluded.verdict(name, is_folder):
+            return True
+        if is_env_file := search.is_env_file(path):
+            at = joined(landing, as_text(name))
+            search.notes.append(f"inputs: {at!r} may hold keys and is never sent")
+        return is_env_file
+
+    if landing != ".":
+        yield Source(Entry(landing, "folder"))
+    for path, status in walking.walk(source, base.resolve(), unwanted, search.notes):
+        at = joined(landing, as_text(walking.below(source, path)))
+        if stat.S_ISDIR(status.st_mode):
+            yield Source(Entry(at, "folder"))
+        elif stat.S_ISLNK(status.st_mode):
+            yield Source(Entry(at, "link", target=as_text(os.readlink(path))))
+        elif stat.S_ISREG(status.st_mode):
+            yield _file(at, path, status)
 
 
 def _file_landing(landing: str, name: str) -> str:
     return posixpath.basename(name) if landing == "." else landing
 
 
-def _file(landing: str, path: Path, status: os.stat_result) -> tuple[Entry, Reader]:
+def _file(landing: str, path: Path, status: os.stat_result) -> Source:
     def read() -> Iterator[bytes]:
         with path.open("rb") as file:
             yield from iter(partial(file.read, CHUNK), b"")
 
-    return Entry(landing, "file", status.st_size, bool(status.st_mode & stat.S_IXUSR)), read
-
-
-def _gitignore(folder: Path) -> Ignores:
-    lines = read_or_empty(folder / ".gitignore").decode("utf-8-sig", "surrogateescape").splitlines()
-    return ((folder, GitIgnoreSpec.from_lines(lines)),) if lines else ()
-
-
-def _ignores_above(source: Path, base: Path) -> Ignores:
-    """From the top of the repository, or else from the job's folder."""
-    top = next((at for at in (source, *source.parents) if (at / ".git").exists()), base)
-    above = [folder for folder in reversed(source.parents) if folder.is_relative_to(top)]
-    return tuple(found for folder in above for found in _gitignore(folder))
-
-
-def _ignored(path: Path, is_folder: bool, ignores: Ignores) -> bool:
-    for folder, patterns in reversed(ignores):
-        name = path.relative_to(folder).as_posix() + ("/" if is_folder else "")
-        if (verdict := patterns.check_file(name).include) is not None:
-            return verdict
-    return False
+    return Source(Entry(landing, "file", status.st_size, bool(status.st_mode & stat.S_IXUSR)), read)

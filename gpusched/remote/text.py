@@ -1,6 +1,7 @@
-"""What a stranger's text may show on a terminal."""
+"""What a stranger's text may show on a terminal, and names that are alike in every locale."""
 
 import codecs
+import os
 import re
 
 _LONGEST_SEQUENCE = 2048
@@ -20,9 +21,32 @@ def printable(data: bytes | str) -> str:
     return _UNSAFE.sub("", data.decode(errors="replace") if isinstance(data, bytes) else data)
 
 
+def plain(data: bytes | str) -> str:
+    """The text on one line, with no control character at all."""
+    return " ".join(printable(data).split())
+
+
 def one_line(data: bytes | str, limit: int = 300) -> str:
     """The end of a machine's words, fit for an error message."""
-    return " ".join(printable(data).split())[-limit:]
+    return plain(data)[-limit:]
+
+
+def as_text(name: str) -> str:
+    """An argument or a file's name, which is often UTF-8 even where the locale is not."""
+    try:
+        return os.fsencode(name).decode()
+    except UnicodeError:
+        return name
+
+
+def portable(name: str | os.PathLike[str]) -> str:
+    """A path or variable of this process as a worker sees it, since workers run in UTF-8."""
+    return os.fsencode(name).decode(errors="surrogateescape")
+
+
+def native(name: str) -> str:
+    """The reverse of `portable`."""
+    return os.fsdecode(name.encode(errors="surrogateescape"))
 
 
 class PrintableStream:
