@@ -12,7 +12,7 @@ from gpusched.lifecycle.origin import Origin
 from gpusched.lifecycle.runtime import Runtime
 from gpusched.lifecycle.turn import MONITOR
 from gpusched.remote.artifacts import LogCursor
-from gpusched.remote.text import PrintableStream, one_line
+from gpusched.remote.text import PrintableStream, native, one_line
 from gpusched.spec import JobSpec
 from gpusched.store import jobs, orders
 from gpusched.store.models import Job
@@ -98,7 +98,8 @@ def _copy_from_where_it_ran(runtime: Runtime, job: Job, destination: Path) -> li
         return []
     copied = []
     for rule in JobSpec.model_validate(job.spec).outputs:
-        source, copy = Path(origin.folder, rule.src), destination / (rule.dst or rule.src)
+        source = Path(native(origin.folder), native(rule.src))
+        copy = destination / native(rule.dst or rule.src)
         if source.exists() and source.resolve() != copy.resolve():
             copy.parent.mkdir(parents=True, exist_ok=True)
             if source.is_dir():

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 from gpusched.errors import InputError, ServiceError
 from gpusched.remote.bucket import Bucket
 from gpusched.remote.files import replacing
+from gpusched.remote.text import native
 
 MAX_FILES = 200_000
 _OWN_BLOB_BYTES = 1 << 20  # smaller files share a blob, since an object store charges per call
@@ -138,7 +139,7 @@ def unpack(bucket: Bucket, entries: Sequence[Entry], destination: Path) -> list[
         destination.mkdir(parents=True, exist_ok=True)
         root = destination.resolve()
         for entry, chunks in read_tree(bucket, entries):
-            path = destination / entry.path
+            path = destination / native(entry.path)
             folder = path if entry.kind == "folder" else path.parent
             if not folder.resolve().is_relative_to(root):
                 raise InputError(f"{str(folder)!r} leads out of {root}; fetch to another folder")
@@ -149,9 +150,9 @@ def unpack(bucket: Bucket, entries: Sequence[Entry], destination: Path) -> list[
                 with replacing(path, 0o777 if entry.executable else 0o666) as file:
                     file.writelines(chunks)
                 os.utime(path, ns=(entry.mtime_ns, entry.mtime_ns))
-            elif Path(os.path.realpath(folder / entry.target)).is_relative_to(root):
+            elif Path(os.path.realpath(folder / native(entry.target))).is_relative_to(root):
                 path.unlink(missing_ok=True)
-                path.symlink_to(entry.target)
+                path.symlink_to(native(entry.target))
             else:
                 continue  # by way of links that were already here, it would lead out
             written.append(path)
