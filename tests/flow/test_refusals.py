@@ -2,9 +2,12 @@
 
 import time
 
+from gpusched.lifecycle.launch import LONGEST_WAIT_TO_BUY_S
 from gpusched.market.refusals import MOST_PER_MARKET
 from gpusched.sandbox.faults import Quota
 from gpusched.sandbox.runpod import NO_STOCK
+from gpusched.store import orders
+from tests.support.waiting import until
 
 UNHEARD_OF = "Placement was not possible"
 
@@ -120,29 +123,30 @@ def test_a_pod_with_no_public_ssh_port_is_replaced_at_once(make_world):
 
 
 def test_orders_that_a_quota_would_hold_give_up_their_slots(make_world):
-    world = make_world("runpod", "vast", start=False, max_losses=1)
-    runpod = world.markets.market("runpod")
-    runpod.add("0.20", stock=3)
-    runpod.quota = Quota(10_000, 86400, used=9000, resets_at=time.time() + 40_000)
-    for _ in range(3):
-        world.vast.add("0.90")
-    ids = [world.add() for _ in range(3)]
+    world = make_world("runpod", "vast", start=False, max_losses=1, max_concurrent_jobs=1)
+    runpod_offers(world, 1)
+    quota = Quota(10_000, 86400, used=9000, resets_at=time.time() + 40_000)
+    world.markets.market("runpod").quota = quota
+    job_id = world.add()
     world.stack.start()
+    world.reason(job_id, "runpod is paused: waiting for the rate limit")
 
-    ends = [
-        order["end_reason"] for each in ids for order in world.ends(each, "completed")["orders"]
-    ]
+    world.vast.add("0.90")
 
-    assert set(ends) == {"rate_limited", "completed"}
-    assert not world.ledger.rentals("runpod")
+    world.ends(job_id, "completed", "rate_limited", "completed")
 
 
 def test_short_waits_that_never_end_give_up_the_slot_too(make_world):
-    world = make_world("runpod", "vast", start=False, cooldown=3)
+    world = make_world("runpod")
     runpod_offers(world, 1)
-    world.markets.market("runpod").fail("create", "429", times=None, seconds=1)
-    world.vast.add("0.90")
+    limit = world.markets.market("runpod").fail("create", "429", times=None, seconds=0.2)
     job_id = world.add()
-    world.stack.start()
+    until(lambda: limit.hits > 1)
+    (order,) = world.client.show(job_id)["orders"]
+    assert order["end_reason"] is None
 
-    world.ends(job_id, "completed", "rate_limited", "completed")
+    with world.client._runtime.db.write() as session:
+        orders.change(session, order["id"], created_at=time.time() - LONGEST_WAIT_TO_BUY_S)
+
+    job = world.reason(job_id, "runpod is paused")
+    assert (job["status"], job["orders"][0]["end_reason"]) == ("pending", "rate_limited")
