@@ -11,6 +11,7 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
+from urllib.parse import unquote
 
 import requests
 
@@ -25,7 +26,7 @@ def _any_of(words: str) -> re.Pattern[str]:
     return re.compile("|".join(words.split()))
 
 
-# Hardware, prices, places, states and times, and the names of our own machines.
+# Hardware, prices, places, states, times and search terms, and the names of our own machines.
 _PLAIN = _any_of(
     """
     id name label tags gpusched source podId image image_uuid type kind zone targetLink
@@ -36,6 +37,8 @@ _PLAIN = _any_of(
     shade_instance_type rental_type hourly_price cost_estimate currency allowed_coins
     description usageType usageUnit units diskSizeGb HostPort tcp_ports return_completed
     createdAt created_at active_at deleted_at insertTime (creation|lastStart|lastStop)Timestamp
+    (start|end)Time (min)?[cC]udaVersion dataCenterIds ports limit count order order_by filter
+    select_filters machineType diskType provisioningModel instanceTerminationAction seconds
     """
 )
 _PROSE = _any_of(
@@ -69,7 +72,7 @@ def redact(exchange: Exchange, public_key: str, secrets: Iterable[str] = ()) -> 
     redactor = _Redactor(exchange.path, public_key, [*secrets, *keys])
     entry = {
         "method": exchange.method,
-        "path": redactor.plain(exchange.path),
+        "path": redactor.plain(unquote(exchange.path)),
         "query": redactor.value({k: str(v) for k, v in (exchange.params or {}).items()}),
         "sent": redactor.value(exchange.json),
         "status": None,

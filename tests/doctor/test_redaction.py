@@ -1,10 +1,13 @@
 import json
+from dataclasses import replace
 
 import pytest
 import requests
 
 from gpusched.providers.recording import Exchange
 from gpusched.providers.redaction import redact
+from tests.support.needs import reference
+from tests.support.transcripts import replayed
 
 KEY = "the-key"
 
@@ -96,3 +99,33 @@ def test_times_survive_and_page_tokens_stay_distinct():
     )
     assert first["createdAt"] == "2026-12-26T09:44:26.5+00:00"
     assert first["next_token"] != second["next_token"] and "account" not in first["next_token"]
+
+
+SAMPLES = {
+    "vast": {"POST /api/v0/bundles/": "search_asks"},
+    "clore": {"GET /v1/marketplace": "marketplace", "GET /v1/renter_fees": "renter_fees"},
+    "shadeform": {"GET /v1/instances/types": "instances_types"},
+}
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_real_replies_give_the_same_offers_once_redacted(name):
+    redacted, whole = [], []
+    for request, sample in SAMPLES[name].items():
+        method, path = request.split()
+        reply = json.loads(reference(f"samples/{name}/{sample}.json").read_text())
+        redacted.append(recorded(reply, path) | {"method": method})
+        whole.append(redacted[-1] | {"json": reply})
+
+    def offers(calls):
+        with replayed({"provider": name, "calls": calls}) as adapter:
+            return [replace(offer, address=None) for offer in adapter.offers([]).offers]
+
+    assert offers(redacted) == offers(whole) != []
+
+
+def test_a_call_with_an_escaped_path_is_replayed():
+    path = "/v2/pods/a%20pod"
+    call = recorded({"id": "a pod", "name": "ours", "status": "EXITED"}, path)
+    with replayed({"provider": "runpod", "calls": [call]}) as adapter:
+        assert adapter.machine("a pod").state == "stopped"
