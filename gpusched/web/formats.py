@@ -7,6 +7,7 @@ from decimal import Decimal
 from typing import Any
 
 from gpusched.remote.text import printable
+from gpusched.spec.commands import readable
 
 NOTHING = "\N{EN DASH}"
 
@@ -43,7 +44,7 @@ def text(value: object) -> str:
 
 def field(value: object) -> str:
     """A job's field, much as its file has it."""
-    return text(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+    return text(readable(value) if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
 
 
 FILTERS: dict[str, Callable[[Any], str]] = {
