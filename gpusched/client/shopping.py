@@ -61,13 +61,16 @@ def price_list(runtime: Runtime, gpu: str | None) -> View:
     recent = now - 2 * max(settings.scan_interval, settings.poll_interval) - 5
     with runtime.db.read() as session:
         covered = {series.provider for series in of_this_gpu(session) if series.seen_at > recent}
+        # Where searches are rationed, scans see only the cheapest offers that jobs could use.
+        covered -= {state.name for state in markets.states(session) if state.searches}
         specs = unfinished_specs(session)
         wants = {
-            market: [*current_wants(session, specs, market), Want(gpus=(gpu,) if gpu else ())]
+            market: current_wants(session, specs, market)
             for market in runtime.markets_in_use()
             if market not in covered
         }
-    at_once(list(wants), lambda market: scan.refresh(runtime, market, wants[market]))
+    asked = Want(gpus=(gpu,) if gpu else ())
+    at_once(list(wants), lambda market: scan.refresh(runtime, market, wants[market], asked))
 
     rows: dict[tuple[str, int, str], View] = {}
     with runtime.db.read() as session:

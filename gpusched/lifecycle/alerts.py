@@ -2,7 +2,9 @@
 
 from gpusched.lifecycle.runtime import Runtime
 from gpusched.market import gpus
-from gpusched.store import events, prices
+from gpusched.store import events, markets, prices
+
+RATIONED_PRICE_LIFE_S = 3600
 
 
 def check(runtime: Runtime) -> None:
@@ -10,12 +12,18 @@ def check(runtime: Runtime) -> None:
         alerts, now = prices.alerts(session), runtime.now()
         # A market that fails a scan or two keeps its last price, so an outage is no crossing.
         recent = now - 10 * runtime.settings.scan_interval
-        known = [each for each in prices.series(session) if each.seen_at > recent] if alerts else []
+        known = prices.series(session) if alerts else []
+        # Nor is a pause between rationed searches, though so old a price fires no alert.
+        paced = (
+            {state.name for state in markets.states(session) if state.searches} if alerts else ()
+        )
+        long_ago = min(recent, now - RATIONED_PRICE_LIFE_S)
         for alert in alerts:
             watched = [
                 each
                 for each in known
-                if each.gpu_count == alert.gpu_count
+                if each.seen_at > (long_ago if alert.below and each.provider in paced else recent)
+                and each.gpu_count == alert.gpu_count
                 and alert.kind in ("any", each.kind)
                 and gpus.matches(alert.gpu, each.gpu)
             ]

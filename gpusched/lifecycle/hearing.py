@@ -10,7 +10,7 @@ from gpusched.spec import JobSpec
 from gpusched.store.models import Job, ProviderState
 
 HEARING_S = 3  # the most that a slow market can delay a job
-ASKING = "asking the other markets first"
+ASKING = "asking the markets first"
 
 
 def _has_answered(runtime: Runtime, state: ProviderState | None, want: Want) -> bool:
@@ -31,4 +31,6 @@ def must_wait(runtime: Runtime, states: Sequence[ProviderState], job: Job, spec:
         for market in markets
         if (want := want_of(spec, market))
     ]
-    return len(answers) > 1 and not all(answers)
+    # Where searches are rationed, offers that were found for others may be hours old.
+    is_rationed = any(state.searches for state in states)
+    return (len(answers) > 1 or is_rationed) and not all(answers)

@@ -6,14 +6,14 @@ import logging
 import socket
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from decimal import Decimal
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from pydantic import TypeAdapter
 
-from gpusched.errors import InputError
+from gpusched.errors import InputError, ServiceError
 from gpusched.lifecycle import broker
 from gpusched.lifecycle.bursts import Bursts
 from gpusched.lifecycle.leases import Leases
@@ -150,9 +150,19 @@ class Runtime:
         with self.db.write() as session:
             now = self.now()
             mine = coordination.begin_duty(session, name, now, gap_s, self.settings.lease)
+        if not mine:
+            yield False
+            return
+        done = threading.Event()
+        threading.Thread(target=self._keep_duty, args=(name, now, done), daemon=True).start()
         try:
-            yield mine
+            yield True
         finally:
-            if mine:
-                with self.db.write() as session:
-                    coordination.end_duty(session, name, now)
+            done.set()
+            with self.db.write() as session:
+                coordination.end_duty(session, name, now)
+
+    def _keep_duty(self, name: str, began: float, done: threading.Event) -> None:
+        while not done.wait(self.settings.lease / 4):
+            with suppress(ServiceError), self.db.write() as session:
+                coordination.renew_duty(session, name, began, self.now() + self.settings.lease)

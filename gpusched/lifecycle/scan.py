@@ -2,22 +2,26 @@
 
 import hashlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from decimal import Decimal
+from functools import partial
 
 from gpusched.lifecycle import alerts
 from gpusched.lifecycle.match import match_jobs
+from gpusched.lifecycle.rationing import Record, Round
 from gpusched.lifecycle.runtime import Runtime
-from gpusched.lifecycle.shelf import OFFERS
-from gpusched.lifecycle.wants import current_wants, unfinished_specs, want_key
+from gpusched.lifecycle.shelf import OFFERS, make_board
+from gpusched.lifecycle.wants import current_demands, current_wants, unfinished_specs, want_key
 from gpusched.market import gpus
-from gpusched.market.memory import Observation
+from gpusched.market.memory import Memory, Observation
 from gpusched.market.offer import MICRO, Offer
-from gpusched.providers.base import ProviderError, Scan, Want
+from gpusched.providers.base import EVERYTHING, ProviderError, Rationed, Scan, Want
 from gpusched.remote.probes import measure_rtt_ms
 from gpusched.remote.text import one_line
 from gpusched.spec import JobSpec
-from gpusched.store import markets, prices
+from gpusched.store import markets, orders, prices
+from gpusched.store.models import Json
 
 log = logging.getLogger(__name__)
 
@@ -46,13 +50,34 @@ def scan_market(runtime: Runtime, name: str, *, early: bool = False) -> None:
     match_jobs(runtime)
 
 
-def refresh(runtime: Runtime, name: str, wants: Sequence[Want]) -> Scan | None:
-    """Ask one provider and store the answer. A failure is kept as a note for `status`."""
+@dataclass
+class Findings:
+    scan: Scan  # all that goes on the shelf
+    wants: Sequence[Want]  # what has been looked for
+    lowest: dict[prices.SeriesKey, tuple[Decimal, int]]  # of the prices seen just now
+    complete: Sequence[Want]  # what was looked for just now, with no offer left out
+    unchecked: Collection[prices.SeriesKey] = ()  # in stock earlier, and not looked at now
+    searches: Json | None = None
+
+
+def refresh(
+    runtime: Runtime, name: str, wants: Sequence[Want], asked: Want | None = None
+) -> Scan | None:
+    """Ask one provider and store the answer. A failure is kept as a note for `status`.
+
+    `asked` is what a user wants to see prices of, beside the wants of jobs and alerts.
+    """
     began = runtime.now()
     key = f"local@{runtime.host}" if name == "local" else name
+    wants = [*wants, asked] if asked else wants
     try:
         provider = runtime.provider(name)
-        scan = provider.offers(wants)
+        if isinstance(provider, Rationed):
+            found = _search_within_quota(runtime, provider, asked, began)
+        else:
+            scan = provider.offers(wants)
+            either_kind = [replace(want, kinds=Want.kinds) for want in wants or [Want()]]
+            found = Findings(scan, wants, _lowest(scan.offers), either_kind)
     except ProviderError as error:
         log.warning("scanning %s failed: %s", name, error)
         with runtime.db.write() as session:
@@ -60,13 +85,16 @@ def refresh(runtime: Runtime, name: str, wants: Sequence[Want]) -> Scan | None:
             state.scan_note, state.errors = one_line(str(error)), state.errors + 1
             state.wants = [want_key(want) for want in wants]
         return None
+    scan = found.scan
     encoded = OFFERS.dump_json(scan.offers, exclude_defaults=True)
-    digest, lowest = hashlib.sha256(encoded).hexdigest(), _lowest(scan.offers)
+    digest = hashlib.sha256(encoded).hexdigest()
 
-    def looked_for(gpu: str, count: int) -> bool:
-        return any(
-            count == want.gpu_count and any(gpus.matches(each, gpu) for each in want.gpus or [gpu])
-            for want in wants or [Want()]
+    def looked_for(gpu: str, count: int, kind: str) -> bool:
+        return (gpu, count, kind) not in found.unchecked and any(
+            count == want.gpu_count
+            and kind in want.kinds
+            and any(gpus.matches(each, gpu) for each in want.gpus or [gpu])
+            for want in found.complete
         )
 
     with runtime.db.write() as session:
@@ -76,13 +104,44 @@ def refresh(runtime: Runtime, name: str, wants: Sequence[Want]) -> Scan | None:
         if state.offers_digest != digest:
             state.offers, state.offers_digest = encoded.decode(), digest
         state.offer_count, state.scanned_at = len(scan.offers), began
-        state.wants = [want_key(want) for want in wants]
+        state.wants, state.searches = [want_key(want) for want in found.wants], found.searches
         state.scan_note = one_line(f"{name}: {'; '.join(scan.notes)}") if scan.notes else None
         if provider.rents:
-            prices.record(session, name, lowest, looked_for, runtime.now())
+            prices.record(session, name, found.lowest, looked_for, runtime.now())
     if provider.rents:
         alerts.check(runtime)
     return scan
+
+
+def _search_within_quota(
+    runtime: Runtime, provider: Rationed, asked: Want | None, now: float
+) -> Findings:
+    with runtime.db.read() as session:
+        demands = current_demands(session, provider.name)
+        state = markets.find_state(session, provider.name)
+        record = Record.model_validate((state and state.searches) or {})
+        offers = {each.key: each for each in OFFERS.validate_json(state.offers if state else "[]")}
+        # An offer that failed an order, or was repriced, returns only when a search shows it.
+        for ending in orders.recent_endings(session, record.at or now):
+            if ending.provider == provider.name:
+                offers.pop(f"{ending.provider}/{ending.offer_id}/{ending.kind}", None)
+        memory = runtime.shelf.stock(session, markets.states(session)).memory if demands else None
+    board_of = partial(make_board, runtime.settings, memory=memory or Memory([], now))
+    round = Round(provider, record, offers, board_of, now, runtime.settings.rate_limit_scale)
+    notes = round.run(demands, asked)
+
+    shelved = round.shelved()
+    seen = [o for _, kind, page in round.pages for o in page.offers if o.kind == kind]
+    complete = [
+        replace(want, kinds=(kind,)) for want, kind, page in round.pages if page.reach == EVERYTHING
+    ]
+    # What another want found still counts, so that one narrow search records no false rise.
+    standing = _lowest(list({each.key: each for each in [*shelved, *seen]}.values()))
+    lowest = {key: standing[key] for key in _lowest(seen)}
+    unsure = standing.keys() - lowest.keys()
+    # With no wants at all, the shelf would seem to hold the whole market.
+    wants = round.searched(demands) or [Want()]
+    return Findings(Scan(shelved, notes), wants, lowest, complete, unsure, record.model_dump())
 
 
 def _lowest(offers: Sequence[Offer]) -> dict[prices.SeriesKey, tuple[Decimal, int]]:

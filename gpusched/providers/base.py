@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Literal
 
-from gpusched.market.offer import Offer
+from gpusched.market.offer import Kind, Offer
+from gpusched.providers.pacing import Allowance
 from gpusched.remote.access import Access
 from gpusched.spec import JobSpec
 
@@ -58,12 +59,43 @@ class Want:
     memory_gb: float | None = None
     min_vram_gb: float | None = None
     min_cuda: float | None = None
+    min_compute_capability: float | None = None
+    max_compute_capability: float | None = None
+    cpu_arch: str | None = None
+    kinds: tuple[Kind, ...] = ("on-demand", "spot")
+    disk_gb: float = 0
+    min_download_mbps: float | None = None
+    min_upload_mbps: float | None = None
+    min_dlperf: float | None = None
+    min_reliability: float | None = None
+    verified: bool = False
+
+    def rate(self, offer: Offer) -> Decimal:
+        """The least that the offer would cost an hour, with the disk."""
+        return offer.rent_usd_per_hour + offer.disk_usd_per_hour(self.disk_gb)
+
+    def loosened(self) -> "Want":
+        """Only the GPUs, to find the offers that miss some other need."""
+        return Want(gpus=self.gpus, gpu_count=self.gpu_count)
 
 
 @dataclass(frozen=True)
 class Scan:
     offers: list[Offer]
     notes: list[str] = field(default_factory=list)  # such as "skipped 1 malformed offer"
+
+
+EVERYTHING = Decimal("Infinity")
+
+
+@dataclass(frozen=True)
+class Page:
+    """The answer to one search of a `Rationed` market."""
+
+    offers: list[Offer]
+    notes: list[str]
+    reach: Decimal  # no offer that fits and has a lower `Want.rate` is left out
+    cost: int  # in rows of the quota
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -175,3 +207,21 @@ class Provider(ABC):
     def check(self) -> list[str]:
         """For `doctor`: read-only findings beyond offers and listings, or ProviderError."""
         return []
+
+
+class Rationed(Provider):
+    """A market that allows only so many rows of search results a day. Scans use `search`."""
+
+    @abstractmethod
+    def allowance(self) -> Allowance:
+        """As last stated to any worker. It makes no call."""
+
+    @abstractmethod
+    def search(
+        self, want: Want, kind: Kind, rows: int, max_price: Decimal | None, *, capped: bool = False
+    ) -> Page:
+        """The cheapest offers, at most `rows`; if `capped`, the dearer ones may be left out.
+
+        Bids within `max_price` come with the same machines' on-demand offers. Raises QuotaSpent
+        rather than touch the reserve.
+        """

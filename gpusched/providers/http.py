@@ -65,8 +65,10 @@ class Api:
         if 300 <= response.status_code < 400:
             status = response.status_code
             raise ProviderError(f"{self.name} answered HTTP {status}, a redirect, to {path}")
-        if response.status_code == 429:
-            raise self.slow_down(bucket, response, secrets)
+        if self.is_too_fast(response):
+            wait_s = self.retry_after(response)
+            self.pacer.hold(f"{self.name}:{bucket}", wait_s)
+            raise RateLimited(self.describe(response, secrets), wait_s)
         if response.status_code >= 500:
             raise ProviderError(self.describe(response, secrets))
         return response
@@ -92,13 +94,8 @@ class Api:
             problem = f"did not answer ({cause})"
         raise ProviderError(f"{self.name} {problem}")
 
-    def slow_down(
-        self, bucket: str, response: requests.Response, secrets: Sequence[str] = ()
-    ) -> RateLimited:
-        """The error for a 429, after which all workers keep out of the bucket."""
-        wait_s = self.retry_after(response)
-        self.pacer.hold(f"{self.name}:{bucket}", wait_s)
-        return RateLimited(self.describe(response, secrets), wait_s)
+    def is_too_fast(self, response: requests.Response) -> bool:
+        return response.status_code == 429
 
     def check(self, response: requests.Response) -> None:
         """For a service whose statuses mean what they usually do."""

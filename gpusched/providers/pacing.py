@@ -1,6 +1,35 @@
 """Rate limits, as adapters see them. Workers share one through the database."""
 
+from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Protocol
+
+DAY_S = 86400
+RESERVE = 0.05
+
+
+def time_of_day(moment: float) -> str:
+    return f"{datetime.fromtimestamp(moment, UTC):%H:%M} UTC"
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """A daily quota of search results."""
+
+    rows: int
+    remaining: int
+    resets_at: float
+
+    @property
+    def reserve(self) -> int:
+        """The rows that only the quote before a purchase may use."""
+        return int(self.rows * RESERVE)
+
+    def in_words(self) -> str:
+        left = (
+            f"has {self.remaining:,} of {self.rows:,} rows left" if self.remaining else "is spent"
+        )
+        return f"the daily search quota {left} until {time_of_day(self.resets_at)}"
 
 
 class Pacer(Protocol):
@@ -13,8 +42,23 @@ class Pacer(Protocol):
     def hold(self, bucket: str, seconds: float) -> None:
         """Keep everyone out of a bucket, because the provider said so."""
 
+    def allowance(self, quota: str) -> Allowance | None:
+        """What was last reported. A quota's name is `PROVIDER:ACCOUNT`."""
+
+    def report(self, quota: str, allowance: Allowance) -> None:
+        """Tell everyone what a reply said. While nothing remains, nothing is bought there."""
+
 
 class Unpaced:
+    def __init__(self) -> None:
+        self._allowances: dict[str, Allowance] = {}
+
+    def allowance(self, quota: str) -> Allowance | None:
+        return self._allowances.get(quota)
+
+    def report(self, quota: str, allowance: Allowance) -> None:
+        self._allowances[quota] = allowance
+
     def take(self, bucket: str, gap_s: float, *, urgent: bool = False) -> None:
         pass
 

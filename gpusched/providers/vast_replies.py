@@ -12,6 +12,16 @@ from gpusched.providers.checked import Amount, Figure, Hostname, Price
 from gpusched.remote.access import Access, SshTarget
 
 HOURS_PER_MONTH = 720
+ARCHITECTURES: dict[str | None, Literal["amd64", "arm64"]] = {"amd64": "amd64", "arm64": "arm64"}
+# Docker's words for a container that it cannot make or an image that it cannot get. While an image
+# loads, the status also carries a package manager's output, so the bare word "error" is no proof.
+CANNOT_START = re.compile(
+    r"OCI runtime \w+ failed|Error response from daemon|failed to create (shim )?task"
+    r"|failed to start containers|nvidia-container-cli: .*error|unresolvable CDI devices"
+    r"|pull access denied|manifest unknown|no matching manifest|docker login failed"
+    r"|failed to register layer|no space left on device|docker_build\(\) error",
+    re.IGNORECASE,
+)
 
 
 class Ask(BaseModel):
@@ -34,6 +44,7 @@ class Ask(BaseModel):
     inet_up: Figure | None = None
     cuda_max_good: Figure | None = None
     compute_cap: Figure | None = None
+    cpu_arch: str | None = None
     dlperf: Figure | None = None
     reliability: Figure | None = None
     reliability2: Figure | None = None
@@ -70,12 +81,14 @@ class Ask(BaseModel):
             upload_mbps=self.inet_up,
             cuda=self.cuda_max_good,
             compute_capability=self.compute_cap and self.compute_cap / 100,
+            cpu_arch=ARCHITECTURES.get(self.cpu_arch),
             dlperf=self.dlperf,
             reliability=self.reliability2 if self.reliability is None else self.reliability,
             verification=self.verification,
             udp=True,
             max_duration_s=self.duration,
             pulls_image=True,
+            takes_image_login=True,
         )
 
 
@@ -124,6 +137,8 @@ class Instance(BaseModel):
         starting = status in (None, "created", "loading")
         exited = status in ("stopped", "exited")
         halted = self.cur_state == self.intended_status == self.next_state == "stopped"
+        if starting and CANNOT_START.search((self.status_msg or "")[:4000]):
+            return "failed", "disk"
         # Nobody outbids an on-demand instance, so its host could not start it or keep it up.
         broken = (starting and halted) or (exited and self.intended_status == "running")
         if broken and self.is_bid is False:
@@ -183,6 +198,7 @@ class Keys(BaseModel):
 
 class User(BaseModel):
     credit: Decimal
+    is_team: bool | None = None
 
 
 class Outcome(BaseModel):

@@ -133,7 +133,7 @@ class VastWire(Wire):
         limit = max(min(int(query.get("limit", 64)), MOST_ROWS), 0)
         rows = []
         for host in self.market.hosts.values():
-            if self.market.available(host, kind):
+            if _may_pass(host, filters) and self.market.available(host, kind):
                 row = self._ask(host, kind, disk_gb)
                 verified = host.verification == "verified"
                 hidden = {"id": None, "geolocation": host.country, "verified": verified}
@@ -366,6 +366,12 @@ def _charge(rental: Rental) -> dict[str, Any]:
         "metadata": {"label": rental.label},
         "items": [{"type": name, "amount": float(amount)} for name, amount in items.items()],
     }
+
+
+def _may_pass(host: Host, filters: Mapping[str, Mapping[str, Any]]) -> bool:
+    """A quick first look, since building a whole row for each host of a large market is slow."""
+    row = {"gpu_name": host.gpu, "ask_contract_id": int(host.id)}
+    return _passes(row, {name: filters[name] for name in row if name in filters})
 
 
 def _passes(row: Mapping[str, Any], filters: Mapping[str, Mapping[str, Any]]) -> bool:

@@ -6,7 +6,7 @@ from sqlalchemy import delete, select, update
 from sqlalchemy.orm import Session
 
 from gpusched.store.database import insert_missing
-from gpusched.store.models import Duty, RateLimit, Worker
+from gpusched.store.models import Duty, Quota, RateLimit, Worker
 
 
 def begin_duty(session: Session, name: str, now: float, gap_s: float, lease_s: float) -> bool:
@@ -17,6 +17,11 @@ def begin_duty(session: Session, name: str, now: float, gap_s: float, lease_s: f
         .values(started_at=now, busy_until=now + lease_s)
     )
     return session.scalar(statement.returning(Duty.name)) is not None
+
+
+def renew_duty(session: Session, name: str, started_at: float, until: float) -> None:
+    mine = (Duty.name == name, Duty.started_at == started_at, Duty.busy_until > 0)
+    session.execute(update(Duty).where(*mine).values(busy_until=until))
 
 
 def end_duty(session: Session, name: str, started_at: float) -> None:
@@ -35,6 +40,18 @@ def rate_limit(session: Session, bucket: str) -> RateLimit:
 
 def bucket_free_at(session: Session, bucket: str) -> float:
     return session.scalar(select(RateLimit.free_at).where(RateLimit.bucket == bucket)) or 0
+
+
+def find_quota(session: Session, name: str) -> Quota | None:
+    return session.get(Quota, name)
+
+
+def set_quota(
+    session: Session, name: str, allowance: int, remaining: int, resets_at: float, now: float
+) -> None:
+    stated = {"allowance": allowance, "remaining": remaining, "resets_at": resets_at}
+    insert_missing(session, Quota, name=name, spent_at=now, **stated)
+    session.execute(update(Quota).where(Quota.name == name).values(spent_at=now, **stated))
 
 
 def announce_worker(session: Session, host: str, pid: int, alive_until: float) -> None:

@@ -3,12 +3,12 @@
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import asdict
 
-from sqlalchemy import delete, select
+from sqlalchemy import delete, func, select
 from sqlalchemy.orm import Session
 
 from gpusched.market.memory import Observation
 from gpusched.store.database import insert_missing
-from gpusched.store.models import Observed, Orphan, ProviderState
+from gpusched.store.models import Job, Json, Observed, Orphan, ProviderState
 
 REMEMBERED = 20_000
 _STATES = select(ProviderState).order_by(ProviderState.name)
@@ -27,6 +27,14 @@ def find_state(session: Session, name: str) -> ProviderState | None:
 
 def states(session: Session) -> Sequence[ProviderState]:
     return session.scalars(_STATES).all()
+
+
+def shoppers(session: Session) -> list[tuple[Json, bool]]:
+    """A spec for each shape of the jobs that are ready or running, and whether they wait."""
+    active = (Job.status.in_(("pending", "running")), Job.unfinished_parents == 0)
+    one_of_each = select(func.min(Job.seq)).where(*active).group_by(Job.shape, Job.status)
+    rows = session.execute(select(Job.spec, Job.status).where(Job.seq.in_(one_of_each)))
+    return [(spec, status == "pending") for spec, status in rows]
 
 
 def orphans(session: Session, provider: str | None = None) -> Sequence[Orphan]:

@@ -27,7 +27,7 @@ def record(
     session: Session,
     provider: str,
     lowest: Mapping[SeriesKey, tuple[Decimal, int]],
-    looked_for: Callable[[str, int], bool],
+    looked_for: Callable[[str, int, str], bool],
     now: float,
 ) -> None:
     """Store one scan's lowest price and stock per series. Only changes add a point."""
@@ -39,7 +39,7 @@ def record(
     session.flush()
     for key, each in known.items():
         # A narrow scan says nothing about the GPUs that it did not ask for.
-        if key in lowest or looked_for(each.gpu, each.gpu_count):
+        if key in lowest or looked_for(*key):
             price, each.stock = lowest.get(key, (None, 0))
             each.seen_at = now
             if price != each.usd_per_hour:

@@ -5,19 +5,22 @@ import time
 from decimal import Decimal
 
 import pytest
+import requests
 
-from gpusched.providers import vast as vast_module
 from gpusched.providers.base import (
+    EVERYTHING,
     BadKey,
     Declined,
     NoFunds,
     OfferGone,
     ProviderError,
+    QuotaSpent,
     RateLimited,
     Refused,
     Want,
 )
 from gpusched.providers.vast import Vast
+from gpusched.sandbox.vast import OCI_ERROR, TAKEN, search_quota
 from tests.support.contract import PUBLIC_KEY, purchase_of
 from tests.support.needs import need, reference
 from tests.support.sandbox import replaying, ssh
@@ -72,6 +75,7 @@ def test_recorded_offers(replay):
     assert round(japan.download_usd_per_gb * 1024, 2) == Decimal("2.67")
     assert japan.upload_usd_per_gb * 1024 == 4
     assert (korea.country, round(korea.vram_gb), korea.compute_capability) == ("KR", 32, 12)
+    assert (korea.cpu_arch, korea.takes_image_login) == ("amd64", True)
     assert (korea.download_mbps, korea.upload_mbps, japan.cpus) == (558.3, 784.9, 32)
 
 
@@ -95,55 +99,74 @@ def test_recorded_instances_keys_and_balance(replay):
     assert vast.create(registered).machine_id == "7"
 
 
-@pytest.mark.parametrize("names_known", [True, False])
-def test_one_search_per_kind_serves_every_want(sandbox, market, vast, names_known):
-    market.quirks = set() if names_known else {"no_gpu_names"}
-    for gpu, vram_gb in (("RTX 4090", 24), ("RTX 4090D", 24), ("A100 SXM4", 80), ("New 1", 8)):
-        market.add("0.5", gpu=gpu, vram_gb=vram_gb, country="DE")
-    market.add("0.5", gpu="A100 PCIE", country="JP")
-    wants = [Want(gpus=(gpu,), regions=("DE", "FR")) for gpu in ("4090", "a100 80gb", "new_1")]
-    found = {offer.gpu for offer in vast.offers(wants * 50).offers}
-    assert found == {"RTX 4090", "A100 SXM4", "New 1"} | (set() if names_known else {"RTX 4090D"})
-    searches = sandbox.ledger.calls("vast", "search")
-    assert [call.body["type"] for call in searches] == ["on-demand", "bid"]
-
-
-def test_cheap_cards_do_not_crowd_out_another_jobs(market, vast, monkeypatch):
-    monkeypatch.setattr(vast_module, "SEARCH_LIMIT", 3)
-    for _ in range(4):
-        market.add("0.30")
-    market.add("2.00", gpu="H100 SXM", vram_gb=80)
-    offers = vast.offers([Want(gpus=("4090",)), Want(min_vram_gb=80)]).offers
-    assert [offer.gpu for offer in offers] == ["RTX 4090"] * 3 + ["H100 SXM"]
+@pytest.mark.parametrize("quirks", [set(), {"no_gpu_names"}], ids=str)
+def test_a_search_uses_vasts_spellings(market, vast, quirks):
+    market.quirks = quirks
+    for gpu, vram_gb in (("RTX 4090", 24), ("RTX 4090D", 24), ("A100 SXM4", 80), ("Tesla T4", 16)):
+        market.add("0.5", gpu=gpu, vram_gb=vram_gb)
+    market.add("0.1", gpu="A100 PCIE", vram_gb=40)
+    for gpu, name in (("4090", "RTX 4090"), ("a100 80gb", "A100 SXM4"), ("t4", "Tesla T4")):
+        assert [o.gpu for o in vast.search(Want((gpu,)), "on-demand", 9, None).offers] == [name]
+    market.add("0.5", gpu="New 1")
+    fresh = Vast(market.account.key, vast._api.base_url, vast._api.pacer, 60)
+    assert "New 1" in [o.gpu for o in fresh.search(Want(("new_1",)), "on-demand", 9, None).offers]
 
 
 @pytest.mark.parametrize(
-    ("needs", "host"),
+    ("needs", "unfit"),
     [
-        ({"cpus": 32}, {"cpus": 32}),
-        ({"memory_gb": 256}, {"memory_gb": 256}),
-        ({"blocked_countries": ("US",)}, {"country": "DE"}),
+        ({"cpus": 16}, {"cpus": 8}),
+        ({"memory_gb": 64}, {"memory_gb": 32}),
+        ({"min_vram_gb": 24}, {"vram_gb": 16}),
+        ({"blocked_countries": ("DE",)}, {"country": "DE"}),
+        ({"regions": ("US",)}, {"country": "DE"}),
+        ({"disk_gb": 500}, {"disk_gb": 100}),
+        ({"min_cuda": 12.8}, {"cuda": 12.4}),
+        ({"min_compute_capability": 7.5}, {"gpu": "Tesla P40"}),
+        ({"max_compute_capability": 9}, {"compute_capability": 12}),
+        ({"cpu_arch": "amd64"}, {"gpu": "GH200"}),
+        ({"min_reliability": 0.99}, {"reliability": 0.9}),
+        ({"min_download_mbps": 900}, {"download_mbps": 90}),
+        ({"verified": True}, {"verification": "unverified"}),
+        ({}, {"verification": "deverified"}),
     ],
     ids=str,
 )
-@pytest.mark.parametrize("others", [[], [Want()]], ids=["alone", "with another"])
-def test_cheap_hosts_do_not_hide_the_one_that_fits(market, vast, monkeypatch, needs, host, others):
-    monkeypatch.setattr(vast_module, "SEARCH_LIMIT", 3)
-    for _ in range(3):
-        market.add("0.30")
-    fitting = market.add("0.90", **host)
-    assert fitting.id in [offer.id for offer in vast.offers([Want(**needs), *others]).offers]
+def test_cheap_hosts_do_not_hide_the_one_that_fits(market, vast, needs, unfit):
+    market.add("0.30", **unfit)
+    fitting = market.add("0.90")
+    assert [o.id for o in vast.search(Want(**needs), "on-demand", 1, None).offers] == [fitting.id]
 
 
-def test_wants_with_nothing_in_common_are_searched_in_turn(sandbox, market, vast, monkeypatch):
-    monkeypatch.setattr(vast_module, "SEARCH_LIMIT", 3)
-    for _ in range(3):
+@pytest.mark.parametrize(
+    ("quirks", "cost", "reach"),
+    [(set(), 1, "0.35"), ({"no_price_filter"}, 3, "0.50"), ({"quota_counts_limit"}, 3, "0.35")],
+    ids=str,
+)
+def test_a_page_tells_its_cost_and_how_far_it_is_complete(market, vast, quirks, cost, reach):
+    market.quirks = quirks
+    for price in ("0.60", "0.30", "0.50", "0.40"):
+        market.add(price)
+    page = vast.search(Want(), "on-demand", 3, Decimal("0.35"), capped=True)
+    assert (page.cost, page.reach) == (cost, Decimal(reach))
+    assert vast.allowance().remaining == 20_000 - cost
+    assert vast.search(Want(), "on-demand", 5, None).reach == EVERYTHING
+
+
+def test_an_affordable_bid_comes_with_its_machines_on_demand_price(market, vast):
+    cheap, _ = market.add("0.25", spot="0.30"), market.add("0.90", spot="0.80")
+    offers = vast.search(Want(), "spot", 2, Decimal("0.35")).offers
+    assert [o.id for o in offers if o.kind == "on-demand"] == [cheap.id]
+
+
+def test_the_sandbox_caps_a_page_and_redirects_a_path_without_its_slash(sandbox, market):
+    for _ in range(513):
         market.add("0.30")
-    hosts = ({"gpu": "H100 SXM"}, {"gpu_count": 8}, {"country": "DE"}, {"cpus": 64})
-    fitting = {market.add("2.00", **host).id for host in hosts}
-    wants = [Want(gpus=("H100",)), Want(gpu_count=8), Want(regions=("DE",)), Want(cpus=64)]
-    assert fitting <= {offer.id for _ in wants for offer in vast.offers(wants).offers}
-    assert len(sandbox.ledger.calls("vast", "search")) <= 4 * len(wants)
+    call = {"headers": {"Authorization": f"Bearer {market.account.key}"}, "allow_redirects": False}
+    page = requests.post(f"{sandbox.url}/api/v0/bundles/", json={"limit": 999}, **call)
+    assert (len(page.json()["offers"]), page.headers["X-RateLimit-Remaining"]) == (512, "19488")
+    for method, path in (("GET", "users/current"), ("POST", "bundles"), ("PUT", "asks/1")):
+        assert requests.request(method, f"{sandbox.url}/api/v0/{path}", **call).status_code == 308
 
 
 def test_both_kinds_claim_one_offer_priced_for_all_its_gpus(market, vast):
@@ -157,13 +180,32 @@ def test_both_kinds_claim_one_offer_priced_for_all_its_gpus(market, vast):
     assert scan.notes == ["skipped 1 malformed offer"]
 
 
-def test_a_spent_quota_holds_searches_until_midnight(market, vast, pacer):
+def test_a_spent_quota_is_asked_no_more_until_midnight(market, vast, offer):
+    found = offer()
     market.quirks.add("search_quota")
-    with pytest.raises(RateLimited, match="search_quota_exceeded") as refusal:
-        vast.offers([])
-    past_midnight_s = (time.time() + refusal.value.retry_after_s) % 86400
-    assert past_midnight_s < 60
-    assert pacer.held == {"vast:search": refusal.value.retry_after_s}
+    for call in (lambda: vast.quote(found), lambda: vast.quote(found), lambda: vast.offers([])):
+        with pytest.raises(QuotaSpent, match="quota is spent until 00:00 UTC") as refusal:
+            call()
+        assert (time.time() + refusal.value.retry_after_s) % 86400 < 60
+    assert search_quota(market.account).refusals == 1
+    assert vast.machines() == []
+
+
+def test_the_last_rows_are_for_quotes_alone(market, vast, offer):
+    found = offer()
+    search_quota(market.account).used = 19_000
+    vast.quote(found)
+    for call in (lambda: vast.offers([]), lambda: vast.search(Want(), "spot", 1, None)):
+        with pytest.raises(QuotaSpent, match="999 of 20,000 rows left"):
+            call()
+    assert vast.quote(found) == found
+
+
+def test_without_headers_each_search_counts_in_full(replay):
+    vast, replies = replay
+    replies["/api/v0/bundles/"] = {"offers": []}
+    assert vast.search(Want(), "spot", 7, None).cost == 7
+    assert vast.allowance().remaining == 19_993
 
 
 def test_a_quote_is_of_this_moment(market, vast, offer):
@@ -309,7 +351,7 @@ def test_a_container_that_cannot_run_is_a_failure_and_no_preemption(replay, actu
     machine = vast.machine("7")
     assert (machine.state, machine.billing) == ("failed", "disk")
     assert "OCI runtime" in machine.detail
-    replies["/api/v0/instances/7/"] = {"instances": row | {"is_bid": True}}
+    replies["/api/v0/instances/7/"] = {"instances": row | {"is_bid": True, "status_msg": None}}
     assert vast.machine("7").state == "stopped"
 
 
@@ -391,3 +433,57 @@ def test_a_machine_ends_itself_with_whichever_tool_it_has(
 def test_logins_do_not_land_in_tmux(sandbox, rent):
     _, rental = rent()
     until(lambda: rental.state == "running" and (sandbox.home(rental) / ".no_auto_tmux").exists())
+
+
+@pytest.mark.parametrize("refusal", [*TAKEN, (400, "error", "This machine is unavailable.")])
+def test_a_taken_gpu_is_gone_in_any_wording(vast, offer, refusal):
+    with pytest.raises(OfferGone):
+        vast.create(purchase_of(offer(extra={"refusal": refusal})))
+
+
+@pytest.mark.parametrize("kind", ["on-demand", "spot"])
+@pytest.mark.parametrize(
+    ("message", "state"),
+    [
+        (OCI_ERROR, "failed"),
+        ("manifest for me/mine:1 not found: manifest unknown", "failed"),
+        ("failed to register layer: no space left on device", "failed"),
+        ("Get:7 http://archive jammy/main liberror-perl; Retrying in 5 seconds", "booting"),
+    ],
+)
+def test_a_start_failure_is_read_from_the_status(rent, kind, message, state):
+    held, _ = rent(kind, host={"extra": {"start_error": message}})
+    assert held.now().state == state
+
+
+@pytest.mark.parametrize("quirks", [{"team"}, {"team", "team_lists_keys"}], ids=str)
+def test_a_teams_key_is_noticed_and_rents(market, vast, rent, tmp_path, quirks):
+    assert vast.check()[0] == "a personal key"
+    market.quirks = quirks
+    assert vast.check()[0].startswith("a team's key")
+    held, rental = rent()
+    held.reachable()
+    vast.authorize(held.id, PUBLIC_KEY)
+    assert ssh(tmp_path, rental.ssh_port, "echo in").stdout == b"in\n"
+
+
+@pytest.mark.parametrize(
+    ("image", "registry"), [("ghcr.io/me/mine:1", "ghcr.io"), ("me/mine", "docker.io")]
+)
+def test_a_private_image_is_pulled_with_its_login(market, vast, offer, image, registry):
+    market.account.extra["private_images"] = {image: f"-u me -p t0ken {registry}"}
+    states = []
+    for login in (("me", "t0ken"), None):
+        purchase = dataclasses.replace(purchase_of(offer(), image=image), image_login=login)
+        states.append(vast.machine(vast.create(purchase).machine_id).state)
+    assert states == ["running", "failed"]
+
+
+@pytest.mark.parametrize("password", ['t0ken"é', "t0ken with spaces"])
+@pytest.mark.parametrize("status", [200, 400, 429, 500])
+def test_a_registry_password_reaches_no_error(vast, offer, status, password):
+    echo = {"refusal": (status, "invalid_args", f"bad image_login: -u me -p {password}")}
+    purchase = dataclasses.replace(purchase_of(offer(extra=echo)), image_login=("me", password))
+    with pytest.raises(ProviderError, match="image_login") as failure:
+        vast.create(purchase)
+    assert "t0ken" not in str(failure.value)

@@ -9,6 +9,7 @@ import psutil
 from werkzeug import Response
 from werkzeug.serving import make_server
 
+from gpusched.providers.pacing import Unpaced
 from gpusched.remote.identity import Identity
 from tests.support.contract import PRIVATE_KEY
 from tests.support.needs import need
@@ -43,8 +44,9 @@ def alive(pid):
         return False
 
 
-class NotingPacer:
+class NotingPacer(Unpaced):
     def __init__(self):
+        super().__init__()
         self.taken = []
         self.held = {}
 
