@@ -19,6 +19,8 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
+from sqlalchemy import event
+
 from gpusched import Client
 from gpusched.lifecycle import launch, match, ready, scan, settle, turn
 from gpusched.providers.pacing import DAY_S
@@ -40,7 +42,7 @@ CARDS = (  # name, memory, the lowest usual price of one
     ("Tesla P40", 24, 0.06),
 )
 SHAPES = {  # a job, and the hosts on which its price drops
-    "4090": ({"gpu": "4090", "max_price": 0.30}, {"gpu": "RTX 4090"}),
+    "4090": ({"gpu": "4090", "kind": "any", "max_price": 0.30}, {"gpu": "RTX 4090"}),
     "3090 spot in DE": (
         {"gpu": "3090", "kind": "spot", "regions": ["DE"], "max_price": 0.17},
         {"gpu": "RTX 3090", "country": "DE"},
@@ -50,10 +52,10 @@ SHAPES = {  # a job, and the hosts on which its price drops
         {"gpu": "A100 SXM4"},
     ),
     "4 H100 or H200": (
-        {"gpu": ["H100", "H200"], "gpu_count": 4, "max_price": 6},
+        {"gpu": ["H100", "H200"], "gpu_count": 4, "kind": "any", "max_price": 6},
         {"gpu": "H100 SXM", "gpu_count": 4},
     ),
-    "any 16 GB": ({"min_vram_gb": 16, "max_price": 0.10}, {"gpu": "RTX A4000"}),
+    "any 16 GB": ({"min_vram_gb": 16, "kind": "any", "max_price": 0.10}, {"gpu": "RTX A4000"}),
 }
 UNFIT = ({"cuda": 12.2}, {"disk_gb": 5}, {"verification": "deverified"})
 
@@ -74,6 +76,10 @@ SCENES = {
 }
 
 
+def _without_syncing(connection, _):
+    connection.execute("PRAGMA synchronous=OFF")
+
+
 class Day:
     """Workers that share one database, each with its own beat, and their agenda."""
 
@@ -84,7 +90,7 @@ class Day:
         self.random, self._agenda, self._order = random.Random(seed), [], itertools.count()
         self.sandbox = exits.enter_context(Sandbox(folder, ["vast"]))
         self.market = self.sandbox.market()
-        self.market.rate_scale = 1
+        self.market.rate_scale, self._has_orders = 1, False
         account = {"vast_url": self.sandbox.url, "vast_api_key": self.market.account.key}
         clients = [
             Client(home=folder / "home", providers=["vast"], max_concurrent_jobs=5, **account)
@@ -95,6 +101,8 @@ class Day:
         self.runtimes = [client._runtime for client in clients]
         for runtime in self.runtimes:
             runtime.send = self._send
+            runtime.db.engine.dispose()
+            event.listen(runtime.db.engine, "connect", _without_syncing)
             exits.callback(runtime.db.engine.dispose)
             beat = partial(scan.scan_all, runtime)
             self.every(runtime.settings.scan_interval, beat, self.random.uniform(0, 60))
@@ -128,6 +136,7 @@ class Day:
     def _send(self, task, queue=None, delay_s=0, **ids):
         runtime = self.random.choice(self.runtimes)
         if task in STEPS:
+            self._has_orders = True
             work = partial(
                 turn.take_turn, runtime, task, STEPS[task], ids["order_id"], ids["token"]
             )
@@ -141,9 +150,13 @@ class Day:
         return True
 
     def _resend_overdue(self):
+        """The part of reconcile that orders need. Its extra matches are left out."""
+        if not self._has_orders:
+            return
         runtime = self.runtimes[0]
         with runtime.db.write() as session:
             hints = orders.take_unhinted(session, self.now, 10, runtime.settings.lease)
+            self._has_orders = bool(orders.holdings(session))
         runtime.send_steps(hints)
 
 
@@ -199,7 +212,7 @@ class Shoppers:
             if not unfit and all(getattr(host, name) == value for name, value in like.items())
         ]
         hosts = day.random.sample(fitting, day.random.choice([1, 1, 3, 8]))
-        kind = job.get("kind") or day.random.choice(["spot", "on-demand"])
+        kind = day.random.choice(["spot", "on-demand"]) if job["kind"] == "any" else job["kind"]
         for host in hosts:
             rent = Decimal(f"{job['max_price'] * day.random.uniform(0.8, 0.9):.4f}")
             day.market.set_price(host, **{"spot" if kind == "spot" else "price": rent})

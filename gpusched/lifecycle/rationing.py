@@ -47,7 +47,7 @@ class Search(BaseModel):
     cost: int = CHECK_ROWS
     rows: int = CHECK_ROWS
     found: list[str] = []
-    sold_out: bool = False
+    sold_out: bool = True
     deep_at: float = 0
     deep_cost: int = 0
     deep_found: list[str] = []
@@ -178,9 +178,9 @@ class Round:
         search.found = [offer.key for offer in page.offers]
         if not demand.waiting:
             return page
-        if all(self._search(demand, each).sold_out for each in want.kinds):
+        if kind == want.kinds[0] and all(self._search(demand, k).sold_out for k in want.kinds):
             # The nearest misses tell the job why it waits.
-            misses = self._ask(want.loosened(), kind, CHECK_ROWS, None)
+            misses = self._ask(want.loosened(), "on-demand", CHECK_ROWS, None)
             search.found, search.cost = [o.key for o in misses.offers], page.cost + misses.cost
         # Cheap offers that the jobs cannot use must not fill the next page.
         hidden = sum(offer.kind == kind and offer not in fitting for offer in page.offers)
@@ -230,7 +230,7 @@ class Round:
         self, specs: Sequence[JobSpec], offers: Sequence[Offer], any_price: bool = False
     ) -> list[Offer]:
         """By the job that can use the fewest."""
-        if not specs:
+        if not specs or not offers:
             return []
         board = self.board_of(offers)
         limit = max(spec.max_price or 0 for spec in specs)

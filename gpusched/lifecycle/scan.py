@@ -103,7 +103,9 @@ def refresh(
             return scan  # a newer one has overtaken it
         if state.offers_digest != digest:
             state.offers, state.offers_digest = encoded.decode(), digest
-        state.offer_count, state.scanned_at = len(scan.offers), began
+        # A round of many searches must not be stale by the time that it ends.
+        state.scanned_at = runtime.now() if found.searches else began
+        state.offer_count = len(scan.offers)
         state.wants, state.searches = [want_key(want) for want in found.wants], found.searches
         state.scan_note = one_line(f"{name}: {'; '.join(scan.notes)}") if scan.notes else None
         if provider.rents:
