@@ -3,7 +3,7 @@
 import pytest
 
 from benchmarks import vast_day
-from gpusched.store import markets, prices
+from gpusched.store import jobs, markets, prices
 
 
 @pytest.fixture
@@ -21,8 +21,8 @@ def host(day, price, spot=None, **fields):
 
 
 def reason(day, job_id):
-    with day.runtimes[0].duty("reconcile", 0):  # as a sign that workers are up
-        return day.client.show(job_id)["reason"]
+    with day.runtimes[0].db.read() as session:
+        return jobs.shape_reasons(session)[jobs.get(session, job_id).shape]
 
 
 def searches(day):
@@ -83,13 +83,22 @@ def test_the_reserve_still_buys_and_a_spent_quota_pauses_vast_until_midnight():
         assert second.live
 
 
-def test_a_drop_is_found_behind_cheaper_hosts_that_no_filter_leaves_out(day):
+def test_an_offer_is_found_behind_many_cheaper_hosts_that_no_filter_leaves_out(day):
     blocked = [host(day, "0.10").id for _ in range(80)]
+    fitting = host(day, "0.30")
+    add(day, placement={"blocked_hosts": blocked})
+    day.run(10)
+    assert fitting.live
+
+
+def test_a_drop_is_seen_behind_a_few_such_hosts(day):
+    day.market.quirks.update(vast_day.HARSH)
+    blocked = [host(day, "0.10").id for _ in range(5)]
     dear = host(day, "0.50")
     add(day, placement={"blocked_hosts": blocked})
-    day.run(60)
+    day.run(240)
     day.market.set_price(dear, "0.30")
-    day.run(2400)
+    day.run(130)
     assert dear.live
 
 
