@@ -14,6 +14,7 @@ from gpusched.store import markets
 
 _RENTAL, _LOCAL, _UNKNOWN = "rental", "local", "unknown"  # beside the types of pool
 _FOR_RENTALS = ("image_login", "ports", "regions")
+_DEPEND_ON_THE_PLACE = (*_FOR_RENTALS, "image", "kind", "placement", "cluster", "env", "inputs")
 _PLACEMENT_FOR_RENTALS = ("require_verified", "blocked_countries", "image_size_gb")
 _SCHEDULERS = {"slurm": "Slurm", "sge": "Grid Engine"}
 _FOR_SCHEDULERS = {
@@ -28,8 +29,11 @@ _LAUNCHERS = ("python", "python3", "bash", "sh", "torchrun", "accelerate", "deep
 
 
 def warnings(runtime: Runtime, spec: JobSpec, origin: Origin, pool: Pool | None) -> list[str]:
-    places = {pool.type} if pool else {_LOCAL} if origin.slots else _places(runtime, spec)
-    return [*_of_places(spec, places), *_of_fields(spec), *_of_sweep(spec)]
+    found = [*_of_fields(spec), *_of_sweep(spec)]
+    if spec.model_fields_set.isdisjoint(_DEPEND_ON_THE_PLACE):  # spares a producer the query
+        return found
+    places = {str(pool.type)} if pool else {_LOCAL} if origin.slots else _places(runtime, spec)
+    return [*_of_places(spec, places), *found]
 
 
 def _places(runtime: Runtime, spec: JobSpec) -> set[str]:
