@@ -247,6 +247,8 @@ def require_named_points():
     """Points are known by their function's name, so a rename would disarm their faults."""
     with lifecycle() as machine:
         machine.add("runpod", 25)
+        machine.world.traps.append(Trap("before provider.terminate", "fail"))  # a second teardown
+        machine.world.work(6 * POLL_S, until=machine.promises.is_quiet)
     named = {*AROUND_CALLS, *AROUND_COMMITS, *(point for _, point in AT_THE_TILL)}
     missed = sorted(named - machine.world.reached)
     assert not missed, f"named fault points never reached: {missed}"
