@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from shlex import quote
 
+from gpusched.sandbox.vast import search_quota
 from gpusched.settings import MARKETS
 
 MAX_PRICE = Decimal(30)  # a second costs about 7,000 micro-dollars, so rounding cannot matter
@@ -59,6 +60,9 @@ def stock(sandbox, plan):
     strangers = []
     for market in sandbox.markets:
         market.rate_scale = RATE_LIMIT_SCALE
+        if market.name == "vast":  # the workers spend its daily quota faster by the same scale
+            quota = search_quota(market.account)
+            quota.rows = int(quota.rows / RATE_LIMIT_SCALE)
         if market.rules.bids:
             for index in range(plan.at_once // 2 + 2):
                 market.add(25 + index % 3, spot=21, boot_s=index % 3 / 2)
