@@ -247,8 +247,10 @@ class VastWire(Wire):
     def add_ssh_key(self, caller: Caller) -> Reply:
         if "team" in self.market.quirks:
             return _not_for_teams()
-        for holder in (caller.account, *caller.account.live.values()):
-            holder.ssh_keys.append(str(caller.body["ssh_key"]))
+        key = str(caller.body["ssh_key"])
+        caller.account.ssh_keys.append(key)
+        for rental in caller.account.live.values():
+            rental.ssh_keys.append(key)
         return {"success": True}
 
     def attach_ssh_key(self, caller: Caller, number: int) -> Reply:
