@@ -4,7 +4,6 @@ import math
 import shlex
 
 from gpusched.remote import environment
-from gpusched.remote.access import armed_file
 
 KEY_FILE = '"$HOME/.gpusched/vast-instance"'
 
@@ -22,8 +21,8 @@ def self_destruct(base_url: str) -> str:
 
 def _delete(base_url: str, preparation: str = "") -> str:
     return f"""(
-read -r id key <{KEY_FILE} || exit 1
-{preparation}url={shlex.quote(base_url)}/api/v0/instances/$id/
+{preparation}read -r id key <{KEY_FILE} || exit 1
+url={shlex.quote(base_url)}/api/v0/instances/$id/
 curl -fsS -m 30 -X DELETE -H "Authorization: Bearer $key" "$url" ||
   wget -qO- -T 30 -t 1 --method=DELETE --header="Authorization: Bearer $key" "$url" ||
   python3 -c "{_PYTHON_DELETE}" "$url" "$key"
@@ -33,15 +32,15 @@ exit 1
 
 def onstart(base_url: str, label: str, start_within_s: float) -> str:
     """Keeps the variables and the key, which SSH sessions do not see, and starts the watchdog."""
-    armed = armed_file(label)
+    disarm, is_armed = environment.watchdog_words(label)
     return f"""touch "$HOME/.no_auto_tmux"
 {environment.SAVE}umask 077
 echo "$CONTAINER_ID $CONTAINER_API_KEY" >{KEY_FILE}
 (
 trap '' HUP
-rm -f {armed}
+{disarm}
 sleep {math.ceil(start_within_s)}
-[ -e {armed} ] || until {_delete(base_url)}
+{is_armed} || until {_delete(base_url)}
 do sleep 15; done
 ) </dev/null >/dev/null 2>&1 &
 """

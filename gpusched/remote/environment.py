@@ -4,11 +4,12 @@ A start script saves them. Clore takes no such script, and Vast's may run after 
 those of the container's first process serve as well.
 """
 
-from gpusched.remote.access import Access
+from gpusched.remote.access import Access, armed_file
 from gpusched.remote.scripts import sh_source
 
 SAVED = f'"$HOME"/{Access.root}/environment'
 FIRST_PROCESS = "/proc/1/environ"
+_LOGIN_HOME = '"$(getent passwd "$(id -u)" | cut -d: -f6)"'
 # What providers add to a container to end it or to log in to it.
 CREDENTIALS = (
     "CONTAINER_API_KEY",
@@ -25,6 +26,15 @@ SAVE = f"""\
 (umask 077 && mkdir -p "$HOME"/{Access.root} &&
   {{ env -0 || cat /proc/self/environ; }} >{SAVED}.new && mv {SAVED}.new {SAVED})
 """
+
+
+def watchdog_words(label: str) -> tuple[str, str]:
+    """For a start script: a command that disarms the order, and a test that a runner has armed it.
+
+    The script has the image's HOME, and the runner that of its login, which may be another.
+    """
+    own, logins = armed_file(label), armed_file(label, _LOGIN_HOME)
+    return f"rm -f {own} {logins}", f"{{ [ -e {own} ] || [ -e {logins} ]; }}"
 
 
 def load_container(*, or_first_process: bool) -> str:

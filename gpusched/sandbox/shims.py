@@ -97,6 +97,8 @@ def write_shims(folder: Path, rental: Rental, first_environ: Path) -> None:
     write_program(folder / "df", DF, blocks=round(disk_gb * 1024**2), df=_real("df"))
     write_program(folder / "getconf", GETCONF, cpus=host.cpus, getconf=_real("getconf"))
     write_program(folder / "sed", SED, kilobytes=round(host.memory_gb * 1024**2), sed=_real("sed"))
+    passwd = f"{rental.user}:x:0:0::{folder.parent}/home:/bin/sh"
+    write_program(folder / "getent", 'echo "$passwd"\n', passwd=passwd)
     write_program(folder / "od", OD, environ=first_environ, od=_real("od"))
 
 

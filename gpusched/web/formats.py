@@ -44,7 +44,9 @@ def text(value: object) -> str:
 
 def field(value: object) -> str:
     """A job's field, much as its file has it."""
-    return text(readable(value) if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+    return text(
+        readable(value) if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    )
 
 
 FILTERS: dict[str, Callable[[Any], str]] = {

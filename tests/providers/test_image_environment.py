@@ -112,6 +112,25 @@ def test_a_machine_with_only_the_images_python_ends_itself(market, tmp_path):
         until(lambda: rental.reason == "self", what="the machine to end itself")
 
 
+@pytest.mark.parametrize("market", ["vast", "runpod"])
+def test_an_image_with_a_home_of_its_own_is_kept_while_it_works_and_ends_itself(market, tmp_path):
+    (home := tmp_path / "image-home").mkdir()
+    with simulated(market, tmp_path) as cloud:
+        offer = stocked(cloud).offer()
+        cloud.market.machines.shared.image = Image(env={"HOME": str(home)})
+        held, busy = cloud.buy(offer, label="gs-busy", start_within_s=7)
+        host = held.host(tmp_path)
+        said = run(host, tmp_path, "echo $HOME", self_destruct=cloud.provider.self_destruct)
+        _, forgotten = cloud.buy(offer, start_within_s=7)
+
+        until(lambda: forgotten.reason == "self", what="the watchdog")
+        assert (busy.state, said) == ("running", f"{home}\n")
+
+        (home / ".gpusched/vast-instance").write_text(f"{busy.id} {busy.key}\n")  # they share it
+        host.self_destruct_now()
+        until(lambda: busy.reason == "self", what="the machine to end itself")
+
+
 def test_pip_installs_for_one_machine_only(tmp_path):
     wheel = tmp_path / "rehearsed-1-py3-none-any.whl"
     with zipfile.ZipFile(wheel, "w") as archive:

@@ -5,7 +5,6 @@ import math
 import shlex
 
 from gpusched.remote import environment
-from gpusched.remote.access import armed_file
 
 # Stock images often have Python and no curl. Either way the key stays out of argv.
 _PYTHON_CALL = (
@@ -28,13 +27,15 @@ printf '%s\\n' "$PUBLIC_KEY" > authorized_keys
 umask 022
 [ -e host_key ] || ssh-keygen -q -t ed25519 -N '' -f host_key
 "$(command -v sshd)" -D -e -f /dev/null -h "$PWD/host_key" \\
+  -o AuthorizedKeysFile="$PWD/authorized_keys" -o StrictModes=no \\
   -o PasswordAuthentication=no -o ChallengeResponseAuthentication=no
 """
 
 
 def self_destruct(url: str) -> str:
     """For a login. On a pod that saved no variables, sshd has passed them on."""
-    return environment.load_container(or_first_process=False) + _end_pod(url)
+    loading = environment.load_container(or_first_process=True)
+    return f'[ -n "${{RUNPOD_POD_ID:-}}" ] || {{\n{loading}}}\n{_end_pod(url)}'
 
 
 def _end_pod(url: str) -> str:
@@ -60,10 +61,10 @@ runpod() {{
 
 def start_command(url: str, label: str, start_within_s: float) -> str:
     """Start sshd in any image, and end the pod if no runner is armed in time."""
-    armed = armed_file(label)
+    disarm, is_armed = environment.watchdog_words(label)
     watchdog = (
-        f"(rm -f {armed}; sleep {math.ceil(start_within_s)}\n"
-        f"until [ -e {armed} ]; do\n"
+        f"({disarm}; sleep {math.ceil(start_within_s)}\n"
+        f"until {is_armed}; do\n"
         f"{_end_pod(url)}sleep 60; done) &\n"
     )
     # A start command that exits is restarted, which would reset the watchdog: hence the wait.
