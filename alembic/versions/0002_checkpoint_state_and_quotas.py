@@ -11,6 +11,7 @@ def upgrade() -> None:
     op.add_column("jobs", sa.Column("checkpoint_details", sa.JSON(none_as_null=True)))
     op.add_column("orders", sa.Column("checkpoint_overdue_at", sa.Double()))
     op.add_column("orders", sa.Column("checkpoint_problem", sa.Text()))
+    op.add_column("orders", sa.Column("awaited_save", sa.Text()))
     op.add_column("orders", sa.Column("warned_unsaved_at", sa.Double()))
     op.add_column("providers", sa.Column("searches", sa.JSON(none_as_null=True)))
     op.create_table(

@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 
 from gpusched.errors import ServiceError
 from gpusched.lifecycle import checkpoints, runs, sighting
@@ -12,6 +11,7 @@ from gpusched.lifecycle.turn import Next, Turn, brief, open_host
 from gpusched.providers.base import ProviderError
 from gpusched.remote.errors import Hostile, RemoteError
 from gpusched.remote.host import Pulled
+from gpusched.remote.source import KeepTrying, Torn
 from gpusched.remote.text import one_line
 from gpusched.store import jobs
 
@@ -31,12 +31,13 @@ def save_running_checkpoint(turn: Turn) -> float:
 
 def _save_checkpoint(turn: Turn, *, settled: bool) -> Pulled:
     order, job, artifacts, began = turn.order, turn.job, turn.runtime.artifacts, turn.now()
-    keep_trying = partial(_keep_trying, turn, turn.settings.last_fetch)
+    keep_trying = _reconnecting(turn, turn.settings.last_fetch)
     pulled = turn.host.pull_checkpoint(
         artifacts, job.id, runs.describe(turn), job.checkpoint, settled, keep_trying
     )
     problem = pulled.problem or (None if pulled.save else checkpoints.NO_NEW_SAVE)
     order.checkpoint_problem = problem and brief(problem)
+    order.awaited_save = pulled.awaited_save and one_line(pulled.awaited_save)
     checkpoints.warn_about_pull(turn, pulled)
     if pulled.pointer is None:
         return pulled
@@ -63,15 +64,21 @@ def _save_checkpoint(turn: Turn, *, settled: bool) -> Pulled:
     return pulled
 
 
-def _keep_trying(turn: Turn, patience_s: float, has_progressed: bool) -> bool:
-    """Whether to reconnect in mid-transfer. Waiting here keeps what has arrived so far."""
-    order = turn.order
-    if has_progressed or order.unreachable_since is None:
-        order.unreachable_since = turn.now()
-    failing_s = turn.now() - order.unreachable_since
-    if failing_s > patience_s or not is_still_there(turn):
-        return False
-    return not turn.lease.abort.wait(min(0.25 + failing_s, turn.settings.poll_interval))
+def _reconnecting(turn: Turn, patience_s: float) -> KeepTrying:
+    """Decides whether to reconnect in mid-transfer. Waiting here keeps what has arrived so far."""
+    failing_since = turn.now()
+
+    def keep_trying(has_progressed: bool) -> bool:
+        nonlocal failing_since
+        failing_since = turn.now() if has_progressed else failing_since
+        failing_s = turn.now() - failing_since
+        if failing_s > patience_s:
+            turn.order.unreachable_since = failing_since  # so that the step does not wait again
+            return False
+        pause_s = min(0.25 + failing_s, turn.settings.poll_interval)
+        return is_still_there(turn) and not turn.lease.abort.wait(pause_s)
+
+    return keep_trying
 
 
 def _patience_s(turn: Turn) -> float:
@@ -117,20 +124,25 @@ def fetch_results(turn: Turn) -> None:
     """After the command: its last checkpoint and its outputs. Raises if worth another try."""
     order, spec = turn.order, turn.spec
     with _holding_off_dead_man(turn):
-        if spec.checkpoint and order.end_reason != End.COMPLETED:
-            with suppress(Hostile):
-                pulled = _save_checkpoint(
-                    turn, settled=order.exited_cleanly and not order.exit_code
-                )
-                if pulled.problem and not pulled.save:
-                    turn.note("skipped", f"the last save was not stored: {pulled.problem}")
+        try:
+            if spec.checkpoint and order.end_reason != End.COMPLETED:
+                _save_last_checkpoint(turn)
+        except (Hostile, Torn) as error:  # trying again would not help, and the outputs are waiting
+            turn.note("warning", f"The job's last save was not stored: {error}")
         if spec.outputs and is_last(turn.job, order, spec):
             _fetch_outputs(turn)
 
 
+def _save_last_checkpoint(turn: Turn) -> None:
+    order = turn.order
+    pulled = _save_checkpoint(turn, settled=order.exited_cleanly and not order.exit_code)
+    if pulled.problem and not pulled.save:
+        turn.note("skipped", f"the last save was not stored: {pulled.problem}")
+
+
 def _fetch_outputs(turn: Turn) -> None:
     order = turn.order
-    run, keep_trying = runs.describe(turn), partial(_keep_trying, turn, _patience_s(turn))
+    run, keep_trying = runs.describe(turn), _reconnecting(turn, _patience_s(turn))
     try:
         fetched = turn.host.pull_outputs(turn.runtime.artifacts, order.job_id, run, keep_trying)
     except Hostile as error:

@@ -48,6 +48,7 @@ def describe(turn: Turn) -> Run:
         outputs=spec.outputs,
         checkpoint=spec.checkpoint,
         checkpoint_marker=spec.checkpoint_marker,
+        awaited_save=turn.order.awaited_save,
         checkpoint_quiet_s=settings.checkpoint_quiet,
         log_file=turn.origin.log_file if _is_at_home(turn) else None,
         self_destruct="",

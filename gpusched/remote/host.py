@@ -5,16 +5,17 @@ import threading
 import zlib
 from collections.abc import Callable
 
-from gpusched.remote import pulling, staging
+from gpusched.remote import staging
 from gpusched.remote.access import Access
 from gpusched.remote.artifacts import Artifacts
 from gpusched.remote.channel import Traffic
+from gpusched.remote.checkpoints.pull import Pulled, pull_checkpoint
 from gpusched.remote.environment import load_image
 from gpusched.remote.errors import Hostile
 from gpusched.remote.identity import Identity
 from gpusched.remote.local import LocalFolder
 from gpusched.remote.look import MAX_LOG_BYTES, Look, look_script, read_look
-from gpusched.remote.pulling import Fetched, KeepTrying, Pulled
+from gpusched.remote.outputs import Fetched, pull_outputs
 from gpusched.remote.run import (
     Run,
     assignments,
@@ -25,6 +26,7 @@ from gpusched.remote.run import (
 )
 from gpusched.remote.scripts import sh_source
 from gpusched.remote.shell import Shell
+from gpusched.remote.source import KeepTrying, Source
 
 __all__ = ["Fetched", "Host", "Look", "Pulled", "Run", "batch_script"]
 
@@ -168,14 +170,14 @@ class Host:
         settled: bool,
         keep_trying: KeepTrying | None = None,
     ) -> Pulled:
-        source = pulling.Source(self.shell, self._folder, run, self.access.scheduled, keep_trying)
-        return pulling.pull_checkpoint(source, artifacts, job_id, previous, settled)
+        source = Source(self.shell, self._folder, run, self.access.scheduled, keep_trying)
+        return pull_checkpoint(source, artifacts, job_id, previous, settled)
 
     def pull_outputs(
         self, artifacts: Artifacts, job_id: str, run: Run, keep_trying: KeepTrying | None = None
     ) -> Fetched:
-        source = pulling.Source(self.shell, self._folder, run, self.access.scheduled, keep_trying)
-        return pulling.pull_outputs(source, artifacts, job_id)
+        source = Source(self.shell, self._folder, run, self.access.scheduled, keep_trying)
+        return pull_outputs(source, artifacts, job_id)
 
     def interactive_argv(self) -> list[str]:
         # A login shell's profile would replace the image's PATH.

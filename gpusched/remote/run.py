@@ -34,7 +34,8 @@ class Run:
     workdir: str | None = None  # run in place there, and unpack no inputs
     outputs: Sequence[PathRule] = ()
     checkpoint: str | None = None  # a folder inside the work folder
-    checkpoint_marker: str | None = None  # a file inside the checkpoint folder
+    checkpoint_marker: str | None = None  # a file or a pattern inside the checkpoint folder
+    awaited_save: str | None = None  # the one that the last pull found unfinished
     checkpoint_quiet_s: float = 5
     log_file: str | None = None  # on the worker's own machine, the log is appended here
     self_destruct: str = ""

@@ -207,6 +207,7 @@ class Order(Base):
     checkpoint_due_at: Mapped[float | None]
     checkpoint_overdue_at: Mapped[float | None]  # with nothing stored by then, users are warned
     checkpoint_problem: Mapped[str | None]  # why the last look stored nothing
+    awaited_save: Mapped[str | None]  # the one that the last look found unfinished
     progressed: Mapped[bool] = mapped_column(default=False)
     reviewed_at: Mapped[float] = mapped_column(default=0)  # its bid and its deadline
     stop_sent_at: Mapped[float | None]

@@ -3,6 +3,7 @@
 import os
 import shutil
 import time
+from dataclasses import replace
 
 import pytest
 
@@ -44,6 +45,7 @@ class Job:
     def pull(self, settled=False):
         pulled = self.order.checkpoint(self.pointer, settled)
         self.pointer = pulled.pointer or self.pointer
+        self.order.run = replace(self.order.run, awaited_save=pulled.awaited_save)
         if pulled.pointer:
             self.order.artifacts.prune_checkpoints("job", [self.pointer])
         return pulled
@@ -372,3 +374,110 @@ def test_outputs_outside_the_checkpoint_are_noticed(job, outputs, written, expec
     job = job(outputs=[PathRule(path) for path in outputs])
     write(job.order.work, {written: b"1", "ckpt/last.pt": torch_file(1)})
     assert job.pull().has_other_outputs == expected
+
+
+def test_large_files_of_different_names_are_stored_together(job):
+    job = job()
+    write(job.folder, {name: torch_file(1, 33 << 20) for name in ("last.pt", "best.pt")})
+    assert not job.end().has_more
+    assert job.restored().keys() == {"last.pt", "best.pt"}
+
+
+def test_a_numbered_folder_of_pictures_holds_nothing_back(job):
+    job = job(quiet_s=0)
+    write(
+        job.folder, {"samples/epoch_0/a.png": b"", "step1/model.pt": torch_file(1), "latest": b"1"}
+    )
+    assert job.pull().problem is None
+    assert job.restored()["latest"] == b"1"
+
+
+def test_a_half_written_file_beside_a_save_does_not_replace_the_whole_one(job):
+    job = job()
+    write(job.folder, {"last.ckpt": torch_file(1), "state.json": b'{"step": 1}'})
+    job.pull()
+    write(job.folder, {"last.ckpt": torch_file(2)})
+    with (job.folder / "state.json").open("wb", buffering=0) as file:
+        file.write(b'{"s')
+        job.pull()
+    assert job.restored() == {"last.ckpt": torch_file(2), "state.json": b'{"step": 1}'}
+
+
+@pytest.mark.parametrize(
+    "parts", [("G.ckpt", "D.ckpt"), ("1/model.pt", "1/optim.pt", "0/model.pt", "0/optim.pt")]
+)
+def test_parts_that_are_rewritten_one_by_one_are_never_taken_for_certain(job, parts):
+    job = job(quiet_s=0)
+    write(job.folder, dict.fromkeys(parts, torch_file(1)))
+    job.pull()
+    write(job.folder, {parts[0]: torch_file(2)})
+    assert not job.pull().is_certain
+
+
+@pytest.mark.parametrize(
+    "marker, files",
+    [
+        ("DONE", {"tmp/model.pt": torch_file(1), "model_tmp.pt": torch_file(1), "DONE": b""}),
+        (None, below("tmp_trainer/checkpoint-1", trainer_files(1))),
+        (None, below("checkpoint-1", trainer_files(1) | {"peft/adapter_model.bin": torch_file(1)})),
+        (None, {"requirements.txt": b"torch", "logs/rl_model_1000_steps.zip": torch_file(1)}),
+    ],
+)
+def test_unusual_names_are_stored_too(job, marker, files):
+    job = job(quiet_s=0, checkpoint_marker=marker)
+    write(job.folder, files)
+    assert job.pull().save
+    assert job.restored() == files
+
+
+def test_a_file_that_the_job_adds_after_accelerates_save_belongs_to_it(job):
+    job = job(quiet_s=0)
+    for step in (1, 2):
+        write(job.folder / "state", saves.accelerate_files(step) | {"step": b"%d" % step})
+        assert job.pull().is_certain
+        assert job.restored() == contents(job.folder)
+    write(job.folder / "state", saves.accelerate_files(3))
+    assert not job.pull().is_certain
+
+
+@pytest.mark.parametrize("count", [2, 3], ids=["weights alone", "with Trainer's arguments"])
+@pytest.mark.parametrize("keeps_one", [True, False])
+def test_a_job_whose_folders_never_get_a_marker_is_stored_from_its_second(job, keeps_one, count):
+    job = job(quiet_s=0)
+    write(job.folder / "checkpoint-1", first(count, trainer_files(1)))
+    assert job.pull().pointer is None
+    write(job.folder / "checkpoint-2", first(count, trainer_files(2)))
+    if keeps_one:
+        shutil.rmtree(job.folder / "checkpoint-1")
+
+    assert job.pull().save == "checkpoint-2"
+    assert job.restored() == contents(job.folder)
+
+
+def test_results_that_a_job_appends_are_its_save(job):
+    job = job(quiet_s=0)
+    write(job.folder, {"meta.json": b"{}"})
+    with (job.folder / "results.jsonl").open("ab", buffering=0) as results:
+        job.pull()
+        results.write(b'{"a": 1}\n{"b"')
+        assert job.pull().save == "results.jsonl"
+    assert job.restored() == {"meta.json": b"{}", "results.jsonl": b'{"a": 1}\n'}
+
+
+def test_open_text_of_any_name_does_not_hold_the_weights_back(job):
+    job = job()
+    with (job.folder / "progress.txt").open("ab", buffering=0) as progress:
+        for step in (1, 2):
+            progress.write(b"more\n")
+            write(job.folder, {"model.pt": torch_file(step)})
+            assert job.pull().save == "model.pt"
+            assert job.restored() == contents(job.folder)
+
+
+def test_a_save_that_had_rested_survives_a_failed_last_pull(job, tools):
+    job = job(quiet_s=0.2, then="sleep 0.3; kill -KILL $$")
+    write(job.folder, {"weights.h5": b"whole"})
+    program(tools, "cat", "exit 1")
+    assert job.end().pointer is None
+    (tools / "cat").unlink()
+    assert job.pull().save == "weights.h5"

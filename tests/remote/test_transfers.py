@@ -97,7 +97,7 @@ def test_checkpoint_moves_only_changes_and_resumes_elsewhere(order, orders, tmp_
     first = order.checkpoint()
     assert first.bytes > BIG
     unchanged = order.checkpoint(first.pointer)
-    assert (unchanged.pointer, unchanged.bytes, unchanged.busy) == (None, 0, False)
+    assert (unchanged.pointer, unchanged.bytes, unchanged.problem) == (None, 0, None)
 
     (folder / "step").write_text("2")
     (folder / "old").unlink()
@@ -135,7 +135,7 @@ def test_checkpoint_waits_for_quiet_unless_the_command_has_exited(orders):
         (folder / name).write_text("w")
         os.utime(folder / name, (1, 1))  # as `cp -p` would
     early = order.checkpoint()
-    assert (early.pointer, early.busy) == (None, True)
+    assert (early.pointer, bool(early.problem)) == (None, True)
     assert order.checkpoint(settled=True).pointer
 
 
@@ -176,7 +176,7 @@ def test_torn_transfer_yields_no_checkpoint(orders, tools, tmp_path, marker, cat
     program(tools, "cat", cat)
     program(tools, "df", "echo no room for a copy")
     torn = order.checkpoint()
-    assert (torn.pointer, torn.busy) == (None, True)
+    assert (torn.pointer, bool(torn.problem)) == (None, True)
     assert contents(tmp_path / "store") == {}
 
 

@@ -28,8 +28,15 @@ class Candidate:
     """A save on the machine, beside what is stored of it and the other saves of its kind."""
 
     def __init__(
-        self, save: Save, stored: Save | None, siblings: list[Save], known: Entries, look: Survey
+        self,
+        save: Save,
+        stored: Save | None,
+        siblings: list[Save],
+        known: Entries,
+        look: Survey,
+        awaited: str | None,
     ) -> None:
+        self._awaited = awaited
         self.save, self.stored, self._known, self._look = save, stored, known, look
         self._siblings = siblings  # itself included
         self.changed = {p: e for p, e in save.entries.items() if not is_same(e, known.get(p))}
@@ -67,25 +74,20 @@ class Candidate:
     def _marker_obstacle(self, quiet_s: float) -> str | None:
         save = self.save
         marker = min(save.markers, key=lambda path: save.entries[path].mtime_ns)
-        before_marker = [
+        marked_ns = save.entries[marker].mtime_ns
+        late = [
             path
             for path in self.changed_state
-            if path not in save.markers and not names.AFTER_MARKER.search(path)
+            if path not in save.markers
+            and not names.AFTER_MARKER.search(path)
+            and (marker not in self.changed or save.entries[path].mtime_ns > marked_ns)
         ]
-        if save.is_numbered:  # written once, though a callback may add to it
-            before_marker = [
-                path
-                for path in before_marker
-                if path in self._known or (names.is_weights(path) and not self.is_superseded)
-            ]
-        if marker in self.changed:
-            marked_ns = save.entries[marker].mtime_ns
-            late = [path for path in before_marker if save.entries[path].mtime_ns > marked_ns]
-        else:
-            late = [*before_marker, *self._removed]
-        if late:
-            return f"{late[0]} has changed since {marker} was written"
+        spoiling = [path for path in late if not self._may_follow_marker(path)]
+        if spoiling := [*spoiling, *(() if marker in self.changed else self._removed)]:
+            return f"{spoiling[0]} has changed since {marker} was written"
         is_done = self.is_superseded or self._look.command == "succeeded"
+        if not is_done and (late or self._awaited_followers) and self._age_s < quiet_s:
+            return f"{self.name} is still being written"
         is_fresh = self._age_s < min(quiet_s, _AFTER_MARKER_S)
         is_empty = marker.endswith("trainer_state.json") and not save.entries[marker].size
         if not is_done and is_fresh and ("random_states_" in marker or is_empty):
@@ -94,6 +96,28 @@ class Candidate:
             return f"the command ended while it was writing {marker}"
         return None
 
+    def _may_follow_marker(self, path: str) -> bool:
+        """A callback may add files to a framework's save. Its own files may only come before."""
+        save = self.save
+        if names.BEFORE_MARKER.fullmatch(path.removeprefix(f"{save.path}/")):
+            return save.is_numbered and self.is_superseded and path not in self._known
+        is_open_ended = save.is_numbered or not save.is_declared
+        return is_open_ended and (path not in self._known or path in self._stored_followers)
+
+    @cached_property
+    def _stored_followers(self) -> set[str]:
+        """The files that came after the marker in the stored version of this save."""
+        stored = self.stored
+        if not stored or not stored.markers or stored.is_declared:
+            return set()
+        marked_ns = max(stored.entries[path].mtime_ns for path in stored.markers)
+        return {path for path, entry in stored.state.items() if entry.mtime_ns > marked_ns}
+
+    @property
+    def _awaited_followers(self) -> set[str]:
+        is_marked_anew = any(path in self.changed for path in self.save.markers)
+        return self._stored_followers - self.changed.keys() if is_marked_anew else set()
+
     def _unmarked_obstacle(self, quiet_s: float) -> str | None:
         save, look = self.save, self._look
         shards = {posixpath.dirname(path) for path in save.state if path.endswith(".distcp")}
@@ -101,14 +125,10 @@ class Candidate:
             posixpath.dirname(p) for p in save.state if p.endswith(".metadata")
         }:
             return f"{folder or 'the checkpoint folder'} has no .metadata yet"
+        if suspicion := None if self._is_usual else self._suspicion():
+            return suspicion
         if look.command == "succeeded":
             return None
-        if not save.is_file and self._age_s < LONGEST_PAUSE_S:
-            if lacking := self._lacking:
-                return f"{self.name} has no {lacking[0]} yet"
-            is_alone = not self.is_superseded and not self._earlier
-            if is_alone and names.FRAMEWORK_FOLDER.fullmatch(posixpath.basename(save.path)):
-                return f"{self.name} has no file yet that marks it as finished"
         if save.is_file and not save.state[save.path].size and names.is_weights(save.path):
             return f"{self.name} is empty"
         if self.has_rested(quiet_s) or self.may_prove_itself or self.may_be_replaced:
@@ -116,6 +136,32 @@ class Candidate:
         if look.command == "failed" and (self._is_complete or not self._known):
             return None
         return self.unrested
+
+    def _suspicion(self) -> str | None:
+        """Why a folder with no marker looks unfinished, however quiet it is."""
+        save = self.save
+        is_alone = not self.is_superseded and not self._earlier
+        if is_alone and save.is_numbered and f"{save.path}/training_args.bin" in save.entries:
+            return f"{self.name} has no trainer_state.json yet"
+        if save.is_file or self._age_s >= LONGEST_PAUSE_S or self._look.command == "succeeded":
+            return None
+        if self._lacking:
+            return f"{self.name} has no {self._lacking[0]} yet"
+        if is_alone and names.FRAMEWORK_FOLDER.fullmatch(posixpath.basename(save.path)):
+            return f"{self.name} has no file yet that marks it as finished"
+        return None
+
+    @property
+    def _is_usual(self) -> bool:
+        """Whether the job has replaced a save that looked as unfinished, and kept no other."""
+        awaited, own = self._awaited, self.save.path
+        on_machine = self._look.listing.entries
+        return (
+            awaited is not None
+            and names.without_numbers(awaited) == names.without_numbers(own)
+            and not any(each.path in on_machine for each in self._siblings if each.path != own)
+            and awaited != own
+        )
 
     @property
     def unrested(self) -> str:
@@ -158,8 +204,8 @@ class Candidate:
     def is_certain(self, files_are_whole: bool) -> bool:
         """Whether it is known, and not merely likely, that the job had finished this save."""
         save = self.save
-        if save.markers or self._look.command == "succeeded":
-            return True
+        if self._look.command == "succeeded" or save.markers:
+            return self._look.command == "succeeded" or not self._awaited_followers
         if not save.is_file:
             is_full = not self._lacking and (self.is_superseded or bool(self._earlier))
             return is_full and (self.is_superseded or files_are_whole)
@@ -172,8 +218,14 @@ class Candidate:
         return bool(self.stored) or len(self._siblings) > 1
 
     @cached_property
+    def _is_written_once(self) -> bool:
+        """A numbered folder is, unless the job uses its numbers as slots."""
+        is_rewritten = any(path in self._known for path in self.changed_state)
+        return self.save.is_numbered and not self.save.is_file and not is_rewritten
+
+    @cached_property
     def is_superseded(self) -> bool:
-        if self.save.is_file or not self.save.is_numbered:
+        if not self._is_written_once:
             return False
         own = names.numbers(self.save.path)
         return any(names.numbers(each.path) > own for each in self._siblings)
@@ -181,7 +233,7 @@ class Candidate:
     @cached_property
     def _earlier(self) -> Save | None:
         """The save before this one."""
-        if self.save.is_file or not self.save.is_numbered:
+        if not self._is_written_once:
             return None
         own = names.numbers(self.save.path)
         before = [each for each in self._siblings if names.numbers(each.path) < own and each.state]
@@ -217,8 +269,13 @@ class Candidate:
         return min(map(self._look.age_s, [*self.changed_state, *folders]), default=float("inf"))
 
 
-def candidates(layout: Layout, stored: Layout, known: Entries, look: Survey) -> list[Candidate]:
-    """One for each save on the machine, the newest first."""
+def candidates(
+    layout: Layout, stored: Layout, known: Entries, look: Survey, awaited: str | None
+) -> list[Candidate]:
+    """One for each save on the machine, the newest first.
+
+    `awaited` is the save that the last pull found unfinished.
+    """
     was = {save.path: save for save in stored.saves}
 
     def kind(save: Save) -> str:
@@ -229,5 +286,5 @@ def candidates(layout: Layout, stored: Layout, known: Entries, look: Survey) -> 
         kinds[kind(save)].append(save)
     found = []
     for save in sorted(layout.saves, key=lambda each: each.written_ns, reverse=True):
-        found.append(Candidate(save, was.get(save.path), kinds[kind(save)], known, look))
+        found.append(Candidate(save, was.get(save.path), kinds[kind(save)], known, look, awaited))
     return found

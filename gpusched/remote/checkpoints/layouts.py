@@ -23,6 +23,7 @@ class Save:
     markers: list[str] = field(default_factory=list)  # those that are there
     awaited_marker: str | None = None  # set if it is not finished without one
     is_file: bool = False
+    is_declared: bool = False  # its marker is the job's own, and not one that we recognised
 
     @cached_property
     def state(self) -> dict[str, Entry]:
@@ -115,7 +116,7 @@ def _folders_by_pattern(entries: Entries, pattern: str) -> Layout:
     layout = _grouped(entries, _outermost(marked | begun))
     for save in layout.saves:
         save.markers = [path for path in save.entries if path in markers]
-        save.awaited_marker = posixpath.basename(pattern)
+        save.awaited_marker, save.is_declared = posixpath.basename(pattern), True
     return layout
 
 
@@ -146,7 +147,7 @@ def _one_marked_save(entries: Entries, marker: str, stored: Collection[str]) -> 
         if path not in markers and (names.is_log(path) or names.is_temporary(path))
     }
     inside = {path: entry for path, entry in rest.items() if path not in extras}
-    return Layout([Save(ROOT, inside, markers, awaited_marker=marker)], extras)
+    return Layout([Save(ROOT, inside, markers, marker, is_declared=True)], extras)
 
 
 def _recognised(entries: Entries, stored: Layout) -> Layout:
@@ -173,8 +174,6 @@ def _recognised(entries: Entries, stored: Layout) -> Layout:
     for save in layout.saves:
         save.markers = markers.get(save.path, [])
         save.awaited_marker = marked_kinds.get(names.without_numbers(save.path))
-        if f"{save.path}/training_args.bin" in save.entries:
-            save.awaited_marker = save.awaited_marker or "trainer_state.json"
     if not any(save.awaited_marker for save in layout.saves):
         were_together = any(save.path == ROOT for save in stored.saves)
         _add_loose_saves(layout, markers.get(ROOT, []), marked_kinds.get(ROOT), were_together)
@@ -205,7 +204,8 @@ def _add_loose_saves(
 ) -> None:
     files = [path for path, entry in layout.extras.items() if entry.kind == "file"]
     state = list(filter(names.is_state, files))
-    lightning = list(filter(names.is_lightning, state))
+    is_lightning = any(map(names.is_lightning, state))
+    lightning = [path for path in state if is_lightning and path.endswith(".ckpt")]
     if not markers and (lightning or any(save.state for save in layout.saves)):
         state = list(filter(names.is_weights, state))  # the rest only describes the saves
     if not state:

@@ -4,7 +4,9 @@ import posixpath
 import re
 
 _WEIGHTS = re.compile(
-    r"\.(pt|pth|ckpt|bin|safetensors|distcp|pkl|pickle|np[yz]|msgpack|h5|keras|joblib|tar)$"
+    r"""\.(pt|pth|ckpt|bin|safetensors|distcp|pkl|pickle|np[yz]|msgpack|h5|hdf5|keras|joblib
+    | tar|zip|index|data-\d+-of-\d+)$""",
+    re.VERBOSE,
 )
 _LOG = re.compile(
     r"""\.(log|csv|tsv|jsonl|ndjson|out|err|wandb)(\.\d+)?$
@@ -14,8 +16,10 @@ _LOG = re.compile(
     re.VERBOSE,
 )
 _TEMPORARY = re.compile(
-    r"""(^|[/_.-])tmp([/_.-]|\w{6,8}(\.|$)|$)
-    | \.(temp|part|partial|new|incomplete|lock)$ | ~$ | (^|/)\.nfs""",
+    r"""(^|[/_.-])tmp([_.-][^/]*|\w{6,8}(\.[^/]*)?)?$
+    | \.(temp|part|partial|new|incomplete|lock)$ | ~$ | (^|/)\.nfs
+    # A folder counts only if it is named for one save. Others, such as `tmp_trainer`, hold many.
+    | (^|/)tmp-checkpoint-\d+/ | \.tmp/ | -tmp[-\d]*/""",
     re.VERBOSE,
 )
 # Written once, or of no use in resuming.
@@ -38,6 +42,9 @@ _FILLER = re.compile(r"((step|epoch|iter(ation)?)\W?_?)?\d+|checkpoint|ckpt|mode
 # The files that Trainer, Accelerate and torch.distributed.checkpoint write last.
 MARKER = re.compile(r"trainer_state\.json|random_states_\d+\.pkl|(__\d+)?\.metadata")
 AFTER_MARKER = re.compile(r"(rng_state|random_states_|custom_checkpoint_)[^/]*$|\.metadata$")
+BEFORE_MARKER = re.compile(
+    r"(model|pytorch_model|adapter_model|optimizer|scheduler)[^/]*\.(safetensors|bin|pt)|[^/]*\.distcp"
+)
 FRAMEWORK_FOLDER = re.compile(r"checkpoint[-_]\d+")
 
 
@@ -60,8 +67,14 @@ def is_state(path: str) -> bool:
 
 
 def is_lightning(path: str) -> bool:
-    """Lightning keeps a whole save in each of its files."""
-    return path.endswith(".ckpt") and not re.search(r"optim|sched|rank|shard|-of-", path)
+    """Named as Lightning names its files, each of which holds a whole save."""
+    return bool(re.search(r"(=[^/]*|(^|/)last(-v\d+)?)\.ckpt$", path))
+
+
+def is_records(path: str) -> bool:
+    """A file of results, to which a job may append in place of saving."""
+    stem, suffix = posixpath.splitext(path)
+    return suffix in (".jsonl", ".ndjson") and not is_log(stem)
 
 
 def is_numbered(path: str) -> bool:
@@ -75,7 +88,7 @@ def numbers(path: str) -> list[int]:
 
 
 def without_numbers(path: str) -> str:
-    return re.sub(r"\d+", "0", path)
+    return re.sub(r"[0-9a-f]{16,}|\d+", "0", path)
 
 
 def family(path: str) -> str:

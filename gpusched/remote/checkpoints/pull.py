@@ -2,7 +2,8 @@
 
 import posixpath
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 
 from gpusched.remote import trees
 from gpusched.remote.artifacts import Artifacts
@@ -25,6 +26,7 @@ class Pulled:
     pointer: str | None
     bytes: int = 0
     problem: str | None = None  # why the job's newest work is not stored
+    awaited_save: str | None = None  # the unfinished save that is that problem
     save: str | None = None  # the name of a newer save than any before; None if only logs moved
     age_s: float = 0  # of that save, when the pull began
     is_certain: bool = True  # False if that save may be only part of one
@@ -36,11 +38,6 @@ class Pulled:
     @property
     def was_costly(self) -> bool:
         return self.bytes > _SMALL_BYTES
-
-    @property
-    def busy(self) -> bool:
-        """Whether there is something new that is not finished yet."""
-        return self.problem is not None
 
 
 def pull_checkpoint(
@@ -88,15 +85,19 @@ class _Pull:
         self._folder = run.checkpoint or "."
         self._look = look = survey(source, self._folder, settled=settled)
         relativise_links(source, self._folder, look.listing)
+        listed = {path: entry for path, entry in look.listing.entries.items() if path != "."}
+        self._marker = marker = _marker(source, listed)
+        marks = (e.mtime_ns for path, e in listed.items() if marker and fnmatchcase(path, marker))
+        marked_ns = max(marks, default=-1)
         self._entries = {
             path: entry
-            for path, entry in look.listing.entries.items()
-            if path != "." and not self._is_draft(entry)
+            for path, entry in listed.items()
+            if entry.mtime_ns <= marked_ns or not self._is_draft(entry)
         }
-        self._marker = marker = _marker(source, self._entries)
-        self._stored = find_layout(known, marker, Layout())
-        self._layout = find_layout(self._entries, marker, self._stored)
-        self._all = candidates(self._layout, self._stored, known, look)
+        self._open_logs = self._find_open_logs()
+        self._stored = self._find_layout(known, Layout())
+        self._layout = self._find_layout(self._entries, self._stored)
+        self._all = candidates(self._layout, self._stored, known, look, run.awaited_save)
         self._obstacles = {
             each: findings.unfinished.get(each.save.path) or each.obstacle(run.checkpoint_quiet_s)
             for each in self._all
@@ -109,44 +110,75 @@ class _Pull:
         self._newest_ns = max((save.written_ns for save in have), default=0)
 
     def run(self, pointer: str) -> Pulled:
-        source, refused = self._source, self._look.listing.refused
-        extras = self._extras_to_send()
+        pulled = self._store(pointer) or Pulled(None)
+        waiting = (
+            each for each in self._left if self._obstacles[each] and not self._is_behind(each)
+        )
+        awaited = next(waiting, None)
+        return replace(
+            pulled,
+            bytes=self._source.received,
+            problem=self._obstacles[awaited] if awaited else None if pulled.save else self._lack(),
+            awaited_save=awaited.save.path if awaited else None,
+            refused=self._look.listing.refused,
+        )
+
+    def _store(self, pointer: str) -> Pulled | None:
+        source, bucket, extras = self._source, self._artifacts.bucket, self._extras_to_send()
         if not self._taken and not extras:
-            return Pulled(None, source.received, self._problem(), refused=refused)
+            return None
         self._artifacts.check_size(self._entries.values(), "checkpoint")
-        transfer = Transfer(source, self._artifacts.bucket, self._look, self._known, self._findings)
-        sent = transfer.run(pointer, list(self._taken), extras)
+        transfer = Transfer(source, bucket, self._look, self._known, self._findings)
+        sent = transfer.run(pointer, list(self._taken), extras, self._open_logs)
         manifest = self._manifest(sent)
         if manifest == self._known or all(entry.kind == "folder" for entry in manifest.values()):
-            self._artifacts.bucket.delete_all(pointer)
-            return Pulled(None, source.received, self._problem(), refused=refused)
+            bucket.delete_all(pointer)
+            return None
         dropped = [entry for path, entry in self._known.items() if manifest.get(path) != entry]
-        entries = trees.repacked(self._artifacts.bucket, pointer, [*manifest.values()], dropped)
-        trees.write_manifest(self._artifacts.bucket, pointer, entries)
+        entries = trees.repacked(bucket, pointer, [*manifest.values()], dropped)
+        trees.write_manifest(bucket, pointer, entries)
 
-        has_more = len(self._finished) > len(self._taken)
-        newest = next((each for each in self._taken if self._is_progress(each)), None)
-        if newest is None:
-            problem = self._problem()
-            return Pulled(pointer, source.received, problem, has_more=has_more, refused=refused)
-        is_whole = newest in transfer.proven
-        return Pulled(
-            pointer,
-            source.received,
-            self._problem(),
-            save=newest.name,
-            age_s=max((self._look.now_ns - newest.save.written_ns) / 1e9, 0),
-            is_certain=newest.is_certain(is_whole),
-            is_first_file=is_whole and newest.save.is_file and not newest.is_repeated,
-            has_more=has_more,
-            refused=refused,
-            has_other_outputs=_has_other_outputs(source),
-        )
+        pulled = Pulled(pointer, has_more=len(self._finished) > len(self._taken))
+        if newest := next(filter(self._is_progress, self._taken), None):
+            is_whole = newest in transfer.proven
+            return replace(
+                pulled,
+                save=newest.name,
+                age_s=max((self._look.now_ns - newest.save.written_ns) / 1e9, 0),
+                is_certain=newest.is_certain(is_whole),
+                is_first_file=is_whole and newest.save.is_file and not newest.is_repeated,
+                has_other_outputs=_has_other_outputs(source),
+            )
+        return replace(pulled, save=next(filter(self._is_its_results, sent), None))
+
+    def _find_layout(self, entries: Entries, stored: Layout) -> Layout:
+        others = {path: entry for path, entry in entries.items() if path not in self._open_logs}
+        layout = find_layout(others, self._marker, stored)
+        layout.extras |= {path: entries[path] for path in self._open_logs & entries.keys()}
+        return layout
+
+    def _find_open_logs(self) -> set[str]:
+        """Text that the job keeps open and adds to, beside its real saves, whatever its name."""
+        if not self._marker and not any(map(names.is_weights, self._entries)):
+            return set()
+        return {
+            path
+            for path in self._look.open_files & self._entries.keys()
+            if path.endswith(".txt") and path != self._marker
+            if self._entries[path].size
+            >= max(self._known[path].size if path in self._known else 1, 1)
+        }
+
+    def _is_its_results(self, path: str) -> bool:
+        """A job with no weights may save by appending its results to a file."""
+        has_weights = self._marker or any(map(names.is_weights, self._entries))
+        return names.is_records(path) and not has_weights
 
     def _is_draft(self, entry: Entry) -> bool:
         """A file with a temporary name is stored only once the job has clearly left it there."""
         path, look = entry.path, self._look
-        if not names.is_temporary(path) or path == self._source.run.checkpoint_marker:
+        # A folder's name is judged by what would lie in it.
+        if not names.is_temporary(f"{path}/." if entry.kind == "folder" else path):
             return False
         is_left = look.age_s(path) > _DRAFT_LIFE_S and path not in look.open_files
         return not (is_left or look.command == "succeeded" or is_same(entry, self._known.get(path)))
@@ -158,11 +190,11 @@ class _Pull:
         is_newest = all(each.written_ns <= written_ns for each in others)
         return is_newest and bool(taken.changed_state)
 
-    def _problem(self) -> str | None:
-        if any(each.is_new for each in self._all):
-            waiting = [each for each in self._left if not self._is_behind(each)]
-            return next(filter(None, map(self._obstacles.get, waiting)), None)
-        if any(save.state for save in self._stored.saves):
+    def _lack(self) -> str | None:
+        """What is wrong, if the job has never made a save."""
+        if self._taken or any(save.state for save in self._stored.saves):
+            return None
+        if any(map(self._is_its_results, self._entries)):
             return None
         if self._marker:
             return f"nothing in the checkpoint folder matches {self._marker} yet"
@@ -172,7 +204,7 @@ class _Pull:
         )
 
     def _is_behind(self, left: Candidate) -> bool:
-        return bool(left.save.state) and left.save.written_ns < self._newest_ns
+        return (left.save.written_ns or left.save.begun_ns) < self._newest_ns
 
     def _extras_to_send(self) -> list[Entry]:
         """Logs go along with a save, and by themselves only while there is none."""
@@ -185,16 +217,22 @@ class _Pull:
         if not has_saves and (self._obstacles or self._marker):
             return []
         is_due = not has_saves or self._look.command != "running"
-        return wanted if is_due or not all(names.is_log(each.path) for each in wanted) else []
+        is_due = is_due or any(
+            not self._is_log(e.path) or self._is_its_results(e.path) for e in wanted
+        )
+        return wanted if is_due else []
+
+    def _is_log(self, path: str) -> bool:
+        return names.is_log(path) or path in self._open_logs
 
     def _may_send(self, extra: Entry) -> bool:
         path, look = extra.path, self._look
-        if extra.kind == "link" or names.is_log(path):
+        if extra.kind == "link" or self._is_log(path):
             return True
-        if names.is_weights(path) and path in look.open_files:
+        if path in look.open_files:
             return False
         # A file such as `latest` may name a save that this checkpoint does not hold.
-        unsent = (each.save for each in self._left if not self._is_behind(each))
+        unsent = (each.save for each in self._left if each.save.state and not self._is_behind(each))
         return not names.is_state(path) or all(extra.mtime_ns < save.begun_ns for save in unsent)
 
     def _manifest(self, sent: Entries) -> dict[str, Entry]:
@@ -261,13 +299,15 @@ class _Pull:
 
 
 def _first_batch(finished: list[Candidate]) -> list[Candidate]:
-    """The newest save does not wait for older ones, unless they are small."""
-    batch, size = finished[:1], 0
-    for each in finished[1:]:
-        size += trees.total_bytes(each.changed.values())
-        if size > _SMALL_BYTES:
-            break
-        batch.append(each)
+    """The newest save does not wait for earlier ones of its series, unless they are small."""
+    batch, series, size = [], set(), 0
+    for each in finished:
+        kind = names.without_numbers(each.save.path)
+        if is_earlier := each.save.is_numbered and kind in series:
+            size += trees.total_bytes(each.changed.values())
+        if not is_earlier or size <= _SMALL_BYTES:
+            batch.append(each)
+        series.add(kind)
     return batch
 
 

@@ -17,7 +17,6 @@ Command = Literal["running", "succeeded", "failed", "killed"]
 # Under /proc, the link to a file that is open for writing is itself writable.
 _WRITERS = """
     if [ -d /proc/self/fd ]; then
-        echo seen
         find /proc/[0-9]*/fd -type l -perm -200 -exec stat -L -c %d:%i {} + 2>/dev/null
     fi
 """
@@ -33,7 +32,10 @@ class Survey:
 
     def age_s(self, path: str) -> float:
         """For how long the job has run since it last changed this path."""
-        return ((self.ended_ns or self.now_ns) - self.listing.changed_ns.get(path, 0)) / 1e9
+        changed_ns = self.listing.changed_ns.get(path, 0)
+        if self.ended_ns and changed_ns > self.ended_ns and path in self.listing.entries:
+            changed_ns = self.listing.entries[path].mtime_ns  # the ctime is that of our own link
+        return ((self.ended_ns or self.now_ns) - changed_ns) / 1e9
 
 
 def survey(source: Source, folder: str, *, settled: bool) -> Survey:

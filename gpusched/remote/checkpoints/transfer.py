@@ -46,7 +46,7 @@ class Transfer:
         self.proven: set[Candidate] = set()  # saves each of whose files is known to be whole
 
     def run(
-        self, pointer: str, saves: Sequence[Candidate], extras: Sequence[Entry]
+        self, pointer: str, saves: Sequence[Candidate], extras: Sequence[Entry], open_logs: set[str]
     ) -> dict[str, Entry]:
         """Returns what was stored. An extra that did not hold still is left out."""
         wanted = {e.path: e for e in extras} | {p: e for s in saves for p, e in s.changed.items()}
@@ -56,7 +56,7 @@ class Transfer:
             return others
         snapshot = Snapshot(self._source, self._source.run.checkpoint or ".", files)
         try:
-            sent = self._send(snapshot, pointer, saves, files)
+            sent = self._send(snapshot, pointer, saves, files, open_logs)
         except Unreachable:
             raise  # and so the snapshot stays, until the next one removes it
         except Exception:
@@ -66,18 +66,21 @@ class Transfer:
         return others | sent
 
     def _send(
-        self, snapshot: Snapshot, pointer: str, saves: Sequence[Candidate], files: Sequence[str]
+        self,
+        snapshot: Snapshot,
+        pointer: str,
+        saves: Sequence[Candidate],
+        files: Sequence[str],
+        open_logs: set[str],
     ) -> dict[str, Entry]:
         state = {path for save in saves for path in save.changed_required}
         held = self._survey(snapshot)
         for save in saves:
             self._check_held(save, held)
-        files = [path for path in files if path in held.listing.entries]
-        growing = {
-            path
-            for path in files
-            if path not in state and (names.is_log(path) or path in held.open_files)
-        }
+        growing = {p for p in files if p not in state and (names.is_log(p) or p in open_logs)}
+        growing &= held.listing.entries.keys()
+        closed = held.listing.entries.keys() - held.open_files
+        files = [path for path in files if path in growing or path in closed]
         copies, after_copying = self._copy(snapshot, held, files, growing)
         if self._look.command == "running":  # a log that could not be copied would outgrow its size
             files = [path for path in files if path not in growing or path in copies]
