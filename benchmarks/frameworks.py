@@ -39,7 +39,8 @@ def image_env(python):
     home = os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface"))
     # One thread on the CPU gives the same sums every time.
     same_sums = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-    return {"HF_HOME": home, "HF_HUB_OFFLINE": "1", **same_sums}
+    offline = {"HF_HUB_OFFLINE": "1", "PIP_NO_INDEX": "1"}
+    return {"HF_HOME": home, **offline, **same_sums}
 
 
 def weights(folder):
@@ -136,6 +137,8 @@ def interrupted(image, job_file, script, folder):
             raise SystemExit(f"unexpected endings: {endings}\n{stack.log(run.id)}")
         if stack.log(run.id).count("resuming from") != 2:
             raise SystemExit(f"the job did not resume twice:\n{stack.log(run.id)}")
+        if "-v1.ckpt" in stack.log(run.id):
+            raise SystemExit("Lightning did not recognise its folder after a resume")
         stack.client.fetch(run.id, folder / "fetched")
         return weights(folder / "fetched")
 

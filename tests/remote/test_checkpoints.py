@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 
+from gpusched.remote.checkpoints import judging
 from gpusched.spec import PathRule
 from tests.remote.conftest import contents, program
 from tests.support import saves
@@ -186,6 +187,17 @@ def test_lightning_files_are_stored_one_by_one(job):
     with (job.folder / "epoch=1-step=18.ckpt").open("wb"):
         assert job.pull().is_certain
     assert job.restored() == done | {"hparams.yaml": b"lr: 1"}
+
+
+@pytest.mark.parametrize("follower", ["last.ckpt", "epoch=1-step=18.ckpt"])
+def test_a_fresh_lightning_file_waits_to_see_whether_last_ckpt_follows(job, follower, monkeypatch):
+    monkeypatch.setattr(judging, "_QUIET_FOR_LAST_S", NEVER_QUIET)
+    job = job()
+    write(job.folder, {"epoch=0-step=9.ckpt": torch_file(9)})
+    assert job.pull().pointer is None
+    write(job.folder, {follower: torch_file(9)})
+    assert job.pull().save == follower
+    assert job.restored() == contents(job.folder)
 
 
 @pytest.mark.parametrize("marker", [None, "done"])

@@ -11,6 +11,8 @@ from gpusched.remote.checkpoints.survey import Survey
 from gpusched.remote.trees import Entry
 
 LONGEST_PAUSE_S = 120  # after this, a folder that looks unfinished is taken to be all there is
+_QUIET_FOR_LAST_S = 5
+_SLOW_DISK_BYTES_PER_S = 20e6
 _AFTER_MARKER_S = 1  # Accelerate writes a few small files after its marker
 
 
@@ -129,6 +131,8 @@ class Candidate:
             return suspicion
         if look.command == "succeeded":
             return None
+        if look.command == "running" and self._awaits_last_ckpt(quiet_s):
+            return f"{self.name} is waiting for the last.ckpt that may follow it"
         if save.is_file and not save.state[save.path].size and names.is_weights(save.path):
             return f"{self.name} is empty"
         if self.has_rested(quiet_s) or self.may_prove_itself or self.may_be_replaced:
@@ -150,6 +154,19 @@ class Candidate:
         if is_alone and names.FRAMEWORK_FOLDER.fullmatch(posixpath.basename(save.path)):
             return f"{self.name} has no file yet that marks it as finished"
         return None
+
+    def _awaits_last_ckpt(self, quiet_s: float) -> bool:
+        """Lightning writes `last.ckpt` just after its other file, and most jobs resume from it."""
+        path, entries = self.save.path, self._look.listing.entries
+        if not (self.save.is_file and path.endswith(".ckpt") and "=" in posixpath.basename(path)):
+            return False
+        last = entries.get(posixpath.join(posixpath.dirname(path), "last.ckpt"))
+        if last is None and self.is_repeated:
+            return False  # this job writes none
+        is_followed = last is not None and last.mtime_ns >= self.save.written_ns
+        has_gone_on = self._awaited != path and "=" in (self._awaited or "")
+        writing_s = min(quiet_s, _QUIET_FOR_LAST_S) + entries[path].size / _SLOW_DISK_BYTES_PER_S
+        return not (is_followed or has_gone_on) and self._age_s < min(writing_s, LONGEST_PAUSE_S)
 
     @property
     def _is_usual(self) -> bool:
