@@ -95,11 +95,6 @@ def _of_fields(spec: JobSpec) -> Iterator[str]:
             )
     if "checkpoint_every" in spec.model_fields_set and not spec.checkpoint:
         yield "checkpoint_every: is ignored, and nothing is saved, until checkpoint names a folder"
-    if (spec.checkpoint_marker or "").startswith(f"{spec.checkpoint}/"):
-        yield (
-            f"checkpoint_marker: is looked for inside {spec.checkpoint}; you may have to leave"
-            f" {spec.checkpoint}/ out of it"
-        )
     if spec.image_login and spec.image == HOST_IMAGE:
         yield f'image_login: is ignored, since image "{HOST_IMAGE}" comes from no registry'
     if spec.min_vram_gb and not spec.gpu_count:

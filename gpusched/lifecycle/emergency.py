@@ -32,7 +32,8 @@ def cancel(runtime: Runtime, target: str, *, force: bool) -> list[str]:
     except NotWritable as error:
         with runtime.db.read() as session:
             cancelled = [job.id for job in jobs.members(session, [target], "pending", "running")]
-        if _note(runtime, _CANCEL, target):
+        # Only workers that share this home read the note.
+        if runtime.db.embedded and _note(runtime, _CANCEL, target):
             log.warning("note: %s. The cancel is recorded once there is room", error)
         else:
             log.warning("WARNING: %s. Cancel again once there is room, or the job reruns", error)
@@ -46,11 +47,17 @@ def cancel(runtime: Runtime, target: str, *, force: bool) -> list[str]:
     return cancelled
 
 
-def end_overdue(runtime: Runtime) -> None:
-    """End the rentals that their steps would have ended by now."""
+def end_overdue(runtime: Runtime, *, steps_may_run: bool = False) -> None:
+    """End the rentals that their steps would have ended by now.
+
+    With `steps_may_run`, an order is spared unless its own step is well overdue.
+    """
     with runtime.db.read() as session:
         now = runtime.now()
         found = orders.neglected_rentals(session, now, runtime.settings.poll_interval)
+    if steps_may_run:
+        long_ago = now - runtime.settings.lease
+        found = [order for order in found if max(order.next_run_at, order.lease_until) < long_ago]
     due = [(order, end) for order in found if (end := _due_ending(runtime, order, now))]
     # Each is ended again until its order closes, so with few turns the new ones must go first.
     _end_all(runtime, sorted(due, key=lambda each: _was_ended(runtime, each[0])))
@@ -62,7 +69,8 @@ def _due_ending(runtime: Runtime, order: Order, now: float) -> str | None:
         return order.stop_reason or order.end_reason
     if order.funded_until is not None and now >= order.funded_until:
         return End.BUDGET
-    if order.step == SETTLE and now > (order.ended_at or 0) + settings.output_grace:
+    # Results that wait to be fetched are kept for as long as the machine itself would keep them.
+    if order.step == SETTLE and now > order.next_run_at + settings.dead_man_grace:
         return order.end_reason
     if order.started_at is None and now > order.next_run_at + settings.unreachable_timeout:
         return End.ERROR

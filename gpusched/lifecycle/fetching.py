@@ -1,19 +1,23 @@
 """Bringing checkpoints and outputs from a machine into the artifact store."""
 
+import logging
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from gpusched.errors import ServiceError
 from gpusched.lifecycle import checkpoints, runs, sighting
 from gpusched.lifecycle.endings import End, is_last
-from gpusched.lifecycle.turn import Next, Turn, brief, open_host
-from gpusched.providers.base import ProviderError
-from gpusched.remote.errors import Hostile, RemoteError
+from gpusched.lifecycle.turn import Next, NotSaved, Superseded, Turn, brief, open_host
+from gpusched.providers.base import Declined, ProviderError
+from gpusched.remote.errors import Hostile, RemoteError, Unreachable
 from gpusched.remote.host import Pulled
 from gpusched.remote.source import KeepTrying, Torn
 from gpusched.remote.text import one_line
 from gpusched.store import jobs
+
+log = logging.getLogger(__name__)
 
 
 def save_running_checkpoint(turn: Turn) -> float:
@@ -23,10 +27,21 @@ def save_running_checkpoint(turn: Turn) -> float:
     except (RemoteError, ServiceError) as error:
         turn.order.checkpoint_problem = brief(f"the transfer failed ({error})")
         return checkpoints.retry_s(turn)
+    except (Superseded, NotSaved):
+        raise
+    except Exception as error:
+        turn.order.checkpoint_problem = _crash(error)
+        return turn.spec.checkpoint_every
     if pulled.has_more:
         return 0
     has_moved_data = pulled.pointer or pulled.was_costly
     return turn.spec.checkpoint_every if has_moved_data else checkpoints.retry_s(turn)
+
+
+def _crash(error: Exception) -> str:
+    """A bug in storing a save must cost neither the running job nor its outputs."""
+    log.exception("storing a checkpoint crashed")
+    return f"storing it crashed with {type(error).__name__}; see the worker's log"
 
 
 def _save_checkpoint(turn: Turn, *, settled: bool) -> Pulled:
@@ -66,17 +81,20 @@ def _save_checkpoint(turn: Turn, *, settled: bool) -> Pulled:
 
 def _reconnecting(turn: Turn, patience_s: float) -> KeepTrying:
     """Decides whether to reconnect in mid-transfer. Waiting here keeps what has arrived so far."""
-    failing_since = turn.now()
+    failing_since = time.monotonic()
 
     def keep_trying(has_progressed: bool) -> bool:
         nonlocal failing_since
-        failing_since = turn.now() if has_progressed else failing_since
-        failing_s = turn.now() - failing_since
+        is_there = _is_there(turn)
+        if has_progressed or _may_be_our_link(turn, is_there):
+            failing_since = time.monotonic()
+        failing_s = time.monotonic() - failing_since
         if failing_s > patience_s:
-            turn.order.unreachable_since = failing_since  # so that the step does not wait again
+            turn.order.unreachable_since = turn.now() - failing_s  # so the step waits no longer
             return False
-        pause_s = min(0.25 + failing_s, turn.settings.poll_interval)
-        return is_still_there(turn) and not turn.lease.abort.wait(pause_s)
+        longest_s = turn.settings.poll_interval
+        pause_s = min(0.25 + failing_s, longest_s) if is_there else longest_s
+        return is_there is not False and not turn.lease.abort.wait(pause_s)
 
     return keep_trying
 
@@ -105,39 +123,59 @@ def fetch_after_end(turn: Turn) -> Next | None:
         fetch_results(turn)
         order.fetch_pending = False
     except (RemoteError, ServiceError) as error:
+        is_there = _is_there(turn)
+        if isinstance(error, Unreachable) and _may_be_our_link(turn, is_there):
+            order.unreachable_since = None
         order.unreachable_since = order.unreachable_since or turn.now()
         give_up_at = order.unreachable_since + _patience_s(turn)
-        if turn.now() < give_up_at and not turn.lease.abort.is_set() and is_still_there(turn):
+        if turn.now() < give_up_at and not turn.lease.abort.is_set() and is_there is not False:
             return turn.retry(error)
         turn.give_up_fetching(error)
     return None
 
 
 def is_still_there(turn: Turn) -> bool:
-    with suppress(ProviderError):
+    return _is_there(turn) is not False
+
+
+def _is_there(turn: Turn) -> bool | None:
+    """Whether the machine may still be running. None if its provider cannot be reached."""
+    try:
         machine = sighting.sight(turn) if turn.order.rental else None
-        return machine is None or machine.state == "running"
-    return True
+    except ProviderError as error:
+        return True if isinstance(error, Declined) else None
+    return machine is None or machine.state == "running"
+
+
+def _may_be_our_link(turn: Turn, is_there: bool | None) -> bool:
+    """Giving up would then save nothing, since the machine could not be ended either."""
+    return is_there is None and not turn.order.stop_reason
 
 
 def fetch_results(turn: Turn) -> None:
     """After the command: its last checkpoint and its outputs. Raises if worth another try."""
     order, spec = turn.order, turn.spec
     with _holding_off_dead_man(turn):
-        try:
-            if spec.checkpoint and order.end_reason != End.COMPLETED:
-                _save_last_checkpoint(turn)
-        except (Hostile, Torn) as error:  # trying again would not help, and the outputs are waiting
-            turn.note("warning", f"The job's last save was not stored: {error}")
+        if spec.checkpoint and order.end_reason != End.COMPLETED:
+            _save_last_checkpoint(turn)
         if spec.outputs and is_last(turn.job, order, spec):
             _fetch_outputs(turn)
 
 
 def _save_last_checkpoint(turn: Turn) -> None:
+    """Raises only if another try may succeed, since the outputs are waiting."""
     order = turn.order
-    pulled = _save_checkpoint(turn, settled=order.exited_cleanly and not order.exit_code)
-    if pulled.problem and not pulled.save:
-        turn.note("skipped", f"the last save was not stored: {pulled.problem}")
+    try:
+        pulled = _save_checkpoint(turn, settled=order.exited_cleanly and not order.exit_code)
+    except (Hostile, Torn) as error:
+        turn.note("warning", f"The job's last save was not stored: {error}")
+    except (RemoteError, ServiceError, Superseded, NotSaved):
+        raise
+    except Exception as error:
+        turn.note("warning", f"The job's last save was not stored: {_crash(error)}")
+    else:
+        if pulled.problem and not pulled.save:
+            turn.note("skipped", f"the last save was not stored: {pulled.problem}")
 
 
 def _fetch_outputs(turn: Turn) -> None:

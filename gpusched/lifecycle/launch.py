@@ -85,7 +85,7 @@ def _check_stored(turn: Turn) -> Next | None:
     if not turn.order.rental:
         return None
     if obstacle := disk.obstacle_to_renting(turn.runtime):
-        return turn.retry(obstacle)
+        return _wait_for_our_side(turn, obstacle)
     try:
         for pointer in filter(None, (turn.job.inputs, turn.job.checkpoint)):
             turn.runtime.artifacts.require(pointer)
@@ -94,6 +94,14 @@ def _check_stored(turn: Turn) -> Next | None:
     except ServiceError as error:
         return turn.retry(error)
     return None
+
+
+def _wait_for_our_side(turn: Turn, obstacle: str) -> Next:
+    """Not for long: the job may be able to run on one of the user's own machines."""
+    order = turn.order
+    if order.setbacks and turn.now() - order.created_at > LONGEST_WAIT_TO_BUY_S:
+        return turn.end(End.OFFER_GONE, sighting.pause(turn, obstacle))
+    return turn.retry(obstacle)
 
 
 def _confirm_price(turn: Turn) -> Next | None:

@@ -12,6 +12,8 @@ from gpusched.remote import vm
 from gpusched.remote.errors import HostKeyChanged, RemoteError
 
 POLLS_BETWEEN_LOOKS = 3  # while it boots; the listing wakes the order sooner
+LOOKS_FOR_A_PORT = 4  # ports may be mapped one by one
+NO_SSH_PORT = "its host has no public SSH port"
 MOST_CONTAINER_TRIES = 5  # Docker and the GPU driver may come up after SSH
 
 
@@ -30,6 +32,10 @@ def await_ready(turn: Turn) -> Next:
             return ending
         elif machine.state == "booting" and order.rental:
             again = Next(READY, min(POLLS_BETWEEN_LOOKS * turn.settings.poll_interval, left_s))
+        elif machine.lacks_ssh and not has_answered:
+            if order.trouble == NO_SSH_PORT and order.setbacks >= LOOKS_FOR_A_PORT:
+                return sighting.bad_host(turn, NO_SSH_PORT)
+            again = turn.retry(NO_SSH_PORT)
         elif machine.state == "booting" or machine.access is None:
             again = turn.retry("it has no SSH address yet")
         else:

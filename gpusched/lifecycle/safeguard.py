@@ -16,15 +16,22 @@ REMINDER_S = 3600
 
 
 def keep_watch(runtime: Runtime) -> None:
+    settings = runtime.settings
+    catching_up_s = settings.lease + 2 * settings.poll_interval
+    awake_since = time.time() - catching_up_s
     while True:
-        time.sleep(runtime.settings.poll_interval)
+        fell_asleep_at = time.time()
+        time.sleep(settings.poll_interval)
+        if abs(time.time() - fell_asleep_at) > catching_up_s:
+            awake_since = time.time()
         try:
-            check(runtime)
+            # When a laptop wakes, all is overdue and its network is not back yet.
+            check(runtime, may_end=time.time() - awake_since >= catching_up_s)
         except Exception as error:  # it is needed most when all else fails
             log.warning("the safeguard could not check the rentals: %s", error)
 
 
-def check(runtime: Runtime) -> None:
+def check(runtime: Runtime, *, may_end: bool = True) -> None:
     """If the steps cannot run, end the rentals that they should have ended."""
     full = disk.full_disk(runtime)
     try:
@@ -33,8 +40,8 @@ def check(runtime: Runtime) -> None:
     except NotWritable as error:
         log.error("%s", error)
         is_stalled = True
-    if is_stalled or full:
-        emergency.end_overdue(runtime)
+    if may_end and (is_stalled or full):
+        emergency.end_overdue(runtime, steps_may_run=not is_stalled)
 
 
 def _keep_up(runtime: Runtime, full: str | None) -> bool:

@@ -272,7 +272,7 @@ def _recover(turn: Turn, error: Exception) -> None:
     if order.setbacks >= MOST_CRASHES and order.step != SETTLE:
         nothing_bought = order.step == LAUNCH and order.create_sent_at is None
         end = End.ERROR if in_adapter and nothing_bought else End.CRASHED
-        _hand_on(turn, turn.end(order.stop_reason or end, trouble, reachable=False))
+        _hand_on(turn, turn.end(order.stop_reason or end, trouble))
         return
     if order.setbacks >= MOST_CRASHES and order.fetch_pending:
         turn.give_up_fetching(trouble)

@@ -132,6 +132,7 @@ class Machine:
     ports: Mapping[str, str] = field(default_factory=dict)  # "8080/udp" to "host:port"
     detail: str = ""  # the provider's own words on the state
     job_fault: bool = False  # ended by the job's own doing, such as a cluster's time limit
+    lacks_ssh: bool = False  # it runs, and seems to be getting no address for SSH
     created_at: float | None = None
     billed_from: float | None = None  # when full billing began, if the provider says
     billed_until: float | None = None  # when it ended, if the provider says

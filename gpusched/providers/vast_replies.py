@@ -22,6 +22,7 @@ CANNOT_START = re.compile(
     r"|failed to register layer|no space left on device|docker_build\(\) error",
     re.IGNORECASE,
 )
+NO_SUCH_IMAGE = re.compile("pull access denied|manifest unknown", re.IGNORECASE)
 
 
 class Ask(BaseModel):
@@ -128,6 +129,7 @@ class Instance(BaseModel):
             usd_per_hour=self.dph_total,
             ports={name: f"{address}:{port}" for name, port in ports.items() if address},
             detail=detail,
+            job_fault=state == "failed" and bool(NO_SUCH_IMAGE.search(self.status_msg or "")),
             created_at=self.start_date,
             image=self.image_uuid,
         )

@@ -29,7 +29,7 @@ _REFUSED = (
 # The stage, Docker's words, who is to blame and what to do. The first match counts.
 _CAUSES: tuple[tuple[str, str, Blame, str], ...] = (
     ("pull|start", "no match(ing manifest)? for|exec format error", "fit", "it is for another CPU"),
-    ("pull|start", "no space left", "fit", "it does not fit on the disk; raise disk_gb"),
+    ("pull|start", "no space left", "fit", "it does not fit on the system disk"),
     ("start", "unsatisfied condition", "fit", "it needs a newer driver; set placement.min_cuda"),
     ("start", r"exec: \W*sh\W*: executable file not found", "image", "it has no sh to run the job"),
     ("pull", _REFUSED, "image", "check its name, and image_login if it is private"),

@@ -2,11 +2,11 @@
 
 import pytest
 
-from gpusched.lifecycle import disk, turn
+from gpusched.lifecycle import disk, safeguard, turn
 from gpusched.lifecycle.origin import Origin
 from gpusched.lifecycle.submit import Submission, submit
 from gpusched.spec import parse_job
-from gpusched.store.models import Job, Order
+from gpusched.store.models import Event, Job, Order
 from tests.faults import model
 from tests.faults.promises import Promises
 from tests.faults.world import Trap
@@ -37,7 +37,7 @@ def broken(self, *_, **__):
     raise ZeroDivisionError("a secret")
 
 
-@pytest.mark.parametrize("call", ["connect", "stage", "look", "pull_checkpoint"])
+@pytest.mark.parametrize("call", ["connect", "stage", "look"])
 def test_a_step_that_always_crashes_fails_the_job_on_its_first_machine(promises, monkeypatch, call):
     monkeypatch.setattr(model.Host, call, broken)
     add(promises, "500 0", checkpoint="saved", checkpoint_every=1, retries=3)
@@ -48,6 +48,50 @@ def test_a_step_that_always_crashes_fails_the_job_on_its_first_machine(promises,
     assert "crashed with ZeroDivisionError (in broken)" in job.reason
     assert "secret" not in job.reason
     assert len(promises.ours()) == 1
+
+
+def test_a_crash_in_storing_a_checkpoint_leaves_the_job_running_and_says_so(promises, monkeypatch):
+    monkeypatch.setattr(model.Host, "pull_checkpoint", broken)
+    add(promises, "200 0", checkpoint="saved", checkpoint_every=1)
+
+    assert outcome(promises).status == "completed"
+    (warning,) = (event.message for event in promises.rows(Event) if event.kind == "unsaved")
+    assert "crashed with ZeroDivisionError" in warning
+
+
+def test_outputs_outlast_an_outage_of_our_own_network(promises):
+    world = promises.world
+    add(promises, "1 0", providers=["runpod"], outputs=["out"])
+    world.traps.append(Trap("before host.pull_outputs", "fail", times=10**6))
+    world.work(60, until=lambda: any(order.fetch_pending for order in promises.rows(Order)))
+    world.traps.append(Trap("before provider.machine", "fail", times=10**6))
+
+    world.work(2 * world.runtime.settings.output_grace)
+    world.traps.clear()
+
+    assert outcome(promises).status == "completed"
+
+
+def test_an_order_that_cannot_be_bought_from_here_gives_up_its_slot(promises, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    add(promises)
+    promises.world.work(200)
+    assert "ssh is not on the PATH" in promises.rows(Order)[0].end_detail
+
+
+def test_a_disk_that_is_only_low_ends_no_machine_whose_fetch_is_due(promises, monkeypatch):
+    world = promises.world
+    add(promises, "1 0", providers=["runpod"], outputs=["out"])
+    world.traps.append(Trap("before host.pull_outputs", "fail", times=10**6))
+    world.work(60, until=lambda: any(order.fetch_pending for order in promises.rows(Order)))
+    world.clock.at += 2 * world.runtime.settings.output_grace  # a laptop's nap
+    world.traps.clear()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(disk, "full_disk", lambda _: "the disk is full")
+        safeguard.check(world.runtime)
+
+    assert outcome(promises).status == "completed"
 
 
 @pytest.mark.parametrize("call", ["quote", "create"])

@@ -55,7 +55,6 @@ def test_fields_that_would_be_ignored_are_warned_of(here):
         ({"cluster": {"queue": "q"}}, "cluster.queue: is ignored"),
         ({"cluster": {"options": "--qos=a"}, **RENTED}, "cluster.options: is ignored"),
         ({"checkpoint_every": "1m"}, "checkpoint_every: is ignored"),
-        ({"checkpoint": "c", "checkpoint_marker": "c/done"}, "checkpoint_marker: is looked for"),
         ({"env": {"CUDA_VISIBLE_DEVICES": 1}}, "env: CUDA_VISIBLE_DEVICES is ignored"),
         ({"inputs": {"src": "a", "dst": "b"}, "providers": "local"}, "inputs: b is not put"),
         ({"setup": "get {n}", "sweep": "n=1,2"}, "setup: {n} stays"),

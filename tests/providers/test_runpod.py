@@ -200,9 +200,9 @@ def test_only_direct_ssh_is_a_way_in(cloud):
     assert held.reachable().access.ssh.port == rental.ssh_port
     assert [(m.state, m.access) for m in cloud.provider.machines()] == [("running", None)]
     cloud.market.quirks.add("ports-not-mapped-yet")
-    assert (held.now().state, held.now().access) == ("running", None)
+    assert (held.now().state, held.now().access, held.now().lacks_ssh) == ("running", None, False)
     cloud.market.quirks = {"no-public-ip"}
-    assert (held.now().state, held.now().billing, held.now().access) == ("failed", "full", None)
+    assert (held.now().lacks_ssh, held.now().billing, held.now().access) == (True, "full", None)
 
 
 def test_ram_and_cores_are_asked_for_per_gpu_and_left_out_where_they_are_unknown(cloud):

@@ -206,7 +206,7 @@ class Runpod(Provider):
         pod = self._api.read(replies.Pod, response)
         machine = _machine(pod)
         if machine.state == "running" and machine.access is None and _lacks_public_ssh(pod):
-            return replace(machine, state="failed", detail="its host has no public SSH port")
+            return replace(machine, lacks_ssh=True)
         return machine
 
     def terminate(self, machine_id: str) -> bool:

@@ -6,7 +6,12 @@ trap 'woken=1' HUP USR1
 trap 'woken=1 evicted=1' TERM USR2
 evicted= cause= killed=0 clear=1 code=143 group=
 
-is_whole() { [ -e run/runner.sh ] && { [ -z "$place" ] || [ -e "$place/$label.order" ]; }; }
+# A file that merely cannot be reached, as on a file server that is away, is not deleted.
+is_deleted() {
+    [ ! -e "$1" ] && case $(LC_ALL=C ls -d "$1" 2>&1) in *"No such file"*) ;; *) false ;; esac
+}
+
+is_whole() { ! is_deleted run/runner.sh && { [ -z "$place" ] || ! is_deleted "$place/$label.order"; }; }
 
 # Sets $cause if the command must stop.
 check_orders() {
