@@ -122,7 +122,7 @@ def test_a_bill_for_a_whole_hour(stubborn):
 def test_a_machine_that_refuses_our_ssh_key(tmp_path):
     with scene_in(tmp_path, "vast", boot_timeout=2) as scene:
         scene.stock("vast")
-        scene.market("vast").overrides = {"ssh_keys": []}
+        scene.market("vast").overrides = {"user": "someone-else"}  # so attaching it again fails too
         scene.rent(code=1)
         failed(scene, "vast", "ssh", "not up after")
         results = scene.results("vast")

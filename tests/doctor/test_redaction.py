@@ -15,7 +15,7 @@ KEY = "the-key"
 def recorded(reply, path="/v1/things", status=200, sent=None):
     response = requests.Response()
     response.status_code = status
-    response.headers.update({"Set-Cookie": "session=hidden", "X-RateLimit-Remaining": "7"})
+    response.headers.update({"Set-Cookie": "session=hidden", "X-RateLimit-Remaining": "7000"})
     response._content = (reply if isinstance(reply, str) else json.dumps(reply)).encode()
     headers = {"Authorization": f"Bearer {KEY}"}
     exchange = Exchange("vast", "GET", path, None, sent, headers, response)
@@ -89,7 +89,7 @@ def test_a_body_that_cannot_be_parsed_is_left_out(body):
 
 
 def test_only_headers_that_steer_an_adapter_are_kept():
-    assert recorded({})["headers"] == {"X-RateLimit-Remaining": "7"}
+    assert recorded({})["headers"] == {"X-RateLimit-Remaining": "7000"}
 
 
 def test_times_survive_and_page_tokens_stay_distinct():

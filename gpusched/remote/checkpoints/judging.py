@@ -65,7 +65,9 @@ class Candidate:
         if save.awaited_marker and not save.markers:
             where = "the checkpoint folder" if save.path == ROOT else save.path
             return f"{where} has no {save.awaited_marker} yet"
-        if open_files := sorted(save.required.keys() & self._look.open_files):
+        # A lone file is checked once it is linked. Before that, its inode may be reused at any time.
+        open_files = sorted(save.required.keys() & self._look.open_files)
+        if open_files and not save.is_file:
             return f"{open_files[0]} is still open for writing"
         if save.markers:
             return self._marker_obstacle(quiet_s)
@@ -133,7 +135,8 @@ class Candidate:
             return None
         if look.command == "running" and self._awaits_last_ckpt(quiet_s):
             return f"{self.name} is waiting for the last.ckpt that may follow it"
-        if save.is_file and not save.state[save.path].size and names.is_weights(save.path):
+        is_empty = save.is_file and not save.state[save.path].size and names.is_weights(save.path)
+        if is_empty and save.path not in look.open_files:
             return f"{self.name} is empty"
         if self.has_rested(quiet_s) or self.may_prove_itself or self.may_be_replaced:
             return None

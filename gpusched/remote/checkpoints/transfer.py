@@ -118,7 +118,7 @@ class Transfer:
         """Any closed version of a lone file will do. Files that go together must be as listed."""
         for path in save.changed_required:
             if path in held.open_files:
-                raise Torn(f"{path} is still open for writing")
+                raise Unfinished(save.save.path, f"{path} is still open for writing")
             is_there = path in held.listing.entries
             if not (is_there if save.save.is_file else _is_unchanged(path, self._look, held)):
                 raise Torn(f"{path} changed before it could be sent")
