@@ -66,7 +66,8 @@ def test_outputs_outlast_an_outage_of_our_own_network(promises):
     world.work(60, until=lambda: any(order.fetch_pending for order in promises.rows(Order)))
     world.traps.append(Trap("before provider.machine", "fail", times=10**6))
 
-    world.work(2 * world.runtime.settings.output_grace)
+    world.runtime.settings = world.runtime.settings.model_copy(update={"output_grace": 30})
+    world.work(60)
     world.traps.clear()
 
     assert outcome(promises).status == "completed"

@@ -198,12 +198,12 @@ def test_the_traffic_of_failed_transfers_is_booked(markets, make_stack):
     world.vast.add("0.01", download_price=5, upload_price=5)
     tools, tries = world.stack.folder / "tools", world.stack.folder / "tries"
     tools.mkdir(), tries.touch()
-    # An ssh whose first five large downloads break off before their end.
+    # An ssh whose first five large downloads fail just before their end, and so start over.
     (tools / "ssh").write_text(
         f'#!/bin/sh\n[ $(wc -l <{tries}) -lt 5 ] || exec {shutil.which("ssh")} "$@"\n'
         f'out=$(mktemp -p {tools}); {shutil.which("ssh")} "$@" >$out; code=$?\n'
         "head -c 1000 $out; [ $(wc -c <$out) -lt 1000000 ] && tail -c +1001 $out && exit $code\n"
-        f"echo >>{tries}; tail -c +1001 $out | head -c -2000; exit 255\n"
+        f"echo >>{tries}; tail -c +1001 $out | head -c -2000; exit 1\n"
     )
     (tools / "ssh").chmod(0o755)
     world.stack.start(env={"PATH": f"{tools}:{world.stack.env['PATH']}"})

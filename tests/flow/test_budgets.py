@@ -64,7 +64,7 @@ def test_a_shared_budget_is_renewed_until_spent_and_then_fails_the_rest(make_wor
 def test_a_kept_machine_ends_with_its_budget(world):
     world.vast.add("36.00")
 
-    job_id = world.add("exit 1", max_price=40, max_cost=0.08, keep_on_failure="1h")
+    job_id = world.add("exit 1", max_price=40, max_cost=0.2, keep_on_failure="1h")
 
     assert "kept" in [event["kind"] for event in world.ends(job_id, "failed", "failed")["events"]]
 

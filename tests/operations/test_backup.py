@@ -58,7 +58,7 @@ def test_an_old_backup_keeps_results_repeats_later_work_and_ends_nothing_unasked
     stack = make_stack(markets.env("vast"), production, max_concurrent_jobs=5)
     client, worker = stack.client, stack.start()
     ran, gate = tmp_path / "ran", tmp_path / "gate"
-    dear = vast.add("3.00", gpu="H100 SXM")
+    dear = vast.add("3.00", gpu="H100 SXM", vram_gb=80)
 
     def add(name, command="true", **fields):
         return stack.add(f"echo {name} >> '{ran}'; {command}", max_price=0.35, **fields)

@@ -251,9 +251,9 @@ def test_one_file_that_is_replaced_by_rename_all_the_time_is_stored_whole(orders
     order = orders("ssh").start(loop, checkpoint="ckpt", checkpoint_quiet_s=NEVER_QUIET)
     until((order.work / "ckpt" / name).exists)
 
-    pulled = order.checkpoint()
+    pointer = until(lambda: order.checkpoint().pointer)  # a listing can meet a rename
 
-    order.artifacts.download(pulled.pointer, tmp_path / "copy")
+    order.artifacts.download(pointer, tmp_path / "copy")
     ((stored_name, content),) = contents(tmp_path / "copy").items()
     began, ended = content.split()
     assert (stored_name, began) == (name, ended)
