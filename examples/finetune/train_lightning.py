@@ -13,11 +13,9 @@ class Classifier(lightning.LightningModule):
         super().__init__()
         self.model = reviews.classifier().train()
 
-    def on_train_epoch_start(self) -> None:
-        # Lightning does not save the random state, so each epoch seeds its own dropout.
-        torch.manual_seed(self.current_epoch)
-
     def training_step(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
+        # Lightning does not save the random state, so each step seeds its own dropout.
+        torch.manual_seed(self.global_step)
         loss = self.model(**batch).loss
         self.log("loss", loss, on_step=False, on_epoch=True)
         return loss
