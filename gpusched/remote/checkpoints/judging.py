@@ -65,7 +65,7 @@ class Candidate:
         if save.awaited_marker and not save.markers:
             where = "the checkpoint folder" if save.path == ROOT else save.path
             return f"{where} has no {save.awaited_marker} yet"
-        # A lone file is checked once it is linked. Before that, its inode may be reused at any time.
+        # A lone file is checked once it is linked, since until then its inode may be reused.
         open_files = sorted(save.required.keys() & self._look.open_files)
         if open_files and not save.is_file:
             return f"{open_files[0]} is still open for writing"
