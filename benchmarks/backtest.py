@@ -17,7 +17,7 @@ from pathlib import Path
 from gpusched.backtest import run_files, run_history
 from gpusched.backtest.report import PRICE_POLICIES, SPOT_POLICIES
 from gpusched.backtest.scene import WITH_MARGIN
-from gpusched.market.timing import Quote, Task, advise
+from gpusched.placement.timing import Quote, Task, advise
 
 CHART = Path(__file__).parents[1] / "docs/images/backtest.svg"
 ONLINE = ["on_demand", "greedy", "uniform_progress", "gpusched"]

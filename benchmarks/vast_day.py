@@ -22,15 +22,19 @@ from unittest import mock
 from sqlalchemy import event
 
 from gpusched import Client
-from gpusched.lifecycle import launch, match, ready, scan, settle, turn
+from gpusched.lifecycle import engine
+from gpusched.lifecycle.instances import boot, launch, teardown
 from gpusched.providers.pacing import DAY_S
 from gpusched.sandbox import Sandbox
 from gpusched.sandbox.vast import search_quota
+from gpusched.scheduler import match, scan
 from gpusched.store import orders
 
 TARGET_S = 300
 DROP_LASTS_S = 900
-STEPS = {each.__name__: each for each in (launch.launch_job, ready.await_ready, settle.settle_cost)}
+STEPS = {
+    each.__name__: each for each in (launch.launch_job, boot.await_ready, teardown.settle_cost)
+}
 CARDS = (  # name, memory, the lowest usual price of one
     ("RTX 4090", 24, 0.50),
     ("RTX 3090", 24, 0.30),
@@ -86,7 +90,7 @@ class Day:
     def __init__(self, folder, exits, workers, start_hour, seed):
         self.now = (time.time() // DAY_S + 1) * DAY_S + start_hour * 3600
         exits.enter_context(mock.patch("time.time", lambda: self.now))
-        exits.enter_context(mock.patch("gpusched.lifecycle.pacer.time", self))
+        exits.enter_context(mock.patch("gpusched.messaging.rate_limiter.time", self))
         self.random, self._agenda, self._order = random.Random(seed), [], itertools.count()
         self.sandbox = exits.enter_context(Sandbox(folder, ["vast"]))
         self.market = self.sandbox.market()
@@ -138,7 +142,7 @@ class Day:
         if task in STEPS:
             self._has_orders = True
             work = partial(
-                turn.take_turn, runtime, task, STEPS[task], ids["order_id"], ids["token"]
+                engine.run_step, runtime, task, STEPS[task], ids["order_id"], ids["token"]
             )
         elif task == "scan_market":
             work = partial(scan.scan_market, runtime, ids["provider"], early="early" in ids)

@@ -71,7 +71,7 @@ Rate = Annotated[Decimal, BeforeValidator(parse_money)]
 Total = Annotated[Decimal, BeforeValidator(lambda value: parse_money(value, hourly=False))]
 Words = Annotated[tuple[str, ...], NoDecode, _split(r"\s")]
 Names = Annotated[tuple[str, ...], NoDecode, _split(r"\s,")]
-Origin = Annotated[str, AfterValidator(_origin_only)]
+SubmitContext = Annotated[str, AfterValidator(_origin_only)]
 Location = Annotated[str, BeforeValidator(lambda at: str(at) if isinstance(at, Path) else at)]
 Key = Annotated[SecretStr, AfterValidator(_header_safe)]
 
@@ -97,12 +97,12 @@ class Settings(BaseSettings):
     runpod_api_key: Key | None = _key_field("runpod")
     clore_api_key: Key | None = _key_field("clore")
     shadeform_api_key: Key | None = _key_field("shadeform")
-    vast_url: Origin = "https://console.vast.ai"
-    runpod_url: Origin = "https://api.runpod.io"
-    clore_url: Origin = "https://api.clore.ai"
-    shadeform_url: Origin = "https://api.shadeform.ai"
-    gcp_url: Origin = "https://compute.googleapis.com"
-    gcp_billing_url: Origin = "https://cloudbilling.googleapis.com"
+    vast_url: SubmitContext = "https://console.vast.ai"
+    runpod_url: SubmitContext = "https://api.runpod.io"
+    clore_url: SubmitContext = "https://api.clore.ai"
+    shadeform_url: SubmitContext = "https://api.shadeform.ai"
+    gcp_url: SubmitContext = "https://compute.googleapis.com"
+    gcp_billing_url: SubmitContext = "https://cloudbilling.googleapis.com"
     gcp_project: str | None = None
     gcp_zones: Names = ("us-central1-a", "us-central1-b", "us-central1-c")
     gcp_image: str = (

@@ -10,7 +10,7 @@ from gpusched import logs
 from gpusched.errors import GpuschedError, InputError
 
 if TYPE_CHECKING:
-    from gpusched.lifecycle.runtime import Runtime
+    from gpusched.runtime import Runtime
 
 FLOWER_DEFAULTS = {
     "FLOWER_LOGGING": "none",  # leaves ours in place
@@ -47,7 +47,7 @@ def show_life(role: str, home: Path) -> None:
 
 def require_writes(runtime: "Runtime") -> None:
     """A worker that cannot start on a full disk ends what is overdue each time that it tries."""
-    from gpusched.lifecycle import emergency
+    from gpusched.periodic import emergency
     from gpusched.store.database import NotWritable
 
     try:

@@ -12,17 +12,17 @@ from celery.schedules import schedule
 from celery.worker import control
 
 from gpusched import logs
-from gpusched.lifecycle import safeguard
-from gpusched.lifecycle.broker import QUEUE, TRANSFER_QUEUE, host_queue
-from gpusched.lifecycle.presence import Presence
-from gpusched.lifecycle.runtime import Runtime
+from gpusched.messaging.broker import QUEUE, TRANSFER_QUEUE, host_queue
+from gpusched.periodic import safeguard
+from gpusched.periodic.heartbeat import Heartbeat
+from gpusched.runtime import Runtime
 from gpusched.settings import load_settings
 
 M_ARENA_MAX = -8  # from glibc's malloc.h
 
 settings = load_settings()
 runtime = Runtime(settings)
-presence = Presence(runtime)
+presence = Heartbeat(runtime)
 
 
 def _steady_now() -> datetime:

@@ -11,9 +11,9 @@ from contextlib import suppress
 from celery.beat import EmbeddedService
 
 from gpusched.errors import ServiceError
-from gpusched.lifecycle import notify
-from gpusched.lifecycle.broker import host_queue
-from gpusched.lifecycle.presence import served_from_elsewhere, shared_queues_are_served
+from gpusched.messaging.broker import host_queue
+from gpusched.periodic import notifications
+from gpusched.periodic.heartbeat import served_from_elsewhere, shared_queues_are_served
 from gpusched.store import jobs
 from gpusched.supervisor import ATTACHED_LOCK, is_held
 from workers.app import app, presence, runtime, settings
@@ -81,7 +81,7 @@ def _leave_when_idle() -> None:
 
 def _leave() -> None:
     if settings.notify_urls and not presence.is_guest:
-        notify.notify(runtime)
+        notifications.notify(runtime)
     # Holding the queue's lock to the end, so that no order can be made and left without a worker.
     with runtime.db.write() as session:
         jobs.lock_queue(session)

@@ -8,22 +8,12 @@ from celery import Task
 from celery.worker.request import Request
 
 from gpusched.errors import ServiceError
-from gpusched.lifecycle import (
-    emergency,
-    housekeeping,
-    launch,
-    match,
-    monitor,
-    notify,
-    probe,
-    ready,
-    reconcile,
-    scan,
-    settle,
-    submit,
-    turn,
-    watch,
-)
+from gpusched.lifecycle import engine
+from gpusched.lifecycle.allocations import monitor
+from gpusched.lifecycle.instances import boot, launch, probe, teardown
+from gpusched.periodic import emergency, notifications, reconcile, retention, sync
+from gpusched.scheduler import match, scan
+from gpusched.services import submit
 from workers.app import app, runtime
 
 __all__ = ["HIDDEN", "app", "runtime"]
@@ -45,10 +35,10 @@ def task(name: str, work: Callable[..., None]) -> None:
     app.task(run, name=f"gpusched.{name}", shared=False)
 
 
-def step(work: turn.Step) -> None:
+def step(work: engine.Step) -> None:
     def run(job_id: str, order_id: str, token: int) -> None:
         emergency.record_notes(runtime)
-        turn.take_turn(runtime, work.__name__, work, order_id, token)
+        engine.run_step(runtime, work.__name__, work, order_id, token)
 
     task(work.__name__, run)
 
@@ -63,14 +53,14 @@ def scan_market(provider: str | None = None, early: bool = False) -> None:
 task("scan_market", scan_market)
 task("match_jobs", lambda asked_at: match.match_jobs(runtime, asked_at))
 step(launch.launch_job)
-step(ready.await_ready)
+step(boot.await_ready)
 step(probe.probe_network)
 step(monitor.monitor_order)
-step(settle.settle_cost)
+step(teardown.settle_cost)
 task("reconcile", lambda: reconcile.reconcile(runtime))
-task("watch_provider", lambda provider: watch.watch_provider(runtime, provider))
-task("notify", lambda: notify.notify(runtime))
-task("keep_house", lambda: housekeeping.keep_house(runtime))
+task("watch_provider", lambda provider: sync.watch_provider(runtime, provider))
+task("notify", lambda: notifications.notify(runtime))
+task("keep_house", lambda: retention.keep_house(runtime))
 
 
 class DiscreetRequest(Request):  # type: ignore[misc]

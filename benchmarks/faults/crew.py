@@ -14,7 +14,12 @@ ROLES = ("worker", "worker", "beat")
 # Forking from a process that has made the imports saves 2 s of CPU for each of many restarts.
 PRELOADED = [
     *("benchmarks.faults.worker", "celery.bin.celery", "celery.apps.worker", "celery.apps.beat"),
-    *("celery.worker.consumer", "kombu.transport.redis", "psycopg", "gpusched.lifecycle.monitor"),
+    *(
+        "celery.worker.consumer",
+        "kombu.transport.redis",
+        "psycopg",
+        "gpusched.lifecycle.allocations.monitor",
+    ),
     "sqlalchemy.dialects.postgresql.psycopg",
     *(f"gpusched.providers.{market}" for market in MARKETS),
 ]

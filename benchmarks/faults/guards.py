@@ -2,8 +2,8 @@
 
 from contextlib import suppress
 
-from gpusched.lifecycle import launch, settle
-from gpusched.lifecycle.turn import LAUNCH, Next
+from gpusched.lifecycle.engine import LAUNCH, Transition
+from gpusched.lifecycle.instances import launch, teardown
 from gpusched.providers.base import ProviderError
 from gpusched.store import orders
 
@@ -15,7 +15,7 @@ def _fence_ignoring_the_token(session, order):
 
 def _create_again(turn):
     turn.order.create_sent_at = None
-    return Next(LAUNCH)
+    return Transition(LAUNCH)
 
 
 def _tear_down_unconfirmed(turn):
@@ -28,7 +28,7 @@ def _tear_down_unconfirmed(turn):
 GUARDS = {
     "fence": (orders, "fence", _fence_ignoring_the_token),
     "create-once": (launch, "_find", _create_again),
-    "confirm-teardown": (settle, "_tear_down", _tear_down_unconfirmed),
+    "confirm-teardown": (teardown, "_tear_down", _tear_down_unconfirmed),
     "quote": (launch, "_confirm_price", lambda turn: None),
 }
 

@@ -9,7 +9,8 @@ PROVIDER_CALLS = (
     *("offers", "quote", "create", "machines", "machine", "terminate"),
     *("balance", "billed", "extend", "rival_bid", "raise_bid"),
 )
-_ON_BEHALF_OF_OTHERS = {"turn.commit", "turn.save", "runtime.duty"}
+_ON_BEHALF_OF_OTHERS = {"engine.commit", "engine.save", "runtime.duty"}
+_PACKAGES = tuple(f"gpusched.{each}" for each in ("lifecycle", "scheduler", "billing", "periodic"))
 
 
 def _committer():
@@ -18,12 +19,12 @@ def _committer():
     for frame, _ in traceback.walk_stack(None):
         package, _, module = frame.f_globals.get("__name__", "").rpartition(".")
         name = f"{module}.{frame.f_code.co_name}"
-        if package == "gpusched.lifecycle" and name not in _ON_BEHALF_OF_OTHERS:
+        if package.startswith(_PACKAGES) and name not in _ON_BEHALF_OF_OTHERS:
             site = site or name
-            step = frame.f_locals["name"] if name == "turn.take_turn" else step
+            step = frame.f_locals["name"] if name == "engine.run_step" else step
         elif name == "runtime.duty":
             site = site or name
-    return f"{site}({step})" if step and site.startswith("turn.") else site
+    return f"{site}({step})" if step and site.startswith("engine.") else site
 
 
 def watch_commits(database: Database, reach):

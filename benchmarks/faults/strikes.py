@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from functools import partial
 
-from gpusched.lifecycle.turn import LAUNCH, MONITOR, PROBE, READY, SETTLE
+from gpusched.lifecycle.engine import LAUNCH, MONITOR, PROBE, READY, SETTLE
 from gpusched.settings import MARKETS
 
 STEPS = (LAUNCH, READY, PROBE, MONITOR, SETTLE)
@@ -15,7 +15,7 @@ TASKS = (*STEPS, "reconcile", "watch_provider", "match_jobs", "scan_market")
 FREEZING_POINTS = (
     *(f"before {market}.create" for market in MARKETS),
     *("after *.create", "before *.terminate", "after *.terminate", "before host.start"),
-    *("begin commit launch._buy", "begin commit monitor._start", "begin commit settle._close"),
+    *("begin commit launch._buy", "begin commit monitor._start", "begin commit teardown._close"),
     *("before commit leases._renew", "before commit match.match_jobs"),
 )
 # Points are known by their function's name, so the verdict checks that each is still reached.

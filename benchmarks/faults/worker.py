@@ -9,7 +9,7 @@ import threading
 from benchmarks.faults import points
 from benchmarks.faults.guards import break_guard
 from benchmarks.faults.traps import Traps
-from gpusched.lifecycle import turn
+from gpusched.lifecycle import engine
 from gpusched.providers import registry
 from gpusched.remote.host import Host
 
@@ -60,7 +60,7 @@ def _watch_providers(reach):
 
 
 def _watch_steps(reach):
-    take_turn = turn.take_turn
+    run_step = engine.run_step
 
     def taken(runtime, name, step, order_id, token):
         def announced(this_turn):
@@ -79,11 +79,11 @@ def _watch_steps(reach):
             return step(this_turn)
 
         try:
-            take_turn(runtime, name, announced, order_id, token)
+            run_step(runtime, name, announced, order_id, token)
         finally:
             _current.order = {}
 
-    turn.take_turn = taken
+    engine.run_step = taken
 
 
 def _watch_messages(app, traps):

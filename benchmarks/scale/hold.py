@@ -11,7 +11,7 @@ import redis
 
 from benchmarks.scale import seeding
 from benchmarks.scale.rig import Figure, cpu_s, exactly, installation, megabytes, under
-from gpusched.lifecycle.broker import QUEUE, TRANSFER_QUEUE
+from gpusched.messaging.broker import QUEUE, TRANSFER_QUEUE
 from gpusched.sandbox.faults import Quota
 
 SIZES = {"live": 5000, "waiting": 50_000, "seconds": 600, "losses": 120, "quota": 180}

@@ -8,12 +8,12 @@ from statistics import median
 from types import SimpleNamespace
 
 from benchmarks.scale.rig import Figure, installation, timed, under
-from gpusched.lifecycle.match import match_jobs
-from gpusched.lifecycle.shelf import OFFERS
-from gpusched.market.matching import Capacity, Line, match
-from gpusched.market.memory import Memory
-from gpusched.market.offer import Offer
-from gpusched.market.ranking import Board
+from gpusched.placement.matching import Capacity, Line, match
+from gpusched.placement.memory import Memory
+from gpusched.placement.offer import Offer
+from gpusched.placement.ranking import Ranker
+from gpusched.scheduler.match import match_jobs
+from gpusched.scheduler.offer_cache import OFFERS
 from gpusched.spec import parse_job
 from gpusched.store import markets
 
@@ -75,14 +75,14 @@ def _shape(n, chance):
 
 def _plan(specs, jobs, stock):
     """From nothing: the table of offers, each shape's ranking and the match."""
-    board = Board(stock, Memory([], time.time()), ["vast"], 0.1)
+    ranker = Ranker(stock, Memory([], time.time()), ["vast"], 0.1)
     lines = [
         Line(
             key=str(n),
             spec=spec,
             jobs=(SimpleNamespace(seq=seq) for seq in range(n, jobs, SHAPES)),
-            candidates=board.rank(spec),
-            why_none=partial(board.why_none, spec),
+            candidates=ranker.rank(spec),
+            why_none=partial(ranker.why_none, spec),
         )
         for n, spec in enumerate(specs)
     ]

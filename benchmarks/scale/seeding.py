@@ -8,10 +8,11 @@ import redis
 from sqlalchemy import select
 
 from benchmarks.scale import simulated
-from gpusched.lifecycle import match, monitor, scan
-from gpusched.lifecycle.turn import ACCESS, MONITOR
+from gpusched.lifecycle.allocations import monitor
+from gpusched.lifecycle.engine import ACCESS, MONITOR
 from gpusched.providers.runpod import scripts
 from gpusched.remote.access import Access, SshTarget
+from gpusched.scheduler import match, scan
 from gpusched.store.models import Order
 
 JOB_S = 20 * 3600

@@ -14,7 +14,7 @@ from gpusched.backtest.prices import STEP_S, Prices
 from gpusched.backtest.scene import LAUNCH_S, Job, Outcome
 from gpusched.backtest.spot import ON_DEMAND_USD, SPOT_USD, Markets
 from gpusched.errors import InputError
-from gpusched.market.timing.history import HOUR
+from gpusched.placement.timing.history import HOUR
 
 MAX_STATES = 30_000_000
 # Jobs are solved this many at a time, which keeps the arrays in the processor's cache.

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from functools import cached_property, partial
 
 from gpusched.backtest.scene import LAUNCH_S, WITH_MARGIN, Job, Outcome, PriceTrace, index_at, shown
-from gpusched.market.timing import Quote, advise
-from gpusched.market.timing.history import HOUR
+from gpusched.placement.timing import Quote, advise
+from gpusched.placement.timing.history import HOUR
 
 DEFAULT_JOB = Job(8 * 3600, 48 * 3600)
 STEP_S = LAUNCH_S

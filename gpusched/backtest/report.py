@@ -20,8 +20,8 @@ from gpusched.backtest.scene import (
 )
 from gpusched.backtest.traces import MAX_TICKS, read_traces
 from gpusched.errors import InputError
-from gpusched.market.timing import History
-from gpusched.market.timing.history import HOUR
+from gpusched.placement.timing import History
+from gpusched.placement.timing.history import HOUR
 
 SPOT_POLICIES = ("on_demand", "greedy", "uniform_progress", "optimum", "gpusched")
 PRICE_POLICIES = ("now", "limit", "optimum", "gpusched")

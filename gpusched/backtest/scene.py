@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from operator import itemgetter
 from typing import NamedTuple
 
-from gpusched.market.timing import History, Task
-from gpusched.market.timing.history import HOUR
-from gpusched.market.timing.terms import padded_s
+from gpusched.placement.timing import History, Task
+from gpusched.placement.timing.history import HOUR
+from gpusched.placement.timing.terms import padded_s
 
 LAUNCH_S = 720
 WITH_MARGIN = "with_margin"  # the policy as the scheduler runs it; replayed only when named

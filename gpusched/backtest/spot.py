@@ -6,8 +6,8 @@ from functools import cached_property, partial
 from itertools import groupby
 
 from gpusched.backtest.scene import LAUNCH_S, WITH_MARGIN, Job, Outcome, SpotTrace, shown
-from gpusched.market.timing import Holding, Quote, advise
-from gpusched.market.timing.history import HOUR
+from gpusched.placement.timing import Holding, Quote, advise
+from gpusched.placement.timing.history import HOUR
 
 DEFAULT_JOB = Job(48 * 3600, 60 * 3600)
 STARTS = 300

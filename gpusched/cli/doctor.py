@@ -94,12 +94,13 @@ def _limit(text: str) -> Decimal:
 
 
 def _rent(ours: "Client", markets: Sequence[str], limit: Decimal, yes: bool) -> list["Trial"]:
-    from gpusched.client import shopping, submitting
+    from gpusched.client import submitting
     from gpusched.client.trials import renting
+    from gpusched.services import offers
 
     runtime = ours._runtime
     submitting.require_shared_stores(runtime.settings)
-    trials = shopping.at_once(markets, lambda market: renting.plan(runtime, market, limit))
+    trials = offers.at_once(markets, lambda market: renting.plan(runtime, market, limit))
     for trial in trials:
         remark(f"{trial.market}: {trial.problem or _describe(trial.offer)}")
     if not (count := sum(trial.spec is not None for trial in trials)):

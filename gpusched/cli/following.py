@@ -7,9 +7,9 @@ import click
 from gpusched.cli.common import View, remark
 from gpusched.client import Client
 from gpusched.client.progress import wait_with_progress
-from gpusched.client.results import LogReader
-from gpusched.client.views import NO_WORKER, WAITING_ITS_TURN
 from gpusched.errors import ServiceError
+from gpusched.services.results import LogReader
+from gpusched.services.views import NO_WORKER, WAITING_ITS_TURN
 
 QUIET_EVENTS = ("queued", "completed", "failed", "cancelled")  # the receipt says those
 

@@ -43,7 +43,7 @@ def status(
     as_json: bool,
 ) -> None:
     """List jobs, why they wait, and what is wrong with any provider."""
-    from gpusched.client.views import counts_in_words
+    from gpusched.services.views import counts_in_words
 
     if limit is None and not everything:
         limit = JSON_ROWS if as_json else TABLE_ROWS
@@ -85,7 +85,7 @@ def logs(id: str, follow: bool, as_json: bool) -> None:
 @json_option
 def wait(ids: tuple[str, ...], timeout: str | None, as_json: bool) -> int:
     """Wait for jobs or groups to end. Exits with 0 only if all succeeded."""
-    from gpusched.client.views import NO_WORKER
+    from gpusched.services.views import NO_WORKER
     from gpusched.spec.units import named_duration
 
     timeout_s = None if timeout is None else named_duration("timeout", timeout)

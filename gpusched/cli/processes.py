@@ -65,18 +65,20 @@ def _start_logging() -> None:
 
 def _hang_up() -> None:
     """Close the shared SSH connections, which would idle on for a while after their worker."""
-    from gpusched.lifecycle import presence, runtime, turn
+    from gpusched import runtime
+    from gpusched.lifecycle import engine
+    from gpusched.periodic import heartbeat
     from gpusched.settings import load_settings
     from gpusched.store import statistics
 
     services = runtime.Runtime(load_settings())
     with suppress(ServiceError):
         with services.db.read() as session:
-            in_use = presence.workers_are_up(services, session, here=True)
+            in_use = heartbeat.workers_are_up(services, session, here=True)
             held = () if in_use else statistics.open_orders(session)
         for order in held:
             if order.access:
-                turn.open_host(services, order).close()
+                engine.open_host(services, order).close()
 
 
 def _page_server(name: str, address_variable: str, port: int) -> list[list[str]]:
@@ -147,7 +149,7 @@ def flower(address: str, port: int) -> None:
 @click.option("--port", default=WEB_PORT, type=PORT, envvar="GPUSCHED_WEB_PORT", show_default=True)
 def web(address: str, port: int) -> None:
     """Serve the dashboard and /metrics. Any address but loopback needs GPUSCHED_WEB_BASIC_AUTH."""
-    from gpusched.lifecycle.runtime import Runtime
+    from gpusched.runtime import Runtime
     from gpusched.settings import load_settings
     from gpusched.web.app import serve
 

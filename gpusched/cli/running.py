@@ -115,7 +115,7 @@ def _rehearsal(file: str | None, fields: View) -> Iterator["Client"]:
 
 
 def _detach(ours: "Client", target: str) -> int:
-    from gpusched.client.views import counts_in_words
+    from gpusched.services.views import counts_in_words
 
     status = ours.status(target, statuses=["running"])
     remark(f"\ndetached; the work goes on ({counts_in_words(status['counts'])})")

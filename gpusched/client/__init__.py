@@ -13,13 +13,16 @@ from pathlib import Path
 from typing import Any
 
 from gpusched import supervisor
-from gpusched.client import batches, costs, results, shopping, submitting, upkeep, views
+from gpusched.client import batches, submitting
 from gpusched.client.submitting import JobFile
-from gpusched.client.views import View
 from gpusched.errors import InputError, ServiceError
-from gpusched.lifecycle import control, disk, emergency, presence, submit
-from gpusched.lifecycle.runtime import Runtime
-from gpusched.lifecycle.turn import open_host
+from gpusched.lifecycle import control
+from gpusched.lifecycle.engine import open_host
+from gpusched.periodic import emergency, heartbeat
+from gpusched.runtime import Runtime
+from gpusched.scheduler import disk_space
+from gpusched.services import costs, doctor, offers, results, submit, views
+from gpusched.services.views import View
 from gpusched.settings import Settings, load_settings, worker_environment
 from gpusched.slips import warn_of_slips
 from gpusched.spec import parse_job
@@ -199,7 +202,9 @@ class Client:
         target = self._resolve(id)
         with self._runtime.db.read() as session:
             unattended = orders.unclosed(session, [target]) and self._needs_workers(session)
-        if not unattended or disk.full_disk(self._runtime):  # then `cancel` has ended them itself
+        if not unattended or disk_space.full_disk(
+            self._runtime
+        ):  # then `cancel` has ended them itself
             return None
         if self._runtime.settings.broker_url is not None:
             return views.NO_WORKER
@@ -213,7 +218,7 @@ class Client:
     def _needs_workers(self, session: Session) -> bool:
         runtime = self._runtime
         here = bool(runtime.settings.local_gpus or orders.on_host(session, runtime.host))
-        return not presence.workers_are_up(runtime, session, here=here)
+        return not heartbeat.workers_are_up(runtime, session, here=here)
 
     def retry(
         self,
@@ -269,16 +274,16 @@ class Client:
         """A dry run: what the job could take now, best first, and why not the rest."""
         spec, folder = submitting.read_spec(file, fields if file else {"command": ":", **fields})
         submit.check(self._runtime, spec)
-        return shopping.dry_run(self._runtime, spec, folder)
+        return offers.dry_run(self._runtime, spec, folder)
 
     def prices(self, gpu: str | None = None, *, history: object = None) -> View:
         """The lowest rent per GPU and market; with a duration for `history`, its past too."""
         span_s = None if history is None else named_duration("history", history)
         spec = parse_job({"command": ":", "gpu": gpu, "max_price": 1})
-        listed = shopping.price_list(self._runtime, gpu)
+        listed = offers.price_list(self._runtime, gpu)
         submit.check(self._runtime, spec)  # after the scan, which may have seen a new GPU
         if span_s is not None:
-            listed["history"] = shopping.price_history(self._runtime, gpu, span_s)
+            listed["history"] = offers.price_history(self._runtime, gpu, span_s)
         return listed
 
     def costs(self, by: str = "job", *, since: object = None) -> View:
@@ -330,7 +335,7 @@ class Client:
             raise InputError("availability: is for the stored history; a file has its own kind")
         if files:
             return backtest.run_files([Path(file) for file in files], *options)
-        stored = shopping.price_history(self._runtime, None, prices.KEPT_S)
+        stored = offers.price_history(self._runtime, None, prices.KEPT_S)
         series = {
             "{gpu_count}x {gpu} {kind} on {provider}".format(**each): each["points"]
             for each in stored
@@ -341,10 +346,10 @@ class Client:
 
     def reap(self, *, yes: bool = False) -> View:
         """List machines that have our label and no order; end them only with `yes`."""
-        return upkeep.reap(self._runtime, end=yes)
+        return doctor.reap(self._runtime, end=yes)
 
     def doctor(self) -> View:
-        return upkeep.doctor(self._unchecked)
+        return doctor.doctor(self._unchecked)
 
     def migrate(self) -> View:
         with submitting.writing_in(self._unchecked.settings.home):

@@ -12,13 +12,13 @@ from typing import Any
 
 from gpusched.client.submitting import origin_in
 from gpusched.errors import InputError
-from gpusched.lifecycle.origin import Origin
-from gpusched.lifecycle.runtime import Runtime
-from gpusched.lifecycle.submit import Entry, Submission
 from gpusched.providers import nvml
 from gpusched.providers.base import ProviderError
 from gpusched.providers.local import AUTO, Local, busy_gpus, slot_offers
 from gpusched.remote.text import one_line, portable
+from gpusched.runtime import Runtime
+from gpusched.scheduler.submit_context import SubmitContext
+from gpusched.services.submit import Entry, Submission
 from gpusched.spec import parse_job
 from gpusched.spec.pools import slot_devices
 from gpusched.spec.sweep import MAX_JOBS
@@ -40,12 +40,14 @@ def batch_key(
     return hashlib.sha256(json.dumps(call, default=str).encode()).hexdigest()
 
 
-def callers_origin(runtime: Runtime, environment: Mapping[str, str], **place: Any) -> Origin:
+def callers_origin(runtime: Runtime, environment: Mapping[str, str], **place: Any) -> SubmitContext:
     """For jobs that run in the caller's folder, with this environment."""
     return origin_in(runtime, Path.cwd(), environment, **place)
 
 
-def on_local_gpus(runtime: Runtime, words: Sequence[str], gpu_count: int, field: str) -> Origin:
+def on_local_gpus(
+    runtime: Runtime, words: Sequence[str], gpu_count: int, field: str
+) -> SubmitContext:
     """`words` are slots, or `auto`. A mistake in them is reported as one in `field`."""
     slots = tuple(slot for word in words for slot in word.split() or [""])
     if detected := slots == (AUTO,):

@@ -11,10 +11,11 @@ from celery.backends.base import DisabledBackend
 from celery.exceptions import TimeoutError as CeleryTimeout
 from celery.result import AsyncResult
 
-from gpusched.client import Client, views
-from gpusched.client.views import View
+from gpusched.client import Client
 from gpusched.errors import InputError, JobFailed
-from gpusched.lifecycle.submit import job_id_for
+from gpusched.services import views
+from gpusched.services.submit import job_id_for
+from gpusched.services.views import View
 from gpusched.store import jobs
 
 _STATES = {

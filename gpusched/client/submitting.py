@@ -9,15 +9,15 @@ from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
 
-from gpusched.client.views import View, usd
 from gpusched.errors import InputError, ServiceError
-from gpusched.lifecycle import advice
-from gpusched.lifecycle.broker import split_url
-from gpusched.lifecycle.origin import TOOLCHAIN, Origin, store_environment
-from gpusched.lifecycle.runtime import Runtime
-from gpusched.lifecycle.submit import Submission, submit
-from gpusched.market.budgets import max_runtime_s
+from gpusched.messaging.broker import split_url
+from gpusched.placement.budgets import max_runtime_s
 from gpusched.remote.text import portable, printable
+from gpusched.runtime import Runtime
+from gpusched.scheduler.submit_context import TOOLCHAIN, SubmitContext, store_environment
+from gpusched.services import submit_warnings
+from gpusched.services.submit import Submission, submit
+from gpusched.services.views import View, usd
 from gpusched.settings import SECRET_PREFIX, Settings, job_secrets, revealed, variable_of
 from gpusched.spec import JobSpec, parse_job, read_job_file
 from gpusched.spec.fields import pairs, respelled
@@ -50,7 +50,7 @@ def read_spec(file: JobFile, fields: Mapping[str, Any]) -> tuple[JobSpec, Path]:
     return parse_job(merged), Path(file).absolute().parent
 
 
-def origin_of(runtime: Runtime, spec: JobSpec, folder: Path) -> Origin:
+def origin_of(runtime: Runtime, spec: JobSpec, folder: Path) -> SubmitContext:
     toolchain = {name: os.environ[name] for name in TOOLCHAIN if name in os.environ}
     needs_no_gpu_here = spec.providers == ("local",) and spec.gpu_count == 0
     slots = ("",) * (os.cpu_count() or 1) if needs_no_gpu_here else ()
@@ -59,12 +59,12 @@ def origin_of(runtime: Runtime, spec: JobSpec, folder: Path) -> Origin:
 
 def origin_in(
     runtime: Runtime, folder: Path, environment: Mapping[str, str], **place: Any
-) -> Origin:
+) -> SubmitContext:
     """For jobs that come from this folder of this host, with this environment."""
     variables = {name: portable(value) for name, value in environment.items()}
     with writing_in(runtime.settings.home):
         file = store_environment(runtime.settings.home, variables)
-    return Origin(
+    return SubmitContext(
         host=runtime.host, folder=portable(folder), environment_file=portable(file), **place
     )
 
@@ -82,7 +82,7 @@ def writing_in(home: Path) -> Iterator[None]:
 
 def submit_and_warn(runtime: Runtime, submission: Submission, *, advise: bool) -> View:
     spec, origin, pool = submission.spec, submission.origin, submission.pool
-    advised = advice.warnings(runtime, spec, origin, pool) if advise else []
+    advised = submit_warnings.warnings(runtime, spec, origin, pool) if advise else []
     submitted = submit(runtime, submission)
     warnings = [printable(warning) for warning in (*advised, *submitted.notes)]
     for warning in warnings:

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from gpusched.client.progress import tell
-from gpusched.client.views import View
 from gpusched.compat.places import Place
 from gpusched.compat.waiting import failures
 from gpusched.errors import InputError
-from gpusched.lifecycle.submit import Entry
+from gpusched.services.submit import Entry
+from gpusched.services.views import View
 
 FileName = str | os.PathLike[str]
 DEBUG_LOG = "log.txt"

@@ -3,10 +3,10 @@
 import logging
 from pathlib import Path
 
-from gpusched.client.views import View
 from gpusched.compat.experiment import Experiment, FileName
 from gpusched.compat.places import Table, open_place
 from gpusched.compat.waiting import exit_code, see_through
+from gpusched.services.views import View
 from gpusched.store.jobs import ENDED
 
 

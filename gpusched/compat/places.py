@@ -16,13 +16,13 @@ from gpusched.client.progress import tell
 from gpusched.compat import arguments
 from gpusched.compat.arguments import read
 from gpusched.errors import InputError, JobFailed
-from gpusched.lifecycle.origin import Origin, private_pool_name
-from gpusched.lifecycle.submit import Entry, Submission
 from gpusched.providers.local import AUTO
 from gpusched.providers.pool_base import CALL_TIMEOUT_S, ssh_target
 from gpusched.remote.errors import RemoteError
 from gpusched.remote.run import path_word
 from gpusched.remote.shell import Shell
+from gpusched.scheduler.submit_context import SubmitContext, private_pool_name
+from gpusched.services.submit import Entry, Submission
 from gpusched.settings import load_settings
 from gpusched.spec import parse_job
 from gpusched.spec.pools import FOLDER, MAX_SLOTS, GridEnginePool, Pool, SlurmPool, SshPool
@@ -62,7 +62,7 @@ class Place(ABC):
     def fields(self) -> Fields: ...
 
     @abstractmethod
-    def origin(self, slots: int) -> tuple[Origin, Pool | None]: ...
+    def origin(self, slots: int) -> tuple[SubmitContext, Pool | None]: ...
 
     def path(self, argument: str, given: str | os.PathLike[str]) -> str:
         """A path of the caller's, as the job must spell it."""
@@ -118,7 +118,7 @@ class Place(ABC):
                     "last one's is kept; `gpusched fetch JOB FOLDER` has each run's own"
                 )
 
-    def _on_pool(self, pool: Pool, environment: Mapping[str, str]) -> tuple[Origin, Pool]:
+    def _on_pool(self, pool: Pool, environment: Mapping[str, str]) -> tuple[SubmitContext, Pool]:
         runtime = self.client._runtime
         name = private_pool_name(pool, runtime.host)
         return batches.callers_origin(runtime, environment, pool=name), pool
@@ -135,7 +135,7 @@ class Local(Place):
     def fields(self) -> Fields:
         return {"gpu_count": self.args.num_gpus, "cluster": self.args.activation}
 
-    def origin(self, slots: int) -> tuple[Origin, None]:
+    def origin(self, slots: int) -> tuple[SubmitContext, None]:
         runtime, count = self.client._runtime, self.args.num_gpus
         if gpus := runtime.settings.local_gpus or ([AUTO] if count else []):
             return batches.on_local_gpus(runtime, gpus, count, "GPUSCHED_LOCAL_GPUS"), None
@@ -155,7 +155,7 @@ class SshNode(Place):
     def fields(self) -> Fields:
         return {"gpu_count": 0, "cluster": self.args.activation}
 
-    def origin(self, slots: int) -> tuple[Origin, Pool]:
+    def origin(self, slots: int) -> tuple[SubmitContext, Pool]:
         given = self._settings
         hop = f"[{given.jump_server}]" if ":" in (given.jump_server or "") else given.jump_server
         pool = SshPool.model_validate(
@@ -220,7 +220,7 @@ class _Cluster(Place):
     @abstractmethod
     def pool(self, slots: int) -> Pool: ...
 
-    def origin(self, slots: int) -> tuple[Origin, Pool]:
+    def origin(self, slots: int) -> tuple[SubmitContext, Pool]:
         kept = {k: v for k, v in os.environ.items() if not k.startswith(_SET_BY_SCHEDULERS)}
         return self._on_pool(self.pool(slots), kept)
 
@@ -310,7 +310,7 @@ class Cloud(Place):
             return [folder, *named, *self._extra]
         return [folder | {"src": f"gs://{given.bucket_name}/{given.remote_dir}", "dst": "."}]
 
-    def origin(self, slots: int) -> tuple[Origin, None]:
+    def origin(self, slots: int) -> tuple[SubmitContext, None]:
         project = self._settings.project_name
         return batches.callers_origin(self.client._runtime, {}, gcp_project=project), None
 

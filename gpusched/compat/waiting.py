@@ -2,7 +2,7 @@
 
 from gpusched.client import Client
 from gpusched.client.progress import tell, wait_with_progress
-from gpusched.client.views import View
+from gpusched.services.views import View
 
 
 def see_through(client: Client, target: str) -> View:

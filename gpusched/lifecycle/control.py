@@ -6,9 +6,10 @@ from decimal import Decimal
 from typing import Any
 
 from gpusched.errors import InputError
-from gpusched.lifecycle import endings, housekeeping
-from gpusched.lifecycle.endings import End
-from gpusched.lifecycle.runtime import Runtime
+from gpusched.lifecycle import endings
+from gpusched.lifecycle.endings import EndReason
+from gpusched.periodic import retention
+from gpusched.runtime import Runtime
 from gpusched.spec import JobSpec
 from gpusched.store import Session, events, jobs, orders
 from gpusched.store.models import Job
@@ -35,11 +36,13 @@ def cancel(runtime: Runtime, target: str, *, force: bool) -> list[str]:
             hints = [
                 hint
                 for order in live
-                for hint in endings.abandon(session, order.id, End.CANCELLED, detail, now, most)
+                for hint in endings.abandon(
+                    session, order.id, EndReason.CANCELLED, detail, now, most
+                )
             ]
         else:
             ids = [order.id for order in live]
-            hints = orders.ask_to_stop(session, ids, End.CANCELLED, "cancelled", now)
+            hints = orders.ask_to_stop(session, ids, EndReason.CANCELLED, "cancelled", now)
     runtime.send_steps(hints)
     return cancelled + stopping
 
@@ -131,5 +134,5 @@ def remove(runtime: Runtime, target: str) -> list[str]:
             job.removed = True
             events.forget_job(session, job.id)
     for job in removed:
-        housekeeping.prune_job(runtime, job.id)
+        retention.prune_job(runtime, job.id)
     return [job.id for job in removed]

@@ -3,15 +3,15 @@
 import math
 from enum import StrEnum
 
-from gpusched.lifecycle import meter
-from gpusched.market.budgets import OWN, max_runtime_s
+from gpusched.billing import metering
+from gpusched.placement.budgets import OWN, max_runtime_s
 from gpusched.spec import JobSpec
 from gpusched.store import Session, events, jobs, orders
 from gpusched.store.models import Job, Order
-from gpusched.store.orders import Hint
+from gpusched.store.orders import StepMessage
 
 
-class End(StrEnum):
+class EndReason(StrEnum):
     COMPLETED = "completed"
     FAILED = "failed"  # the command's doing, and the only ending that spends a retry
     CANCELLED = "cancelled"
@@ -36,11 +36,13 @@ class End(StrEnum):
     NOT_CREATED = "not_created"
 
 
-FATAL = frozenset({End.TIMEOUT, End.OUTPUTS_LOST, End.INVALID, End.CRASHED})
+FATAL = frozenset({EndReason.TIMEOUT, EndReason.OUTPUTS_LOST, EndReason.INVALID, EndReason.CRASHED})
 # After these the same offer may be taken again as soon as a newer scan shows it.
-FLEETING = frozenset({End.REPRICED, End.PREEMPTED})
-HOST_AT_FAULT = frozenset({End.LOST, End.BAD_HOST, End.TOO_SLOW, End.OVERPRICED})
-OFFER_AT_FAULT = HOST_AT_FAULT | {End.OFFER_GONE, End.NOT_CREATED, End.ERROR}
+FLEETING = frozenset({EndReason.REPRICED, EndReason.PREEMPTED})
+HOST_AT_FAULT = frozenset(
+    {EndReason.LOST, EndReason.BAD_HOST, EndReason.TOO_SLOW, EndReason.OVERPRICED}
+)
+OFFER_AT_FAULT = HOST_AT_FAULT | {EndReason.OFFER_GONE, EndReason.NOT_CREATED, EndReason.ERROR}
 
 
 def is_last(job: Job, order: Order, spec: JobSpec) -> bool:
@@ -48,32 +50,32 @@ def is_last(job: Job, order: Order, spec: JobSpec) -> bool:
     end = order.end_reason
     return (
         end in FATAL
-        or end in (End.COMPLETED, End.CANCELLED)
-        or (end == End.FAILED and job.failures >= spec.retries)
-        or (end == End.BUDGET and order.funded_by == OWN)
+        or end in (EndReason.COMPLETED, EndReason.CANCELLED)
+        or (end == EndReason.FAILED and job.failures >= spec.retries)
+        or (end == EndReason.BUDGET and order.funded_by == OWN)
         or bool(job.origin.get("trial") and order.create_sent_at)  # `doctor --rent` buys once
     )
 
 
 def release(session: Session, order: Order, now: float, max_losses: int) -> None:
     """Free the order's job: end it, or put it back at its old place. Needs the queue's lock."""
-    order.live, order.reserved_usd = False, meter.spent(order, now)
+    order.live, order.reserved_usd = False, metering.spent(order, now)
     job = jobs.get(session, order.job_id)
     spec = JobSpec.model_validate(job.spec)
     end, detail = order.end_reason, order.end_detail or ""
     if order.started_at is not None:
         job.attempts = order.attempt
         job.runtime_s += order.elapsed_s
-        job.exit_code = order.exit_code if end in (End.COMPLETED, End.FAILED) else None
+        job.exit_code = order.exit_code if end in (EndReason.COMPLETED, EndReason.FAILED) else None
     job.losses = 0 if order.progressed else job.losses + _is_loss(order)
 
-    if end == End.COMPLETED:
+    if end == EndReason.COMPLETED:
         finish(session, job, "completed", detail, now)
-    elif end == End.OUTPUTS_LOST and order.stop_reason == End.CANCELLED:
+    elif end == EndReason.OUTPUTS_LOST and order.stop_reason == EndReason.CANCELLED:
         finish(session, job, "cancelled", f"cancelled; {detail}", now)  # which cut the fetch short
-    elif end != End.CANCELLED and is_last(job, order, spec):
+    elif end != EndReason.CANCELLED and is_last(job, order, spec):
         finish(session, job, "failed", detail, now)
-    elif End.CANCELLED in (end, order.stop_reason):
+    elif EndReason.CANCELLED in (end, order.stop_reason):
         finish(session, job, "cancelled", "cancelled", now)
     elif job.runtime_s >= (max_runtime_s(spec, job.created_at, rental=order.rental) or math.inf):
         finish(session, job, "failed", f"max_runtime is used up; {detail}", now)
@@ -81,16 +83,20 @@ def release(session: Session, order: Order, now: float, max_losses: int) -> None
         reason = f"gave up after {job.losses} orders without progress; the last: {detail}"
         finish(session, job, "failed", reason, now)
     else:
-        job.failures += end == End.FAILED
+        job.failures += end == EndReason.FAILED
         requeue(session, job, detail, now)
 
 
 def _is_loss(order: Order) -> bool:
     """A try that wasted money or work, or that would be made again for ever."""
-    if order.end_reason == End.ERROR:
+    if order.end_reason == EndReason.ERROR:
         return True
     had_a_stake = order.started_at is not None or (order.rental and order.machine_id is not None)
-    return had_a_stake and order.end_reason not in (End.FAILED, End.NO_FUNDS, End.OFFER_GONE)
+    return had_a_stake and order.end_reason not in (
+        EndReason.FAILED,
+        EndReason.NO_FUNDS,
+        EndReason.OFFER_GONE,
+    )
 
 
 def base_shape(job: Job) -> str:
@@ -127,14 +133,14 @@ def parent_ended(parent: Job) -> str:
 
 
 def abandon(
-    session: Session, order_id: str, end: End, detail: str, now: float, max_losses: int
-) -> list[Hint]:
+    session: Session, order_id: str, end: EndReason, detail: str, now: float, max_losses: int
+) -> list[StepMessage]:
     """Free the job without proof that its machine is gone. The order goes on to its teardown."""
     order = orders.locked(session, order_id)
     if order.live:
         if order.end_reason is None or order.fetch_pending:
             order.end_reason, order.end_detail, order.ended_at = end, detail, now
-        order.stop_reason = order.stop_reason if end != End.CANCELLED else end
+        order.stop_reason = order.stop_reason if end != EndReason.CANCELLED else end
         release(session, order, now, max_losses)
         events.record(session, now, "abandoned", detail, order.job_id, order.id)
         session.flush()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Literal
 
-from gpusched.market.offer import Kind, Offer
+from gpusched.placement.offer import Kind, Offer
 from gpusched.providers.pacing import Allowance
 from gpusched.remote.access import Access
 from gpusched.spec import JobSpec
@@ -145,7 +145,7 @@ class Machine:
 class Created:
     machine_id: str | None  # None: accepted, and to be found in the listing
     machine: Machine | None = None  # when the reply already describes it
-    spoiled: str | None = None  # the machine exists but must be ended at once, and why
+    unusable: str | None = None  # the machine exists but must be ended at once, and why
 
 
 class Provider(ABC):

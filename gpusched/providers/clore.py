@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from decimal import ROUND_UP, Decimal
 from typing import Any
 
-from gpusched.market.bids import LEAST_RAISE
-from gpusched.market.offer import MICRO, ZERO, Offer
+from gpusched.placement.bids import LEAST_RAISE
+from gpusched.placement.offer import MICRO, ZERO, Offer
 from gpusched.providers import clore_replies as replies
 from gpusched.providers.base import (
     BadKey,

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from gpusched.market.offer import ZERO, Kind, Offer
+from gpusched.placement.offer import ZERO, Kind, Offer
 from gpusched.providers.base import Machine, State
 from gpusched.providers.checked import Amount, Figure, Hostname
 from gpusched.remote.access import Access, SshTarget

@@ -11,8 +11,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import ClassVar, Generic, TypeVar
 
-from gpusched.market import gpus
-from gpusched.market.offer import Offer
+from gpusched.placement import gpus
+from gpusched.placement.offer import Offer
 from gpusched.providers import activation
 from gpusched.providers.base import (
     Created,

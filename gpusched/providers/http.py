@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import requests
 from pydantic import BaseModel, ValidationError
 
-from gpusched.market.offer import Offer
+from gpusched.placement.offer import Offer
 from gpusched.providers import recording, transport
 from gpusched.providers.base import BadKey, NoFunds, ProviderError, RateLimited, Refused, Scan
 from gpusched.providers.pacing import Pacer

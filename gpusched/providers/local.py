@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from gpusched.market.offer import Offer
+from gpusched.placement.offer import Offer
 from gpusched.providers import activation, nvml
 from gpusched.providers.base import (
     Created,

@@ -12,7 +12,7 @@ import pycountry
 import requests
 from pydantic import AwareDatetime, BaseModel, Field
 
-from gpusched.market.offer import Offer
+from gpusched.placement.offer import Offer
 from gpusched.providers.base import (
     Billing,
     Created,

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from gpusched.errors import InputError
-from gpusched.market.offer import Offer
+from gpusched.placement.offer import Offer
 from gpusched.spec.pools import MAX_SLOTS, slot_devices
 
 

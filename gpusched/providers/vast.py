@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 import requests
 
-from gpusched.market import images
-from gpusched.market.offer import ZERO, Kind, Offer
+from gpusched.placement import images
+from gpusched.placement.offer import ZERO, Kind, Offer
 from gpusched.providers import vast_replies as replies
 from gpusched.providers import vast_scripts
 from gpusched.providers.base import (
@@ -105,7 +105,7 @@ class Vast(Rationed):
         machine_id = str(outcome.new_contract)
         if not response.ok or outcome.success is False:
             words = self._api.clean(outcome.msg or "the bid is too low", secrets)
-            return Created(machine_id, spoiled=f"vast did not start it: {words}")
+            return Created(machine_id, unusable=f"vast did not start it: {words}")
         if not is_registered:
             with contextlib.suppress(ProviderError):  # it is tried again when SSH fails
                 self.authorize(machine_id, purchase.public_key)

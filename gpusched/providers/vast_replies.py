@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from gpusched.market.offer import Kind, Offer
+from gpusched.placement.offer import Kind, Offer
 from gpusched.providers.base import Billing, Machine, State
 from gpusched.providers.checked import Amount, Figure, Hostname, Price
 from gpusched.remote.access import Access, SshTarget

@@ -7,8 +7,8 @@ from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
-from gpusched.market import gpus
-from gpusched.market.offer import ZERO, Kind, Offer
+from gpusched.placement import gpus
+from gpusched.placement.offer import ZERO, Kind, Offer
 from gpusched.providers import vast_replies as replies
 from gpusched.providers.base import EVERYTHING, OfferGone, Page, ProviderError, QuotaSpent, Want
 from gpusched.providers.http import read_offers

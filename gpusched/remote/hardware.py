@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass
 from shlex import quote
 from typing import Any
 
-from gpusched.market import gpus, images
-from gpusched.market.offer import Offer
+from gpusched.placement import gpus, images
+from gpusched.placement.offer import Offer
 from gpusched.remote.access import Access
 from gpusched.remote.environment import load_image
 from gpusched.remote.text import one_line, printable

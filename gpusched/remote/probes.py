@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from gpusched.market.offer import Offer
+from gpusched.placement.offer import Offer
 from gpusched.remote import hardware
 from gpusched.remote.channel import CHUNK, Channel
 from gpusched.remote.errors import Hostile, ProbeFailed, Unreachable

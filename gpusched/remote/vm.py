@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from gpusched.market import gpus, images
-from gpusched.market.offer import Offer
+from gpusched.placement import gpus, images
+from gpusched.placement.offer import Offer
 from gpusched.remote.access import Container
 from gpusched.remote.errors import RemoteError
 from gpusched.remote.host import CALL_TIMEOUT_S, Host

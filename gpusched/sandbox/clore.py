@@ -11,7 +11,7 @@ from typing import Any
 
 from flask import request
 
-from gpusched.market.offer import ZERO, Kind
+from gpusched.placement.offer import ZERO, Kind
 from gpusched.sandbox.market import EmptyBalance, SoldOut, usd
 from gpusched.sandbox.records import Host, Rental, Rules
 from gpusched.sandbox.wire import Caller, Reply, Route, Wire

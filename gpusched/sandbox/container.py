@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from gpusched.market.images import VM_MARKETS
+from gpusched.placement.images import VM_MARKETS
 from gpusched.sandbox import image, vm
 from gpusched.sandbox.processes import MARKER, kill_marked
 from gpusched.sandbox.records import Rental

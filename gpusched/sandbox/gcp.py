@@ -20,7 +20,7 @@ from typing import Any
 
 from flask import request
 
-from gpusched.market.offer import Kind
+from gpusched.placement.offer import Kind
 from gpusched.sandbox import gcp_catalogue as catalogue
 from gpusched.sandbox.market import EmptyBalance, Market, SoldOut
 from gpusched.sandbox.records import Account, Host, Rental, Rules

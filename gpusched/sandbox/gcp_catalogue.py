@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
-from gpusched.market.offer import Kind
+from gpusched.placement.offer import Kind
 from gpusched.sandbox.records import Host
 
 # A region has one price for each part, so hosts with the same GPU are spread over regions.

@@ -74,16 +74,16 @@ class _Gate:
                 call.too_fast = True
                 return self._slow_down(wait_s)
             fault = next((f for f in self.market.faults if f.claim(route.operation)), None)
-        if fault and not fault.after and (spoiled := self._strike(fault, call)):
-            return spoiled
+        if fault and not fault.after and (unusable := self._strike(fault, call)):
+            return unusable
         with self.market.lock:
             self.market.tick()
             try:
                 reply = route.handler(caller, **arguments)
             except (KeyError, TypeError, ValueError, ArithmeticError) as error:
                 reply = self.wire.bad_request(error)
-        if fault and fault.after and (spoiled := self._strike(fault, call)):
-            return spoiled
+        if fault and fault.after and (unusable := self._strike(fault, call)):
+            return unusable
         return reply
 
     def _identify(self, route: Route, body: Any) -> Caller | None:

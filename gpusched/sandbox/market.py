@@ -10,7 +10,7 @@ from collections.abc import Callable
 from decimal import Decimal
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from gpusched.market.offer import ZERO, Kind
+from gpusched.placement.offer import ZERO, Kind
 from gpusched.sandbox.faults import Fault, FaultKind, Quota
 from gpusched.sandbox.machines import Machines
 from gpusched.sandbox.records import Account, Host, Ledger, Rental, Rules, State

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any, Literal
 
-from gpusched.market.offer import ZERO, Kind
+from gpusched.placement.offer import ZERO, Kind
 
 State = Literal["booting", "running", "stopped", "offline", "failed", "ended"]
 BYTES_PER_GB = 10**9

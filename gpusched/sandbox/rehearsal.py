@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from gpusched.errors import InputError
-from gpusched.market import gpus, images
-from gpusched.market.offer import ZERO, Kind
+from gpusched.placement import gpus, images
+from gpusched.placement.offer import ZERO, Kind
 from gpusched.sandbox.image import Image
 from gpusched.sandbox.market import Market, usd
 from gpusched.sandbox.records import Host

@@ -12,7 +12,7 @@ from typing import Any
 
 from flask import request
 
-from gpusched.market.offer import Kind
+from gpusched.placement.offer import Kind
 from gpusched.sandbox.market import EmptyBalance, Market, SoldOut
 from gpusched.sandbox.records import Host, Rental, Rules
 from gpusched.sandbox.times import rfc3339

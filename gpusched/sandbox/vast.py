@@ -27,7 +27,7 @@ from typing import Any
 
 from flask import request
 
-from gpusched.market.offer import Kind
+from gpusched.placement.offer import Kind
 from gpusched.sandbox.faults import RowQuota
 from gpusched.sandbox.market import EmptyBalance, Market, SoldOut, usd
 from gpusched.sandbox.records import Account, Host, Rental, Rules

@@ -9,7 +9,7 @@ from pathlib import Path
 from shlex import join, quote
 from shutil import which
 
-from gpusched.market.images import VM_MARKETS
+from gpusched.placement.images import VM_MARKETS
 from gpusched.sandbox.processes import MARKER
 from gpusched.sandbox.records import Rental
 from gpusched.sandbox.shims import SYSTEM_PATH, write_program

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from sqlalchemy import delete, func, select
 from sqlalchemy.orm import Session
 
-from gpusched.market.memory import Observation
+from gpusched.placement.memory import Observation
 from gpusched.store.database import insert_missing
 from gpusched.store.models import Job, Json, Observed, Orphan, ProviderState
 

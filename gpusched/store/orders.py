@@ -15,7 +15,7 @@ OPEN = Order.closed_at.is_(None)
 _QUIET = {"synchronize_session": False}
 
 
-class Hint(NamedTuple):
+class StepMessage(NamedTuple):
     """All that a step's message and its routing need."""
 
     order_id: str
@@ -70,8 +70,8 @@ _RECENT_ENDINGS = select(
 )
 
 
-def hint(order: Order) -> Hint:
-    return Hint._make(getattr(order, column.key) for column in _HINT)
+def hint(order: Order) -> StepMessage:
+    return StepMessage._make(getattr(order, column.key) for column in _HINT)
 
 
 def claim(
@@ -111,12 +111,14 @@ def renew_leases(
     return {(order_id, token): asked_at for order_id, token, asked_at in rows}
 
 
-def _hinted(session: Session, *where: ColumnElement[bool], **values: Any) -> list[Hint]:
+def _hinted(session: Session, *where: ColumnElement[bool], **values: Any) -> list[StepMessage]:
     statement = update(Order).where(OPEN, *where).values(values).returning(*_HINT)
-    return [Hint._make(row) for row in session.connection().execute(statement)]
+    return [StepMessage._make(row) for row in session.connection().execute(statement)]
 
 
-def wake(session: Session, order_ids: Collection[str], now: float, **values: Any) -> list[Hint]:
+def wake(
+    session: Session, order_ids: Collection[str], now: float, **values: Any
+) -> list[StepMessage]:
     """Make steps due now. One that is running sees `woken`, and goes again at once."""
     due = {"woken": True, "next_run_at": now, "hinted_at": now}
     hints = _hinted(session, Order.id.in_(order_ids), **due, **values) if order_ids else []
@@ -125,7 +127,7 @@ def wake(session: Session, order_ids: Collection[str], now: float, **values: Any
 
 def ask_to_stop(
     session: Session, order_ids: Collection[str], reason: str, detail: str, now: float, **more: Any
-) -> list[Hint]:
+) -> list[StepMessage]:
     asked_at = func.coalesce(Order.stop_asked_at, now)
     return wake(
         session,
@@ -138,7 +140,9 @@ def ask_to_stop(
     )
 
 
-def take_unhinted(session: Session, now: float, horizon_s: float, patience_s: float) -> list[Hint]:
+def take_unhinted(
+    session: Session, now: float, horizon_s: float, patience_s: float
+) -> list[StepMessage]:
     """Steps due soon that have no message, or whose message or worker seems lost."""
     due = select(Order.id).where(
         OPEN,

@@ -11,7 +11,7 @@ from werkzeug.datastructures import WWWAuthenticate
 from werkzeug.exceptions import HTTPException, ServiceUnavailable, Unauthorized
 
 from gpusched.errors import ServiceError
-from gpusched.lifecycle.runtime import Runtime
+from gpusched.runtime import Runtime
 from gpusched.web import formats, pages
 from gpusched.web.listening import is_loopback
 from gpusched.web.metrics import Metrics

@@ -8,7 +8,7 @@ from decimal import Decimal
 from itertools import groupby
 from typing import NamedTuple
 
-from gpusched.lifecycle.funding import DAY_S
+from gpusched.billing.budgets import DAY_S
 
 Step = tuple[float, Decimal | None]  # a time, and the price from then on; None is out of stock
 HEIGHT, LEFT, RIGHT_MARGIN, TOP, BOTTOM = 220, 50, 124, 10, 196

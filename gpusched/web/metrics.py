@@ -12,9 +12,9 @@ from kombu.exceptions import ChannelError, OperationalError
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from gpusched.lifecycle import broker
-from gpusched.lifecycle.runtime import Runtime
-from gpusched.lifecycle.turn import LAUNCH, MONITOR, PROBE, READY, SETTLE
+from gpusched.lifecycle.engine import LAUNCH, MONITOR, PROBE, READY, SETTLE
+from gpusched.messaging import broker
+from gpusched.runtime import Runtime
 from gpusched.store import Session, coordination, jobs, markets, orders, statistics
 from gpusched.web import spend
 

@@ -10,13 +10,12 @@ from urllib.parse import urlencode
 from flask import Blueprint, abort, current_app, redirect, render_template, request, url_for
 from werkzeug import Response
 
-from gpusched.client import views
+from gpusched.billing.budgets import DAY_S, daily_left
 from gpusched.errors import InputError, ServiceError
-from gpusched.lifecycle import funding, submit
-from gpusched.lifecycle.funding import DAY_S
-from gpusched.lifecycle.runtime import Runtime
-from gpusched.lifecycle.shelf import is_fresh
 from gpusched.remote.text import printable
+from gpusched.runtime import Runtime
+from gpusched.scheduler.offer_cache import is_fresh
+from gpusched.services import submit, views
 from gpusched.settings import MARKETS
 from gpusched.store import Session, coordination, jobs, markets, statistics
 from gpusched.store.models import Group, ProviderState
@@ -212,7 +211,7 @@ def spending() -> str:
     with _reading() as (runtime, session, now):
         days = spend.by_day(session, now, SPEND_DAYS)
         money = _money(runtime, session, days[max(days)])
-        unreserved = funding.daily_left(runtime, session, now)
+        unreserved = daily_left(runtime, session, now)
     totals = {midnight: sum(sums.values(), Decimal(0)) for midnight, sums in days.items()}
     budgets = [] if money["budget"] is None else [money["budget"]]
     amounts = [Decimal(0), *totals.values(), *budgets]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
-from gpusched.market import gpus
+from gpusched.placement import gpus
 from gpusched.store import Session, prices
 from gpusched.store.models import Job, PriceSeries
 from gpusched.web.charts import Frame

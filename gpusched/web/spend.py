@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Collection
 from decimal import Decimal
 
-from gpusched.lifecycle import meter
-from gpusched.lifecycle.funding import DAY_S
+from gpusched.billing import metering
+from gpusched.billing.budgets import DAY_S
 from gpusched.store import Session, statistics
 
 
@@ -20,9 +20,9 @@ def by_day(session: Session, now: float, days: int) -> dict[float, dict[str, Dec
     for midnight in midnights:
         to_split += statistics.carried_into(session, midnight, midnight + DAY_S)
     for order in to_split:
-        total = meter.cost(order, now).total
+        total = metering.cost(order, now).total
         for midnight, sums in spent.items():
-            if share := meter.share_between(order, midnight, midnight + DAY_S, now):
+            if share := metering.share_between(order, midnight, midnight + DAY_S, now):
                 sums[order.provider] = sums.get(order.provider, Decimal(0)) + total * share
     return spent
 
@@ -35,5 +35,5 @@ def today(session: Session, now: float) -> dict[str, Decimal]:
 def by_group(session: Session, now: float, group_ids: Collection[str]) -> dict[str | None, Decimal]:
     spent = defaultdict(Decimal, statistics.booked_by_group(session, group_ids))
     for order in statistics.open_orders(session, group_ids):
-        spent[order.group_id] += meter.cost(order, now).total
+        spent[order.group_id] += metering.cost(order, now).total
     return spent

@@ -18,8 +18,9 @@ from hypothesis.stateful import (
 
 from benchmarks.faults.campaign import isolate
 from benchmarks.faults.guards import GUARDS, break_guard
-from gpusched.lifecycle import control, submit
-from gpusched.lifecycle.origin import Origin
+from gpusched.lifecycle import control
+from gpusched.scheduler.submit_context import SubmitContext
+from gpusched.services import submit
 from gpusched.spec import parse_job
 from gpusched.store import jobs
 from gpusched.store.models import Job
@@ -34,10 +35,10 @@ CALLS = (
     *(f"host.{name}" for name in ("start", "stage", "look", "pull_outputs")),
 )
 COMMITS = (
-    *("launch._buy", "monitor._start", "fetching._fetch_outputs", "fetching._save_checkpoint"),
-    *("settle._tear_down", "settle._close", "watch.compare", "funding.renew"),
-    *(f"turn._hand_on({step.__name__})" for step in STEPS),
-    *(f"turn.take_turn({step.__name__})" for step in STEPS),
+    *("launch._buy", "monitor._start", "collect._fetch_outputs", "collect._save_checkpoint"),
+    *("teardown._tear_down", "teardown._close", "sync.compare", "budgets.renew"),
+    *(f"engine.apply_transition({step.__name__})" for step in STEPS),
+    *(f"engine.run_step({step.__name__})" for step in STEPS),
 )
 AROUND_CALLS = [f"{side} {call}" for call in CALLS for side in ("before", "after")]
 # SQLite has one writer, so a task frozen inside a transaction would only stop all the others.
@@ -85,7 +86,9 @@ class Lifecycle(RuleBasedStateMachine):
     def _submit(self, market, command, **fields):
         placement = {"probe_transfer_mb": 0, "image_size_gb": 0}
         fields |= {"command": command, "max_price": MAX_PRICE, "providers": [market]}
-        submission = submit.Submission(parse_job({**fields, "placement": placement}), Origin())
+        submission = submit.Submission(
+            parse_job({**fields, "placement": placement}), SubmitContext()
+        )
         submit.submit(self.world.runtime, submission)
         return submission.id
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from decimal import Decimal
 
-from gpusched.market.offer import Offer
+from gpusched.placement.offer import Offer
 from gpusched.providers.base import Created, Machine, OfferGone, Provider, Scan
 from gpusched.remote.access import Access, SshTarget
 from gpusched.remote.errors import Unreachable

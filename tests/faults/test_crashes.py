@@ -2,9 +2,11 @@
 
 import pytest
 
-from gpusched.lifecycle import disk, safeguard, turn
-from gpusched.lifecycle.origin import Origin
-from gpusched.lifecycle.submit import Submission, submit
+from gpusched.lifecycle import engine
+from gpusched.periodic import safeguard
+from gpusched.scheduler import disk_space
+from gpusched.scheduler.submit_context import SubmitContext
+from gpusched.services.submit import Submission, submit
 from gpusched.spec import parse_job
 from gpusched.store.models import Event, Job, Order
 from tests.faults import model
@@ -23,7 +25,7 @@ def promises():
 def add(promises, command="25 0", **fields):
     placement = {"probe_transfer_mb": 0, "image_size_gb": 0}
     fields |= {"command": command, "max_price": model.MAX_PRICE, "placement": placement}
-    submit(promises.world.runtime, Submission(parse_job(fields), Origin()))
+    submit(promises.world.runtime, Submission(parse_job(fields), SubmitContext()))
 
 
 def outcome(promises):
@@ -89,7 +91,7 @@ def test_a_disk_that_is_only_low_ends_no_machine_whose_fetch_is_due(promises, mo
     world.traps.clear()
 
     with monkeypatch.context() as patch:
-        patch.setattr(disk, "full_disk", lambda _: "the disk is full")
+        patch.setattr(disk_space, "full_disk", lambda _: "the disk is full")
         safeguard.check(world.runtime)
 
     assert outcome(promises).status == "completed"
@@ -120,7 +122,7 @@ def test_nothing_is_rented_until_the_worker_could_use_it(promises, monkeypatch):
         patch.setenv("PATH", "")
         add(promises)
         promises.world.work(30)
-        assert "ssh is not on the PATH" in disk.obstacle_to_renting(promises.world.runtime)
+        assert "ssh is not on the PATH" in disk_space.obstacle_to_renting(promises.world.runtime)
         assert not promises.ours()
 
     assert outcome(promises).status == "completed"
@@ -141,7 +143,7 @@ def test_an_hours_sleep_is_billed_and_is_not_held_against_the_host(promises):
 
 
 def test_traffic_is_booked_by_a_step_that_lost_its_order(promises, monkeypatch):
-    world, open_host, look = promises.world, turn.open_host, model.Host.look
+    world, open_host, look = promises.world, engine.open_host, model.Host.look
     counters = []
 
     def counting(runtime, order, lease=None, traffic=None):
@@ -154,7 +156,7 @@ def test_traffic_is_booked_by_a_step_that_lost_its_order(promises, monkeypatch):
         return look(host, *arguments)
 
     looks = []
-    monkeypatch.setattr(turn, "open_host", counting)
+    monkeypatch.setattr(engine, "open_host", counting)
     monkeypatch.setattr(model.Host, "look", look_and_count)
     world.traps.append(Trap("after host.look", "freeze", 60))
     add(promises, "1 0", providers=["runpod"])

@@ -1,7 +1,7 @@
 import pytest
 
 from benchmarks.faults.guards import GUARDS
-from gpusched.lifecycle import settle
+from gpusched.lifecycle.instances import teardown
 from gpusched.store.models import Job
 from tests.faults.machine import lifecycle, search
 from tests.faults.model import DEAR
@@ -12,8 +12,8 @@ def test_the_promises_hold_whatever_happens():
 
 
 def test_a_renamed_fault_point_fails_the_search(monkeypatch):
-    renamed = settle._close.__code__.replace(co_name="_book")
-    monkeypatch.setattr(settle._close, "__code__", renamed)
+    renamed = teardown._close.__code__.replace(co_name="_book")
+    monkeypatch.setattr(teardown._close, "__code__", renamed)
     with pytest.raises(AssertionError, match=r"never reached.*commit settle\._close"):
         search(examples=1)
 
@@ -49,7 +49,7 @@ def test_a_broken_guard_is_noticed(guard, monkeypatch):
 @pytest.mark.parametrize("side", ["begin", "before", "after"])
 def test_outputs_are_kept_when_the_commit_that_records_them_fails(side):
     with lifecycle() as machine:
-        machine.fail_a_commit("runpod", f"{side} commit fetching._fetch_outputs")
+        machine.fail_a_commit("runpod", f"{side} commit collect._fetch_outputs")
         assert not machine.world.traps
         machine.check_quiescence()
         (job,) = machine.promises.rows(Job)

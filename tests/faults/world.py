@@ -17,26 +17,18 @@ import pytest
 from sqlalchemy import event
 
 from benchmarks.faults import points
+from gpusched import runtime
 from gpusched.errors import ServiceError
-from gpusched.lifecycle import (
-    housekeeping,
-    launch,
-    match,
-    monitor,
-    probe,
-    ready,
-    reconcile,
-    runtime,
-    scan,
-    settle,
-    turn,
-    watch,
-)
+from gpusched.lifecycle import engine
+from gpusched.lifecycle.allocations import monitor
+from gpusched.lifecycle.instances import boot, launch, probe, teardown
 from gpusched.lifecycle.leases import Lease
+from gpusched.periodic import reconcile, retention, sync
 from gpusched.providers.base import ProviderError, RateLimited
 from gpusched.remote import probes
 from gpusched.remote.errors import Unreachable
 from gpusched.remote.identity import Identity
+from gpusched.scheduler import match, scan
 from gpusched.settings import Settings
 from gpusched.store import schema
 from gpusched.store.database import Database
@@ -46,19 +38,19 @@ NOON = 20_000 * 86400 + 43200
 POLL_S, LEASE_S, GRACE_S = 10, 10, 5
 STEPS = (
     launch.launch_job,
-    ready.await_ready,
+    boot.await_ready,
     probe.probe_network,
     monitor.monitor_order,
-    settle.settle_cost,
+    teardown.settle_cost,
 )
 TASKS = {
     "scan_market": lambda rt, provider, early=False: scan.scan_market(rt, provider, early=early),
     "match_jobs": match.match_jobs,
     "reconcile": reconcile.reconcile,
-    "watch_provider": lambda rt, provider: watch.watch_provider(rt, provider),
-    "keep_house": housekeeping.keep_house,
+    "watch_provider": lambda rt, provider: sync.watch_provider(rt, provider),
+    "keep_house": retention.keep_house,
 } | {
-    step.__name__: lambda rt, job_id, order_id, token, step=step: turn.take_turn(
+    step.__name__: lambda rt, job_id, order_id, token, step=step: engine.run_step(
         rt, step.__name__, step, order_id, token
     )
     for step in STEPS
@@ -124,7 +116,7 @@ class World:
         self.patch = pytest.MonkeyPatch()
         self.patch.setattr(secrets, "token_hex", lambda size: f"{next(numbers):0{2 * size}x}")
         self.patch.setattr(runtime, "Database", lambda *_, **__: self.db)
-        self.patch.setattr(turn, "Host", self._host)
+        self.patch.setattr(engine, "Host", self._host)
         self.patch.setattr(probes, "probe_machine", lambda *_: probes.MachineReport({}))
         timers = {"poll_interval": POLL_S, "lease": LEASE_S, "listing_grace": GRACE_S}
         timers |= {"scan_interval": 30, "unreachable_timeout": 15, "cooldown": 5, "stop_grace": 1}

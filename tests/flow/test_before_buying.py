@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from gpusched.errors import InputError
-from gpusched.lifecycle import image_login
+from gpusched.lifecycle.instances import image_login
 from gpusched.spec import parse_job
 
 PRIVATE = parse_job({"command": "true", "image": "ghcr.io/me/net:1", "image_login": "HUB"})

@@ -6,7 +6,7 @@ from decimal import Decimal
 
 import pytest
 
-from gpusched.lifecycle import funding
+from gpusched.billing import budgets
 from gpusched.store import orders
 from tests.support.waiting import until
 
@@ -114,8 +114,8 @@ def test_an_order_across_midnight_counts_in_each_utc_day(make_world):
         booked = {"rent_usd": Decimal(8), "disk_usd": Decimal(0), "traffic_usd": Decimal(0)}
         orders.change(session, order["id"], closed_at=midnight + 3600, **held, **booked)
 
-        assert funding.daily_left(runtime, session, midnight + 7200) == 8
-        assert funding.daily_left(runtime, session, midnight + 86400) == 10
+        assert budgets.daily_left(runtime, session, midnight + 7200) == 8
+        assert budgets.daily_left(runtime, session, midnight + 86400) == 10
     assert [row["cost_usd"] for row in world.client.costs("day")["rows"]] == [6, 2]
 
 

@@ -6,8 +6,8 @@ from decimal import Decimal
 
 import pytest
 
-from gpusched.lifecycle.scan import scan_market
 from gpusched.sandbox.faults import Quota
+from gpusched.scheduler.scan import scan_market
 from tests.flow.conftest import one_after_another
 from tests.support.waiting import until
 

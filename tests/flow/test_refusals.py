@@ -2,8 +2,8 @@
 
 import time
 
-from gpusched.lifecycle.launch import LONGEST_WAIT_TO_BUY_S
-from gpusched.market.refusals import MOST_PER_MARKET
+from gpusched.lifecycle.instances.launch import LONGEST_WAIT_TO_BUY_S
+from gpusched.placement.refusals import MOST_PER_MARKET
 from gpusched.sandbox.faults import Quota
 from gpusched.sandbox.runpod import NO_STOCK
 from gpusched.store import orders

@@ -1,6 +1,6 @@
 """Vast's team keys, start failures and slow listings, through real workers."""
 
-from gpusched.lifecycle.runtime import Runtime
+from gpusched.runtime import Runtime
 from gpusched.sandbox.vast import OCI_ERROR
 from gpusched.store.models import Duty
 from tests.support.waiting import until

@@ -13,8 +13,9 @@ from pydantic import SecretStr
 
 from gpusched import Client, InputError, launch
 from gpusched.client.submitting import fingerprints
-from gpusched.lifecycle import notify, submit
+from gpusched.periodic import notifications
 from gpusched.remote import trees
+from gpusched.services import submit
 from gpusched.settings import load_settings, worker_environment
 from gpusched.store import events, jobs
 from tests.support.needs import need
@@ -165,7 +166,7 @@ def test_control_characters_reach_neither_csv_nor_notifications(here, command):
             events.discard_unsent(session)
             events.record(session, runtime.now(), "failed", "it said\x1b[2J\nthis", job_id)
         threading.Thread(target=server.handle_request, daemon=True).start()
-        notify.notify(runtime)
+        notifications.notify(runtime)
 
     assert [each["message"] for each in heard] == [f"=red name ({job_id}) failed: it said this"]
     assert f"{job_id},'=red name,1," in command("costs", "--csv")[1]

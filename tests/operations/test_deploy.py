@@ -9,7 +9,7 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from gpusched.lifecycle.broker import QUEUE, TRANSFER_QUEUE
+from gpusched.messaging.broker import QUEUE, TRANSFER_QUEUE
 from gpusched.web.app import make_app
 from tests.operations import deployments
 from tests.operations.deployments import output

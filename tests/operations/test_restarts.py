@@ -8,7 +8,7 @@ import pytest
 from redis import Redis
 
 from gpusched.errors import ServiceError
-from gpusched.lifecycle.presence import Presence
+from gpusched.periodic.heartbeat import Heartbeat
 from tests.operations.support import after_gate, worker_pids
 from tests.support.waiting import until
 
@@ -77,7 +77,7 @@ def test_a_worker_outlives_redis_while_it_holds_a_countdown(
 def test_a_worker_that_arrives_while_the_database_is_down_catches_up_later(make_stack, monkeypatch):
     runtime, sent = make_stack().client._runtime, []
     monkeypatch.setattr(runtime, "send", lambda task, **_: sent.append(task))
-    presence = Presence(runtime)
+    presence = Heartbeat(runtime)
     with monkeypatch.context() as outage:
         outage.setattr(runtime.db, "write", Mock(side_effect=ServiceError("down")))
         presence.arrive()

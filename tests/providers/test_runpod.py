@@ -141,7 +141,7 @@ def test_a_pod_in_the_wrong_centre_is_spoiled(cloud):
     offer = cloud.offer()
     cloud.market.add("0.30", country="US")
     cloud.market.quirks.add("ignores-centre")
-    assert "outside" in cloud.provider.create(purchase_of(offer)).spoiled
+    assert "outside" in cloud.provider.create(purchase_of(offer)).unusable
 
 
 @pytest.mark.parametrize("name", ["v1", "data"])

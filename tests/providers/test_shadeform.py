@@ -5,7 +5,7 @@ from decimal import Decimal
 
 import pytest
 
-from gpusched.market import gpus
+from gpusched.placement import gpus
 from gpusched.providers.base import BadKey, Declined, NoFunds, OfferGone, ProviderError, Refused
 from gpusched.providers.shadeform import Shadeform
 from tests.providers.clouds import answer_with, simulated

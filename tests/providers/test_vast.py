@@ -248,7 +248,7 @@ def test_a_bid_that_is_too_low_names_the_instance_that_it_left(sandbox, market, 
     created = vast.create(purchase)
     (rental,) = sandbox.ledger.live()
     assert (created.machine_id, rental.state) == (rental.id, "stopped")
-    assert created.spoiled
+    assert created.unusable
     assert sandbox.ledger.calls("vast", "create")[0].body["cancel_unavail"] is True
 
 

@@ -137,5 +137,5 @@ def test_a_running_job_is_searched_for_rarely_and_its_offers_stay(day):
     assert len(searches(day)) == asked
     runtime = day.runtimes[1]
     with runtime.db.read() as session:
-        stock = runtime.shelf.stock(session, markets.states(session))
-    assert len(stock.board._table.offers) == 2
+        stock = runtime.offer_cache.snapshot(session, markets.states(session))
+    assert len(stock.ranker._table.offers) == 2

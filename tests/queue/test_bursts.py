@@ -2,11 +2,11 @@ import random
 
 import pytest
 
-from gpusched.lifecycle.bursts import LONGEST_WAIT_S, Bursts
+from gpusched.messaging.debounce import LONGEST_WAIT_S, Debouncer
 
 
 def matches_for(times):
-    bursts = Bursts()
+    bursts = Debouncer()
     return [at + wait_s for at in times if (wait_s := bursts.wait_for(at)) is not None]
 
 

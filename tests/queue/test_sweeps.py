@@ -9,7 +9,7 @@ import pytest
 
 from gpusched import InputError
 from gpusched.client.submitting import read_spec
-from gpusched.market import gpus
+from gpusched.placement import gpus
 from tests.pools.support import Sleeper
 from tests.queue.support import AWKWARD, lines, most_at_once, wait_for
 from tests.support.waiting import until

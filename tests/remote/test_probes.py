@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from gpusched.market.offer import Offer
+from gpusched.placement.offer import Offer
 from gpusched.remote.probes import ProbeFailed, measure_rtt_ms, probe_machine, probe_network
 from gpusched.spec import parse_job
 from tests.remote.conftest import program

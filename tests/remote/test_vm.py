@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from gpusched.market.offer import Offer
+from gpusched.placement.offer import Offer
 from gpusched.remote import vm
 from gpusched.remote.access import Access, Container
 from gpusched.remote.host import Host

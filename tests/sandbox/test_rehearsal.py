@@ -4,8 +4,8 @@ from decimal import Decimal
 import pytest
 
 from gpusched.errors import InputError
-from gpusched.market.memory import Memory
-from gpusched.market.ranking import Board
+from gpusched.placement.memory import Memory
+from gpusched.placement.ranking import Ranker
 from gpusched.providers.base import Want
 from gpusched.providers.pacing import Unpaced
 from gpusched.providers.registry import open_provider
@@ -28,7 +28,7 @@ def stage(tmp_path, monkeypatch):
         settings = Settings(_env_file=None, home=tmp_path)
         provider = open_provider((*spec.providers, "vast")[0], settings, Unpaced())
         want = Want(gpus=spec.gpu, gpu_count=spec.gpu_count, volume=spec.volume)
-        return provider, lambda: Board(provider.offers([want]).offers, Memory([], 0), [], 0.1)
+        return provider, lambda: Ranker(provider.offers([want]).offers, Memory([], 0), [], 0.1)
 
     return connect
 
@@ -41,8 +41,8 @@ def test_the_price_starts_above_the_limit(tmp_path, stage, monkeypatch):
     monkeypatch.setattr(rehearsal, "DEAR_FOR_S", 600)
     spec = job(gpu="4090", checkpoint="saved")
     with rehearsal.rehearse(tmp_path, spec) as env:
-        _, board = stage(spec, env)
-        assert "$0.41/h, limit $0.35" in board().why_none(spec)
+        _, ranker = stage(spec, env)
+        assert "$0.41/h, limit $0.35" in ranker().why_none(spec)
 
 
 @pytest.mark.parametrize(
@@ -63,23 +63,23 @@ def test_the_price_starts_above_the_limit(tmp_path, stage, monkeypatch):
 def test_the_price_drops_on_offers_that_fit_the_job(tmp_path, stage, fields):
     spec = job(**fields)
     with rehearsal.rehearse(tmp_path, spec) as env:
-        _, board = stage(spec, env)
-        ranking = until(lambda: board().rank(spec), 20, what=lambda: board().why_none(spec))
+        _, ranker = stage(spec, env)
+        ranking = until(lambda: ranker().rank(spec), 20, what=lambda: ranker().why_none(spec))
         assert spec.max_price / 2 < ranking[0].usd_per_hour <= spec.max_price
 
 
 def test_the_first_machine_is_preempted_after_its_checkpoint(tmp_path, stage):
     spec, saved, asked = job(checkpoint="saved"), threading.Event(), threading.Event()
     with rehearsal.rehearse(tmp_path, spec, lambda: asked.set() or saved.is_set()) as env:
-        vast, board = stage(spec, env)
-        first = until(lambda: board().rank(spec), what="the drop")[0].offer
+        vast, ranker = stage(spec, env)
+        first = until(lambda: ranker().rank(spec), what="the drop")[0].offer
         held = Held.buy(vast, purchase_of(first))
         until(asked.is_set, what="the script to wait for a checkpoint")
         assert held.reachable().usd_per_hour == Decimal("0.26")
         saved.set()
         until(lambda: held.now().state == "stopped", what="the preemption")
         held.end()
-        assert board().rank(spec)[0].offer.host_id != first.host_id
+        assert ranker().rank(spec)[0].offer.host_id != first.host_id
 
 
 @pytest.mark.parametrize("fields", [{"max_price": None}, {"providers": ["local"]}], ids=str)

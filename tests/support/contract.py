@@ -54,7 +54,7 @@ class Held:
     @classmethod
     def buy(cls, provider, purchase):
         created = provider.create(purchase)
-        assert created.spoiled is None
+        assert created.unusable is None
 
         def find():
             for machine in provider.machines():

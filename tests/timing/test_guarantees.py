@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from gpusched.backtest import prices, spot
 from gpusched.backtest.optimum import price_optimum, spot_optimum
 from gpusched.backtest.scene import LAUNCH_S, Job, PriceTrace, SpotTrace
-from gpusched.market.timing import Holding, Quote, Task, advise
+from gpusched.placement.timing import Holding, Quote, Task, advise
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=300)
 

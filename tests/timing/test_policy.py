@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from gpusched.market.timing import Holding, Quote, Task, advise, limit_outlook
+from gpusched.placement.timing import Holding, Quote, Task, advise, limit_outlook
 
 HOUR = 3600
 NOW = 1_800_000_000
@@ -160,5 +160,5 @@ def test_no_outlook_without_history():
 
 
 def test_the_policy_does_not_import_numpy():
-    code = "import sys, gpusched.market.timing; sys.exit('numpy' in sys.modules)"
+    code = "import sys, gpusched.placement.timing; sys.exit('numpy' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -7,15 +7,16 @@ from decimal import Decimal
 import pytest
 from sqlalchemy import select
 
-from gpusched.lifecycle import endings, meter
-from gpusched.lifecycle.match import match_jobs
-from gpusched.lifecycle.shelf import OFFERS
-from gpusched.market.backlog import Backlog, Due
-from gpusched.market.memory import Observation, run_subject
+from gpusched.billing import metering
+from gpusched.lifecycle import endings
+from gpusched.placement.backlog import Backlog, Due
+from gpusched.placement.memory import Observation, run_subject
+from gpusched.scheduler.match import match_jobs
+from gpusched.scheduler.offer_cache import OFFERS
 from gpusched.spec import parse_job
 from gpusched.store import jobs, markets, prices
 from gpusched.store.models import Job, Order
-from tests.market.build import offer, slot
+from tests.placement.build import offer, slot
 
 TICK_S, BOOT_S = 30, 90
 
@@ -79,7 +80,7 @@ class Queue:
                 if self.now >= order.created_at + BOOT_S + work_s:
                     order.end_reason = "completed"
                     endings.release(session, order, self.now, 5)
-                    meter.book(order, self.now)
+                    metering.book(order, self.now)
             session.flush()
             return jobs.anything_to_do(session)
 

@@ -5,7 +5,7 @@ from decimal import Decimal
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from gpusched.lifecycle import meter
+from gpusched.billing import metering
 from gpusched.store.models import Order
 
 
@@ -30,7 +30,7 @@ def store_order(stack, held_from, held_until=None, rate="1", provider="vast", **
         live=held_until is None,
     )
     if held_until:
-        meter.book(order, held_until)
+        metering.book(order, held_until)
     with stack.client._runtime.db.write() as session:
         session.add(order)
 

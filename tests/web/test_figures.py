@@ -9,8 +9,8 @@ from decimal import Decimal
 import pytest
 from sqlalchemy import event
 
-from gpusched.lifecycle.runtime import Runtime
-from gpusched.lifecycle.submit import submit_message
+from gpusched.runtime import Runtime
+from gpusched.services.submit import submit_message
 from gpusched.settings import load_settings
 from gpusched.store import markets
 from gpusched.store.models import Job, Orphan

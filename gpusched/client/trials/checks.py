@@ -6,18 +6,19 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Literal, NamedTuple
 
+from gpusched.billing import metering
 from gpusched.client.trials.command import CUDA_ANSWER
 from gpusched.client.trials.renting import image_traffic_usd
-from gpusched.client.upkeep import patiently
-from gpusched.lifecycle import meter, trial
-from gpusched.lifecycle.endings import End
-from gpusched.lifecycle.housekeeping import BILL_SETTLES_S
-from gpusched.lifecycle.runtime import Runtime
-from gpusched.lifecycle.shelf import OFFER
-from gpusched.lifecycle.turn import ACCESS
-from gpusched.market import images
+from gpusched.lifecycle.endings import EndReason
+from gpusched.lifecycle.engine import ACCESS
+from gpusched.lifecycle.instances import trial
+from gpusched.periodic.retention import BILL_SETTLES_S
+from gpusched.placement import images
 from gpusched.providers.base import Provider, ProviderError
 from gpusched.remote.text import one_line
+from gpusched.runtime import Runtime
+from gpusched.scheduler.offer_cache import OFFER
+from gpusched.services.doctor import patiently
 from gpusched.spec import JobSpec
 from gpusched.store.models import Order
 
@@ -47,7 +48,7 @@ class Evidence:
 
     def not_run(self, why: str | None = None) -> Verdict:
         order = self.order
-        ending = order.end_detail if order.end_reason != End.COMPLETED else None
+        ending = order.end_detail if order.end_reason != EndReason.COMPLETED else None
         if why := why or order.stop_detail or ending:
             return Verdict("not run", why)
         return Verdict("not run", "the job has not got this far")
@@ -70,7 +71,7 @@ def _ssh(seen: Evidence) -> Verdict:
     order = seen.order
     if order.host_key:
         return Verdict("ok", "logged in with this installation's key")
-    if order.end_reason == End.BAD_HOST:
+    if order.end_reason == EndReason.BAD_HOST:
         return Verdict("failed", order.end_detail or "")
     return seen.not_run()
 
@@ -79,7 +80,11 @@ def _environment(seen: Evidence) -> Verdict:
     order = seen.order
     if order.host_key and images.uses_docker(seen.spec, order.provider):
         has_container = ACCESS.validate_python(order.access).container is not None
-        if not has_container and order.end_reason in (End.BAD_HOST, End.TOO_SLOW, End.INVALID):
+        if not has_container and order.end_reason in (
+            EndReason.BAD_HOST,
+            EndReason.TOO_SLOW,
+            EndReason.INVALID,
+        ):
             return Verdict("failed", f"the image did not start: {order.end_detail}")
     if "keys" not in seen.answers:
         return seen.not_run()
@@ -100,13 +105,13 @@ def _cuda(seen: Evidence) -> Verdict:
     if answer is not None:
         cause = one_line(answer) or f"see `gpusched logs {order.job_id}`"
         return Verdict("failed", f"PyTorch could not multiply two matrices: {cause}")
-    if "keys" in seen.answers and order.end_reason == End.TIMEOUT:
+    if "keys" in seen.answers and order.end_reason == EndReason.TIMEOUT:
         return Verdict("failed", "the operation did not finish")
     if "python" in seen.answers.get("missing", "").split():
         return seen.not_run("the job found no python")
     was_refused = "machine" in (order.probe or {}) and order.end_reason in (
-        End.BAD_HOST,
-        End.TOO_SLOW,
+        EndReason.BAD_HOST,
+        EndReason.TOO_SLOW,
     )
     if was_refused and re.search("CUDA|GPU|capability", order.end_detail or ""):
         return Verdict("failed", order.end_detail or "")
@@ -119,7 +124,7 @@ def _rate(seen: Evidence) -> Verdict:
     matched = offer.rent_usd_per_hour + offer.disk_usd_per_hour(seen.spec.disk_gb)
     # The order's own rate falls with a lower quote, and rises with what the market charges.
     quoted = min(matched, order.usd_per_hour)
-    tolerance = quoted * RATE_TOLERANCE + meter.RATE_TOLERANCE
+    tolerance = quoted * RATE_TOLERANCE + metering.RATE_TOLERANCE
     if order.usd_per_hour > quoted + tolerance:
         charged = order.usd_per_hour
     elif listed is not None:
@@ -174,7 +179,7 @@ def _bill(seen: Evidence) -> Verdict:
         return Verdict("unavailable", f"{provider.name} shows bills only in its console")
     if order.closed_at is None:
         return seen.not_run("the rental has not ended yet")
-    machine_id, booked = order.machine_id or "", meter.cost(order, now).total
+    machine_id, booked = order.machine_id or "", metering.cost(order, now).total
     bills = patiently(lambda: provider.billed([machine_id], order.created_at))
     if (billed := bills.get(machine_id)) is None:
         return Verdict("pending", f"booked ${booked:.4f}, and no bill is shown yet; {LATER}")

@@ -7,15 +7,16 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from pathlib import Path
 
-from gpusched.client import shopping
 from gpusched.client.trials.command import COMMAND
-from gpusched.client.views import NO_WORKER, WAITING_ITS_TURN, View, show
 from gpusched.errors import InputError, ServiceError
-from gpusched.lifecycle import control, submit, transcripts
-from gpusched.lifecycle.origin import Origin
-from gpusched.lifecycle.runtime import Runtime
-from gpusched.market.offer import MICRO
+from gpusched.lifecycle import control
+from gpusched.lifecycle.instances import transcripts
+from gpusched.placement.offer import MICRO
 from gpusched.providers import recording, registry
+from gpusched.runtime import Runtime
+from gpusched.scheduler.submit_context import SubmitContext
+from gpusched.services import offers, submit
+from gpusched.services.views import NO_WORKER, WAITING_ITS_TURN, View, show
 from gpusched.settings import MARKETS
 from gpusched.spec import JobSpec, parse_job
 from gpusched.spec.job import DEFAULT_IMAGE
@@ -56,7 +57,7 @@ def plan(runtime: Runtime, market: str, max_cost: Decimal) -> Trial:
     trial, highest_rate = Trial(market), max_cost * 3600 / LEAST_PAID_S
     heard: list[recording.Exchange] = []
     with recording.listening(heard.append):
-        found = shopping.dry_run(runtime, _spec(market, highest_rate, max_cost), Path())
+        found = offers.dry_run(runtime, _spec(market, highest_rate, max_cost), Path())
     trial.calls = [transcripts.redacted(runtime, exchange) for exchange in heard]
     if not found["admitted"]:
         trial.problem = f"nothing to rent for ${max_cost}: {'; '.join(found['notes'])}"
@@ -94,7 +95,7 @@ def _spec(market: str, max_price: Decimal, max_cost: Decimal) -> JobSpec:
 
 def queue(runtime: Runtime, trial: Trial) -> None:
     if trial.spec is not None:
-        submission = submit.Submission(trial.spec, Origin(host=runtime.host, trial=True))
+        submission = submit.Submission(trial.spec, SubmitContext(host=runtime.host, trial=True))
         transcripts.store(runtime, submission.id, trial.calls)
         trial.job_id, trial.calls = submission.id, []  # known first, in case of a Ctrl-C
         submit.submit(runtime, submission)

@@ -5,15 +5,16 @@ from collections.abc import Collection, Sequence
 from importlib.metadata import version
 from typing import Any
 
-from gpusched.client.shopping import at_once
+from gpusched.billing import metering
 from gpusched.client.trials.checks import CHECKS, Evidence, Verdict, judge
 from gpusched.client.trials.command import read_answers
 from gpusched.client.trials.renting import Trial
-from gpusched.client.views import View
 from gpusched.errors import InputError
-from gpusched.lifecycle import meter, transcripts
-from gpusched.lifecycle.runtime import Runtime
+from gpusched.lifecycle.instances import transcripts
 from gpusched.remote.text import printable
+from gpusched.runtime import Runtime
+from gpusched.services.offers import at_once
+from gpusched.services.views import View
 from gpusched.spec import JobSpec
 from gpusched.store import jobs, orders, trials
 from gpusched.store.models import Job, Order
@@ -63,7 +64,7 @@ def _report_on(runtime: Runtime, trial: Trial) -> tuple[View, View]:
     result = {
         "provider": trial.market,
         "job_id": trial.job_id,
-        "cost_usd": float(sum(meter.cost(each, runtime.now()).total for each in placed)),
+        "cost_usd": float(sum(metering.cost(each, runtime.now()).total for each in placed)),
         "checks": [{"name": name, **verdict._asdict()} for name, verdict in verdicts.items()],
     }
     calls = transcripts.read(runtime, job.id) if job else trial.calls

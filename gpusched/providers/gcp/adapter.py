@@ -9,7 +9,7 @@ from typing import Any, Literal
 import requests
 from pydantic import AwareDatetime, Field
 
-from gpusched.market.offer import Offer
+from gpusched.placement.offer import Offer
 from gpusched.providers.base import (
     Created,
     Declined,

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import Field
 
-from gpusched.market.offer import Kind, Offer
+from gpusched.placement.offer import Kind, Offer
 from gpusched.providers.gcp.prices import Prices
 from gpusched.providers.gcp.service import Reply
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import Field, ValidationError
 
-from gpusched.market.offer import Kind
+from gpusched.placement.offer import Kind
 from gpusched.providers.gcp.service import Page, Reply, Service
 
 SKUS_PATH = "/v1/services/6F81-5844-456A/skus"

@@ -12,8 +12,8 @@ from urllib.parse import quote
 
 import requests
 
-from gpusched.market import images
-from gpusched.market.offer import Offer
+from gpusched.placement import images
+from gpusched.placement.offer import Offer
 from gpusched.providers.base import (
     Billing,
     Created,
@@ -159,8 +159,8 @@ class Runpod(Provider):
         pod = self._api.read(replies.Pod, response)
         centre = purchase.offer.details["centre"]
         astray = centre and pod.data_center_id not in (None, centre)
-        spoiled = f"runpod placed the pod outside {centre}" if astray else None
-        return Created(pod.id, _machine(pod), spoiled)
+        unusable = f"runpod placed the pod outside {centre}" if astray else None
+        return Created(pod.id, _machine(pod), unusable)
 
     def _pod_request(self, purchase: Purchase) -> dict[str, Any]:
         offer, spec = purchase.offer, purchase.spec

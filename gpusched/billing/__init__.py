@@ -1,0 +1,1 @@
+"""Meters what machines cost, and reserves money from budgets."""

@@ -1,0 +1,122 @@
+"""What is known about a job's checkpoint, and telling the user when it does not protect the job."""
+
+from typing import NamedTuple
+
+from gpusched.lifecycle.engine import MONITOR, StepContext, brief
+from gpusched.remote.host import Pulled
+from gpusched.runtime import Runtime
+from gpusched.store import checkpoints, events, orders
+from gpusched.store.models import Job, Order
+
+NO_NEW_SAVE = "the job has written no new save to its checkpoint folder"
+_USE_A_MARKER = (
+    "Have the job write one file last in each save, and name that file in checkpoint_marker"
+)
+
+
+class LastSave(NamedTuple):
+    """The newest save in a job's checkpoint. Stored as `Job.checkpoint_details`."""
+
+    name: str
+    saved_at: float  # when the job wrote it
+    is_certain: bool
+    has_other_outputs: bool
+
+
+def last_save(job: Job) -> LastSave | None:
+    return LastSave(**job.checkpoint_details) if job.checkpoint and job.checkpoint_details else None
+
+
+def retry_s(ctx: StepContext) -> float:
+    """How soon to look again after finding nothing to store."""
+    every_s = ctx.spec.checkpoint_every
+    return min(every_s, max(every_s / 10, ctx.settings.poll_interval))
+
+
+def expect_save(ctx: StepContext, since: float) -> None:
+    """Allow two intervals, and the time to notice a save that comes at their very end."""
+    noticing_s = retry_s(ctx) + ctx.settings.poll_interval + ctx.settings.checkpoint_quiet
+    ctx.order.checkpoint_overdue_at = since + 2 * ctx.spec.checkpoint_every + noticing_s
+
+
+def work_at_risk_s(job: Job, order: Order, now: float) -> float | None:
+    """The running time that a preemption would lose now. None unless the command is running."""
+    if order.step != MONITOR or not order.live or not order.started_at or not order.elapsed_s:
+        return None
+    return max(order.base_work_s + now - order.started_at - job.saved_work_s, 0)
+
+
+def unsaved_warning(job: Job, order: Order, now: float) -> str | None:
+    overdue_at, at_risk_s = order.checkpoint_overdue_at, work_at_risk_s(job, order, now)
+    if overdue_at is None or now < overdue_at or at_risk_s is None:
+        return None
+    return (
+        f"This job is not being saved: {_cause(order, now)}. "
+        f"A preemption now would lose {duration_in_words(at_risk_s)} of work"
+    )
+
+
+def _cause(order: Order, now: float) -> str:
+    is_late = now > (order.checkpoint_due_at or now) + 60
+    if is_late or order.checkpoint_problem is None:
+        return order.trouble or "its checkpoint is still being transferred, or waits for a worker"
+    return order.checkpoint_problem
+
+
+def duration_in_words(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def warn_of_unsaved(runtime: Runtime) -> None:
+    """Record one event for each stretch without a save. It runs apart from any transfer."""
+    now = runtime.now()
+    with runtime.db.read() as session:
+        # A job that simply saves seldom is told so once, not after each of its saves.
+        overdue = checkpoints.newly_overdue(session, now, warn_once_of=NO_NEW_SAVE)
+    for order, job in overdue:
+        if warning := unsaved_warning(job, order, now):
+            with runtime.db.write() as session:
+                orders.change(session, order.id, warned_unsaved_at=now)
+                events.record(session, now, "unsaved", brief(warning), job.id, order.id)
+
+
+def warn_once(ctx: StepContext, message: str) -> None:
+    with ctx.runtime.db.read() as session:
+        is_new = brief(message) not in events.messages(session, ctx.job.id, "warning")
+    if is_new:
+        ctx.note("warning", message)
+
+
+def warn_about_pull(ctx: StepContext, pulled: Pulled) -> None:
+    if pulled.refused:
+        warn_once(
+            ctx,
+            f"{pulled.refused[0]} is left out of the checkpoint, because it is a pipe, a device or "
+            "a link that leads out of the checkpoint folder. Put the file itself there",
+        )
+    if pulled.save and not pulled.is_certain and not pulled.is_first_file:
+        warn_once(
+            ctx,
+            "gpusched cannot tell when this job has finished a save, so it stores the files once "
+            f"they stop changing, and may store half a save. {_USE_A_MARKER}",
+        )
+
+
+def warn_about_resume(ctx: StepContext) -> None:
+    if (save := last_save(ctx.job)) is None:
+        return
+    if not save.is_certain:
+        warn_once(
+            ctx,
+            f"The job resumes from {save.name}, and gpusched cannot tell whether that save was "
+            f"finished. {_USE_A_MARKER}",
+        )
+    if save.has_other_outputs:
+        warn_once(
+            ctx,
+            "Outputs that an earlier attempt wrote outside the checkpoint folder, such as "
+            "TensorBoard logs, were lost with its machine. To keep them, have the job write them "
+            f"inside {ctx.spec.checkpoint}/ and list that path in outputs",
+        )

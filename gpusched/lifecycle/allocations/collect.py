@@ -1,0 +1,233 @@
+"""Bringing checkpoints and outputs from a machine into the artifact store."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from gpusched.errors import ServiceError
+from gpusched.lifecycle.allocations import checkpoints, runs
+from gpusched.lifecycle.endings import EndReason, is_last
+from gpusched.lifecycle.engine import (
+    NotSaved,
+    StepContext,
+    Superseded,
+    Transition,
+    brief,
+    open_host,
+)
+from gpusched.lifecycle.instances import status
+from gpusched.providers.base import Declined, ProviderError
+from gpusched.remote.errors import Hostile, RemoteError, Unreachable
+from gpusched.remote.host import Pulled
+from gpusched.remote.source import KeepTrying, Torn
+from gpusched.remote.text import one_line
+from gpusched.store import jobs
+
+log = logging.getLogger(__name__)
+
+
+def save_running_checkpoint(ctx: StepContext) -> float:
+    """Returns how long to wait before the next try. Failing is no reason to stop the job."""
+    try:
+        pulled = _save_checkpoint(ctx, settled=False)
+    except (RemoteError, ServiceError) as error:
+        ctx.order.checkpoint_problem = brief(f"the transfer failed ({error})")
+        return checkpoints.retry_s(ctx)
+    except (Superseded, NotSaved):
+        raise
+    except Exception as error:
+        ctx.order.checkpoint_problem = _crash(error)
+        return ctx.spec.checkpoint_every
+    if pulled.has_more:
+        return 0
+    has_moved_data = pulled.pointer or pulled.was_costly
+    return ctx.spec.checkpoint_every if has_moved_data else checkpoints.retry_s(ctx)
+
+
+def _crash(error: Exception) -> str:
+    """A bug in storing a save must cost neither the running job nor its outputs."""
+    log.exception("storing a checkpoint crashed")
+    return f"storing it crashed with {type(error).__name__}; see the worker's log"
+
+
+def _save_checkpoint(ctx: StepContext, *, settled: bool) -> Pulled:
+    order, job, artifacts, began = ctx.order, ctx.job, ctx.runtime.artifacts, ctx.now()
+    keep_trying = _reconnecting(ctx, ctx.settings.last_fetch)
+    pulled = ctx.host.pull_checkpoint(
+        artifacts, job.id, runs.describe(ctx), job.checkpoint, settled, keep_trying
+    )
+    problem = pulled.problem or (None if pulled.save else checkpoints.NO_NEW_SAVE)
+    order.checkpoint_problem = problem and brief(problem)
+    order.awaited_save = pulled.awaited_save and one_line(pulled.awaited_save)
+    checkpoints.warn_about_pull(ctx, pulled)
+    if pulled.pointer is None:
+        return pulled
+    artifacts.bucket.sync(pulled.pointer)
+    work_s, details = job.saved_work_s, job.checkpoint_details
+    if pulled.save:
+        name, saved_at = one_line(pulled.save), began - pulled.age_s
+        ran_s = min(max(saved_at - (order.started_at or began), 0), order.elapsed_s)
+        work_s = max(work_s, order.base_work_s + ran_s)
+        save = checkpoints.LastSave(name, saved_at, pulled.is_certain, pulled.has_other_outputs)
+        details, order.progressed = save._asdict(), True
+        checkpoints.expect_save(ctx, ctx.now())
+        ctx.note("checkpoint", f"checkpoint saved: {name} ({pulled.bytes / 1e6:.1f} MB moved)")
+    with ctx.commit(lock_queue=True) as session:
+        if not order.live:
+            return Pulled(None)  # the job has moved on, and its new machine owns the checkpoint
+        jobs.save_checkpoint(session, job.id, pulled.pointer, work_s)
+        jobs.change(session, job.id, checkpoint_details=details)
+    job.previous_checkpoint, job.checkpoint = job.checkpoint, pulled.pointer
+    with suppress(ServiceError):
+        artifacts.prune_checkpoints(
+            job.id, [p for p in (job.checkpoint, job.previous_checkpoint) if p]
+        )
+    return pulled
+
+
+def _reconnecting(ctx: StepContext, patience_s: float) -> KeepTrying:
+    """Decides whether to reconnect in mid-transfer. Waiting here keeps what has arrived so far."""
+    failing_since = time.monotonic()
+
+    def keep_trying(has_progressed: bool) -> bool:
+        nonlocal failing_since
+        is_there = _is_there(ctx)
+        if has_progressed or _may_be_our_link(ctx, is_there):
+            failing_since = time.monotonic()
+        failing_s = time.monotonic() - failing_since
+        if failing_s > patience_s:
+            ctx.order.unreachable_since = ctx.now() - failing_s  # so the step waits no longer
+            return False
+        longest_s = ctx.settings.poll_interval
+        pause_s = min(0.25 + failing_s, longest_s) if is_there else longest_s
+        return is_there is not False and not ctx.lease.abort.wait(pause_s)
+
+    return keep_trying
+
+
+def _patience_s(ctx: StepContext) -> float:
+    """How long the last fetch may go on failing."""
+    succeeded = ctx.order.end_reason == EndReason.COMPLETED
+    return ctx.settings.output_grace if succeeded else ctx.settings.last_fetch
+
+
+def fetch_after_end(ctx: StepContext) -> Transition | None:
+    """Fetch what an ended order left behind. Returns the next try, if one is needed."""
+    order, settings = ctx.order, ctx.settings
+    if not order.fetch_pending:
+        return None
+    only_checks = runs.workdir(ctx) is not None and not ctx.spec.checkpoint
+    if not only_checks and not ctx.may_transfer():
+        if order.stop_asked_at is None or ctx.now() < order.stop_asked_at + settings.last_fetch:
+            return ctx.queue_transfer()
+        ctx.give_up_fetching("no transfer slot came free in time")
+        return None
+    # A fetch that moves may take long, unless a cancel or a budget asks for the machine's end.
+    already_waited_s = max((order.ended_at or 0) - (order.stop_asked_at or ctx.now()), 0)
+    ctx.lease.patience_s = already_waited_s + settings.last_fetch
+    try:
+        fetch_results(ctx)
+        order.fetch_pending = False
+    except (RemoteError, ServiceError) as error:
+        is_there = _is_there(ctx)
+        if isinstance(error, Unreachable) and _may_be_our_link(ctx, is_there):
+            order.unreachable_since = None
+        order.unreachable_since = order.unreachable_since or ctx.now()
+        give_up_at = order.unreachable_since + _patience_s(ctx)
+        if ctx.now() < give_up_at and not ctx.lease.abort.is_set() and is_there is not False:
+            return ctx.retry(error)
+        ctx.give_up_fetching(error)
+    return None
+
+
+def is_still_there(ctx: StepContext) -> bool:
+    return _is_there(ctx) is not False
+
+
+def _is_there(ctx: StepContext) -> bool | None:
+    """Whether the machine may still be running. None if its provider cannot be reached."""
+    try:
+        machine = status.sight(ctx) if ctx.order.rental else None
+    except ProviderError as error:
+        return True if isinstance(error, Declined) else None
+    return machine is None or machine.state == "running"
+
+
+def _may_be_our_link(ctx: StepContext, is_there: bool | None) -> bool:
+    """Giving up would then save nothing, since the machine could not be ended either."""
+    return is_there is None and not ctx.order.stop_reason
+
+
+def fetch_results(ctx: StepContext) -> None:
+    """After the command: its last checkpoint and its outputs. Raises if worth another try."""
+    order, spec = ctx.order, ctx.spec
+    with _holding_off_dead_man(ctx):
+        if spec.checkpoint and order.end_reason != EndReason.COMPLETED:
+            _save_last_checkpoint(ctx)
+        if spec.outputs and is_last(ctx.job, order, spec):
+            _fetch_outputs(ctx)
+
+
+def _save_last_checkpoint(ctx: StepContext) -> None:
+    """Raises only if another try may succeed, since the outputs are waiting."""
+    order = ctx.order
+    try:
+        pulled = _save_checkpoint(ctx, settled=order.exited_cleanly and not order.exit_code)
+    except (Hostile, Torn) as error:
+        ctx.note("warning", f"The job's last save was not stored: {error}")
+    except (RemoteError, ServiceError, Superseded, NotSaved):
+        raise
+    except Exception as error:
+        ctx.note("warning", f"The job's last save was not stored: {_crash(error)}")
+    else:
+        if pulled.problem and not pulled.save:
+            ctx.note("skipped", f"the last save was not stored: {pulled.problem}")
+
+
+def _fetch_outputs(ctx: StepContext) -> None:
+    order = ctx.order
+    run, keep_trying = runs.describe(ctx), _reconnecting(ctx, _patience_s(ctx))
+    try:
+        fetched = ctx.host.pull_outputs(ctx.runtime.artifacts, order.job_id, run, keep_trying)
+    except Hostile as error:
+        ctx.give_up_fetching(error)
+        return
+    if fetched.refused:
+        names = ", ".join(fetched.refused[:5])
+        order.end_detail = brief(f"{order.end_detail}; not fetched: {names}")
+        checkpoints.warn_once(
+            ctx,
+            "Some outputs were not fetched, because they are pipes, devices or links that lead "
+            f"nowhere or out of the work folder: {names}. Have the job copy such files instead",
+        )
+    if fetched.missing and order.end_reason == EndReason.COMPLETED:
+        order.end_reason = EndReason.OUTPUTS_LOST
+        order.end_detail = brief(f"exit code 0, but no output {', '.join(fetched.missing)}")
+    if fetched.pointer:
+        ctx.runtime.artifacts.bucket.sync(fetched.pointer)  # the only other copy is ended next
+        ctx.note("fetched", f"outputs stored ({fetched.bytes / 1e6:.1f} MB)")
+        with ctx.commit(lock_queue=True) as session:
+            order.fetch_pending = False
+            if order.live:
+                jobs.change(session, order.job_id, outputs=fetched.pointer)
+
+
+@contextmanager
+def _holding_off_dead_man(ctx: StepContext) -> Iterator[None]:
+    """A long fetch shows that the workers are alive, so the machine must not end itself."""
+    grace_s, done = ctx.settings.dead_man_grace, threading.Event()
+    host = open_host(ctx.runtime, ctx.order)
+
+    def postpone() -> None:
+        while not done.wait(grace_s / 4):
+            with suppress(RemoteError):
+                host.postpone_self_destruct(grace_s)
+
+    if ctx.order.rental:
+        threading.Thread(target=postpone, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()

@@ -1,0 +1,121 @@
+"""What the runner on a machine is told to do for a job."""
+
+import time
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+from shlex import join, quote
+
+from gpusched.lifecycle import time_limits
+from gpusched.lifecycle.engine import StepContext
+from gpusched.providers import activation
+from gpusched.remote.host import Run
+from gpusched.settings import job_secrets
+from gpusched.spec import JobSpec
+
+LINKS_PER_CALL = 100
+
+
+def _is_at_home(ctx: StepContext) -> bool:
+    """On the caller's machine, or on a private cluster that shares its files."""
+    shares_files = ctx.order.provider == "local" or (
+        ctx.origin.pool is not None and ctx.access.ssh is None
+    )
+    return shares_files and ctx.origin.host == ctx.runtime.host
+
+
+def workdir(ctx: StepContext) -> str | None:
+    """The caller's own folder, where the job runs in place."""
+    spec, origin = ctx.spec, ctx.origin
+    # Runs of one sweep would overwrite each other's results there.
+    would_clash = origin.subfolder and (spec.outputs or spec.checkpoint)
+    return origin.folder if _is_at_home(ctx) and not would_clash else None
+
+
+def describe(ctx: StepContext) -> Run:
+    """Enough to find the run's files. `prepare` adds what starting it needs."""
+    spec, settings = ctx.spec, ctx.settings
+    return Run(
+        command=spec.command,
+        setup=spec.setup,
+        env={},
+        limit_s=time_limits.runner_limit_s(ctx),
+        stop_grace_s=settings.stop_grace,
+        job_id=ctx.order.job_id,
+        attempt=ctx.order.attempt,
+        workdir=workdir(ctx),
+        outputs=spec.outputs,
+        checkpoint=spec.checkpoint,
+        checkpoint_marker=spec.checkpoint_marker,
+        awaited_save=ctx.order.awaited_save,
+        checkpoint_quiet_s=settings.checkpoint_quiet,
+        log_file=ctx.origin.log_file if _is_at_home(ctx) else None,
+        self_destruct="",
+        self_destruct_after_s=settings.dead_man_grace + spec.keep_on_failure,
+    )
+
+
+def prepare(ctx: StepContext) -> Run:
+    """Raises KeyError for a secret that this worker lacks, OSError for a lost environment."""
+    spec, order, run = ctx.spec, ctx.order, describe(ctx)
+    env: dict[str, str] = {}
+    setup = spec.setup
+    if _is_at_home(ctx):
+        slot_variables = ctx.access.env
+        env = {k: v for k, v in ctx.origin.environment().items() if k not in slot_variables}
+        if run.workdir is None and ctx.job.inputs is None:
+            folder = Path(ctx.origin.folder or "")
+            setup = _links_to_origin(folder, spec) + (setup or "")
+            if spec.cluster.venv and (folder / spec.cluster.venv).is_dir():
+                env["WORKON_HOME"] = str(folder)  # it is activated before the links are made
+        if run.log_file:
+            _head_log(Path(run.log_file), ctx)
+    secrets = job_secrets() if spec.secrets else {}
+    env |= spec.env | {name: secrets[name] for name in spec.secrets}
+    gpu_count = ctx.offer.gpu_count  # a cluster's offer has none: it gives what was asked for
+    env |= {
+        "GPUSCHED_JOB_ID": order.job_id,
+        "GPUSCHED_ATTEMPT": str(order.attempt),
+        "GPUSCHED_GPU_COUNT": str(spec.gpu_count if gpu_count is None else gpu_count),
+    }
+    self_destruct = ctx.runtime.provider(order.provider).self_destruct
+    return replace(
+        run,
+        env=env,
+        setup=setup,
+        prelude=activation.prompt_tools(spec),
+        activation=activation.on_rental(spec) if order.rental else "",
+        self_destruct=self_destruct,
+    )
+
+
+def _head_log(log_file: Path, ctx: StepContext) -> None:
+    """So that a folder of logs can be read without the database."""
+    gpus = ctx.access.env.get("CUDA_VISIBLE_DEVICES")
+    facts = f"job {ctx.order.job_id}, attempt {ctx.order.attempt}, {time.strftime('%F %T')}"
+    # Staging opens the same file, and reports what is wrong with it.
+    with suppress(OSError), log_file.open("a", encoding="utf-8") as log:
+        log.write(f"$ {ctx.spec.command}\n# {facts}{f', GPU {gpus}' if gpus else ''}\n")
+
+
+def _mirror(source: Path, copy: PurePosixPath, own: Collection[PurePosixPath]) -> Iterator[str]:
+    """Shell lines that link to all in `source` but the paths in `own`."""
+    shared = []
+    for entry in sorted(source.iterdir()):
+        path = copy / entry.name
+        holds_own = any(path in each.parents for each in own)
+        if path not in own and not holds_own:
+            shared.append(str(entry))
+        elif entry.is_dir():
+            yield f"mkdir -p {quote(f'./{path}')} || exit\n"
+            if path not in own:
+                yield from _mirror(entry, path, own)
+    for start in range(0, len(shared), LINKS_PER_CALL):
+        yield f"ln -s {join(shared[start : start + LINKS_PER_CALL])} {quote(f'./{copy}')} || exit\n"
+
+
+def _links_to_origin(folder: Path, spec: JobSpec) -> str:
+    """A sweep's run sees the caller's files as if in place, but keeps its results to itself."""
+    results = [rule.src for rule in spec.outputs] + ([spec.checkpoint] if spec.checkpoint else [])
+    return "".join(_mirror(folder, PurePosixPath(), set(map(PurePosixPath, results))))

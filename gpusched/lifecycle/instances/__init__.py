@@ -1,0 +1,1 @@
+"""The steps that buy, check and end a machine."""

@@ -1,7 +1,0 @@
-"""When to buy: wait, run on spot or run on-demand, judged from the history before now."""
-
-from gpusched.market.timing.history import History, Outlook, limit_outlook
-from gpusched.market.timing.policy import advise
-from gpusched.market.timing.terms import Advice, Holding, Quote, Task
-
-__all__ = ["Advice", "History", "Holding", "Outlook", "Quote", "Task", "advise", "limit_outlook"]

@@ -1,0 +1,1 @@
+"""The Celery application, its embedded transport, and limits on how often work is sent."""

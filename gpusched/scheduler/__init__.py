@@ -1,0 +1,1 @@
+"""Scans providers for offers, and matches waiting jobs to them."""

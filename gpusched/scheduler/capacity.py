@@ -1,0 +1,62 @@
+"""Reads what is in use, what is resting and what money is left."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from gpusched.billing import budgets
+from gpusched.lifecycle.endings import FLEETING, HOST_AT_FAULT, OFFER_AT_FAULT, EndReason
+from gpusched.placement.matching import Capacity
+from gpusched.runtime import Runtime
+from gpusched.scheduler import disk_space
+from gpusched.store import Session, markets, orders
+from gpusched.store.models import Group, ProviderState
+
+ORPHAN_PAUSE = "it has a machine with our label and no order; see `gpusched reap`"
+
+
+def read(
+    runtime: Runtime,
+    session: Session,
+    states: Sequence[ProviderState],
+    groups: Sequence[Group],
+    now: float,
+) -> Capacity:
+    settings = runtime.settings
+    paused = {s.name: s.pause_reason or "" for s in states if s.paused_until > now}
+    paused |= {o.provider: ORPHAN_PAUSE for o in markets.orphans(session) if o.label}
+    if full := disk_space.full_disk(runtime):
+        paused |= dict.fromkeys(runtime.markets_in_use(), full)
+    capacity = Capacity(
+        max_rentals=settings.max_concurrent_jobs,
+        paused=paused,
+        daily_left=budgets.daily_left(runtime, session, now),
+        group_left=budgets.group_left(session, groups),
+        reserve_ahead_s=settings.reserve_ahead,
+        wind_down_s=runtime.wind_down_s,
+    )
+    running: Counter[str] = Counter()
+    for provider, claim, host_id, rental, group_id, live in orders.holdings(session):
+        capacity.rentals += rental
+        if claim:
+            capacity.claims.update((provider, each) for each in claim.split("\n"))
+        if host_id:
+            capacity.busy_hosts.add((provider, host_id))
+        if group_id and live:
+            running[group_id] += 1
+    capacity.active_groups = set(running)
+    capacity.group_slots = {g.id: g.max_running - running[g.id] for g in groups if g.max_running}
+
+    scanned_at = {state.name: state.scanned_at or 0 for state in states}
+    since = now - settings.cooldown
+    for provider, offer_id, kind, host_id, rental, end, ended_at in orders.recent_endings(
+        session, since
+    ):
+        unseen_since = rental and end in FLEETING and ended_at >= scanned_at.get(provider, 0)
+        if unseen_since or end in OFFER_AT_FAULT:
+            capacity.offers_in_cooldown.add(f"{provider}/{offer_id}/{kind}")
+        pool_said_no = not rental and end == EndReason.OFFER_GONE and provider != "local"
+        if host_id and (end in HOST_AT_FAULT or pool_said_no):
+            capacity.hosts_in_cooldown.add((provider, host_id))
+        elif pool_said_no:  # a cluster at its submit limit, or whose login node is down
+            paused.setdefault(provider, "it took no job a moment ago")
+    return capacity

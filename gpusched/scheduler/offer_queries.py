@@ -1,0 +1,78 @@
+"""What waiting jobs and alerts look for, so that one narrow scan serves them all."""
+
+import hashlib
+from dataclasses import dataclass, field
+from decimal import Decimal
+
+from gpusched.placement import images
+from gpusched.providers.base import Want
+from gpusched.spec import JobSpec
+from gpusched.store import Session, jobs, markets, prices
+
+
+@dataclass
+class Demand:
+    """All that share one want, and how much they need fresh prices."""
+
+    want: Want
+    max_price: Decimal | None = None  # the highest of the jobs' limits
+    waiting: list[JobSpec] = field(default_factory=list)  # one for each way of placing them
+    watched: bool = False  # by an alert, or by a running job that may move to meet its deadline
+
+
+def want_of(spec: JobSpec, market: str) -> Want | None:
+    if spec.max_price is None or (spec.providers and market not in spec.providers):
+        return None
+    needs, placement = images.needs(spec), spec.placement
+    return Want(
+        gpus=spec.gpu,
+        gpu_count=spec.gpu_count,
+        regions=spec.regions,
+        blocked_countries=placement.blocked_countries,
+        volume=spec.volume,
+        cpus=spec.cpus,
+        memory_gb=spec.memory_gb,
+        min_vram_gb=spec.min_vram_gb,
+        min_cuda=needs.min_cuda,
+        min_compute_capability=needs.min_compute_capability,
+        max_compute_capability=needs.max_compute_capability,
+        cpu_arch=needs.cpu_arch,
+        kinds=Want.kinds if spec.kind == "any" else (spec.kind,),
+        disk_gb=spec.disk_gb,
+        min_download_mbps=placement.min_host_download_mbps,
+        min_upload_mbps=placement.min_host_upload_mbps,
+        min_dlperf=placement.min_dlperf,
+        min_reliability=placement.min_reliability,
+        verified=placement.require_verified,
+    )
+
+
+def want_key(want: Want) -> str:
+    return hashlib.sha256(repr(want).encode()).hexdigest()[:12]
+
+
+def unfinished_specs(session: Session) -> list[JobSpec]:
+    """Running jobs count: they may be preempted or moved, and their bids need a ceiling."""
+    return [JobSpec.model_validate(spec) for spec in jobs.unfinished_specs(session)]
+
+
+def current_wants(session: Session, specs: list[JobSpec], market: str) -> list[Want]:
+    wants = [want_of(spec, market) for spec in specs]
+    wants += [Want(gpus=(each.gpu,), gpu_count=each.gpu_count) for each in prices.alerts(session)]
+    return [want for want in dict.fromkeys(wants) if want]
+
+
+def current_demands(session: Session, market: str) -> list[Demand]:
+    demands: dict[Want, Demand] = {}
+    for stored, is_waiting in markets.shoppers(session):
+        spec = JobSpec.model_validate(stored)
+        if not (want := want_of(spec, market)):
+            continue
+        demand = demands.setdefault(want, Demand(want))
+        demand.max_price = max(demand.max_price or Decimal(0), spec.max_price or Decimal(0))
+        demand.watched |= spec.deadline is not None
+        if is_waiting and all(each.placement != spec.placement for each in demand.waiting):
+            demand.waiting.append(spec)
+    for want in current_wants(session, [], market):
+        demands.setdefault(want, Demand(want)).watched = True
+    return list(demands.values())

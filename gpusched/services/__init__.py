@@ -1,0 +1,1 @@
+"""The operations that the command line, the client and the dashboard share."""

@@ -1,0 +1,323 @@
+"""Checking jobs and putting them in the queue."""
+
+import hashlib
+import json
+import logging
+import re
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gpusched import keys
+from gpusched.errors import InputError, ServiceError
+from gpusched.lifecycle import endings
+from gpusched.placement import gpus
+from gpusched.placement.memory import work_digest
+from gpusched.remote import inputs
+from gpusched.remote.bucket import Missing
+from gpusched.remote.text import native, one_line, printable
+from gpusched.runtime import Runtime
+from gpusched.scheduler.offer_cache import OFFERS
+from gpusched.scheduler.submit_context import SubmitContext
+from gpusched.services import submit_warnings
+from gpusched.settings import MARKETS
+from gpusched.spec import JobSpec, Variant, commands, expand_sweep, parse_job
+from gpusched.spec.pools import Pool, SshPool
+from gpusched.store import IntegrityError, Session, events, jobs, markets, prices, snapshots
+from gpusched.store.models import Group, Job
+
+log = logging.getLogger(__name__)
+
+MOST_DEPENDENCIES = 1_000_000
+_FOR_THE_GROUP = {"sweep", "max_running", "group_max_cost"}
+_NOT_FOR_PLACEMENT = {"name", "command", "env", "secrets", "inputs", "outputs", "after", "retries"}
+
+
+class UnknownId(InputError):
+    pass
+
+
+class _InputsRetired(Exception):
+    """The last job that shared the stored inputs has just been pruned."""
+
+
+class Submitted(NamedTuple):
+    jobs: list[dict[str, str]]  # the id and name of each
+    notes: Sequence[str]  # on its inputs
+
+
+class Entry(NamedTuple):
+    """One job of a submission: what sets it apart from the others."""
+
+    name: str | None
+    command: str
+    origin: Mapping[str, str] = {}
+
+
+@dataclass(frozen=True)
+class Submission:
+    spec: JobSpec
+    origin: SubmitContext
+    id: str = field(default_factory=lambda: secrets.token_hex(6))
+    may_repeat: bool = False  # the id is the caller's own
+    batch: Sequence[Entry] | None = None  # many commands in place of the spec's one
+    batch_key: str | None = None
+    pool: Pool | None = None  # the settings of the private pool that `origin.pool` names
+
+    @property
+    def is_group(self) -> bool:
+        return self.batch is not None or bool(self.spec.sweep)
+
+    def entries(self) -> Sequence[Entry]:
+        if self.batch is not None:
+            return self.batch
+        if not self.spec.sweep:
+            return [Entry(self.spec.name, self.spec.command)]
+        return [Entry(v.name, v.command, {"subfolder": v.folder}) for v in expand_sweep(self.spec)]
+
+
+def resolve(session: Session, prefix: str) -> str:
+    """The id of the one job or group that begins so."""
+    found = jobs.ids_starting(session, prefix, 4) if prefix and prefix.isprintable() else []
+    # A removed group keeps its row for its costs; with no jobs left it would pass for a success.
+    for group in jobs.groups(session, found):
+        if not any(jobs.counts(session, [group.id]).values()):
+            found.remove(group.id)
+    if not found:
+        raise UnknownId(f"no job or group has the id {prefix!r}; `gpusched status` lists them")
+    if len(found) > 1:
+        raise InputError(f"{prefix!r} begins several ids ({', '.join(found)}); give more of it")
+    return found[0]
+
+
+def check(
+    runtime: Runtime, spec: JobSpec, *, private: bool = False, batch: Sequence[Entry] | None = None
+) -> None:
+    """What only the settings and the database can tell about a job."""
+    with runtime.db.read() as session:
+        if not private:
+            _check_providers(runtime, session, spec)
+            _check_gpus(runtime, session, spec)
+        if _is_timed_from_history(spec):
+            _check_history(session, spec, batch or expand_sweep(spec))
+
+
+def _check_providers(runtime: Runtime, session: Session, spec: JobSpec) -> None:
+    known = [*MARKETS, "local", *runtime.settings.pools]
+    for name in spec.providers:
+        if name not in known and markets.find_state(session, name) is None:
+            close = get_close_matches(name.lower(), known, 1)
+            mend = f"did you mean {close[0]}?" if close else f"choose from {', '.join(known)}"
+            raise InputError(f"providers: no provider {name!r}; {mend}")
+    if spec.providers and set(spec.providers) <= set(MARKETS) and spec.max_price is None:
+        raise InputError("max_price: is needed to rent, such as 0.35 (USD per hour)")
+
+
+def _check_gpus(runtime: Runtime, session: Session, spec: JobSpec) -> None:
+    unknown = [name for name in spec.gpu if not gpus.is_known(name)]
+    clusters = {n for n, pool in runtime.settings.pools.items() if not isinstance(pool, SshPool)}
+    # A cluster's GPU types are the site's own words, which only the cluster can judge.
+    if not unknown or clusters & set(spec.providers or (() if spec.max_price else clusters)):
+        return
+    seen = {series.gpu for series in prices.series(session)}
+    for state in markets.states(session):
+        if state.name not in MARKETS:
+            seen |= {offer.gpu for offer in OFFERS.validate_json(state.offers) if offer.gpu}
+    for name in unknown:
+        if not any(gpus.matches(name, each) for each in seen):
+            close = gpus.suggest(name, seen)
+            mend = f"did you mean {close}?" if close else "`gpusched prices` lists what is sold"
+            raise InputError(f"gpu: {name!r} is not a GPU that we know or have seen; {mend}")
+
+
+def _is_timed_from_history(spec: JobSpec) -> bool:
+    placement = spec.placement
+    return spec.deadline is not None and not (placement.compute_s or placement.compute_s_by_gpu)
+
+
+def _check_history(session: Session, spec: JobSpec, runs: Iterable[Entry | Variant]) -> None:
+    for command in dict.fromkeys(run.command for run in runs):
+        if not markets.has_run(session, work_digest(spec.model_copy(update={"command": command}))):
+            name = _default_name(command)
+            raise InputError(f"deadline: needs placement.compute_s, since `{name}` has not run yet")
+
+
+def submit(runtime: Runtime, submission: Submission) -> Submitted:
+    """Store the jobs. A repeated id adds nothing."""
+    spec, origin = submission.spec, submission.origin
+    check(runtime, spec, private=bool(origin.slots or origin.pool), batch=submission.batch)
+    if not submission.is_group and (spec.max_running or spec.group_max_cost is not None):
+        raise InputError("max_running and group_max_cost: are for a sweep; use max_cost")
+    if not spec.inputs:
+        return Submitted(_queue(runtime, submission, None), [])
+    while True:
+        snapshot = _snapshot(runtime, submission)
+        sized = replace(submission, spec=with_upload_size(spec, snapshot.bytes))
+        try:
+            return Submitted(_queue(runtime, sized, snapshot.pointer), snapshot.notes)
+        except _InputsRetired:
+            with suppress(ServiceError):  # whoever retired them may be deleting them too
+                runtime.artifacts.remove(snapshot.pointer)
+
+
+def _snapshot(runtime: Runtime, submission: Submission) -> inputs.Snapshot:
+    settings, store, folder = runtime.settings, runtime.artifacts, submission.origin.folder
+
+    def choose(pointer: str) -> str:
+        with runtime.db.read() as session:
+            return snapshots.usable_pointer(session, pointer)
+
+    def take() -> inputs.Snapshot:
+        base, rules = Path(native(folder)) if folder else None, submission.spec.inputs
+        ours = keys.configured(settings)
+        return inputs.snapshot(
+            store.bucket, base, rules, settings.home, store.max_bytes, ours, choose
+        )
+
+    with suppress(Missing):  # the pointer was retired, and its folder deleted, in mid-write
+        return take()
+    return take()
+
+
+def _queue(runtime: Runtime, submission: Submission, pointer: str | None) -> list[dict[str, str]]:
+    spec, origin = submission.spec, submission.origin
+    stored = spec.model_dump(mode="json", exclude_defaults=True, exclude=_FOR_THE_GROUP)
+    group_id = submission.id if submission.is_group else None
+    shape, now = _shape(stored, origin, group_id), runtime.now()
+    stored_origin = origin.model_dump(mode="json", exclude_defaults=True)
+    rows: list[dict[str, Any]] = [
+        {
+            "id": secrets.token_hex(6) if group_id else submission.id,
+            "group_id": group_id,
+            "name": entry.name or _default_name(entry.command),
+            "spec": stored | {"command": entry.command},
+            "origin": stored_origin | dict(entry.origin),
+            # Jobs of one shape share one estimate, and each command has its own history.
+            "shape": _shape(stored | {"work": entry.command}, origin, group_id)
+            if _is_timed_from_history(spec)
+            else shape,
+            "inputs": pointer,
+            "created_at": now,
+        }
+        for entry in submission.entries()
+    ]
+    try:
+        return _store(runtime, submission, rows, now)
+    except IntegrityError:
+        if not submission.may_repeat:
+            raise
+        return _store(runtime, submission, rows, now)  # another caller had the same id just now
+
+
+def _store(
+    runtime: Runtime, submission: Submission, rows: Sequence[dict[str, Any]], now: float
+) -> list[dict[str, str]]:
+    spec, origin = submission.spec, submission.origin
+    with runtime.db.write() as session:
+        if spec.after or spec.inputs:
+            # Or a parent could end, or the inputs be retired, between our read and our insert.
+            jobs.lock_queue(session)
+        if spec.inputs and snapshots.is_retired(session, rows[0]["inputs"]):
+            raise _InputsRetired
+        if submission.may_repeat and jobs.exists(session, submission.id):
+            if not (earlier := jobs.members(session, [submission.id])):
+                raise InputError(f"task_id: {submission.id} was removed; choose another id")
+            return [{"id": job.id, "name": job.name} for job in earlier]
+        if submission.pool and origin.pool:
+            state = markets.state(session, origin.pool)
+            state.private_pool = submission.pool.model_dump(mode="json")
+            state.worker_host = origin.host  # the caller's keys and cluster commands are there
+        if submission.is_group:
+            _add_group(session, submission, now)
+        _add_jobs(session, rows, spec.after, now)
+    if (wait_s := runtime.bursts.wait_for(runtime.now())) is not None:
+        runtime.ask_for_match(wait_s)
+    return [{"id": row["id"], "name": row["name"]} for row in rows]
+
+
+def _default_name(command: str) -> str:
+    return one_line(commands.readable(command)[:60])
+
+
+def with_upload_size(spec: JobSpec, input_bytes: int) -> JobSpec:
+    if spec.placement.upload_gb is not None:
+        return spec
+    placement = spec.placement.model_copy(update={"upload_gb": round(input_bytes / 1e9, 3)})
+    return spec.model_copy(update={"placement": placement})
+
+
+def _shape(stored: Mapping[str, Any], origin: SubmitContext, group_id: str | None) -> str:
+    placed = {key: value for key, value in stored.items() if key not in _NOT_FOR_PLACEMENT}
+    places = [origin.host, origin.slots, origin.detected, origin.pool]
+    private = places if origin.slots or origin.pool else None
+    text = json.dumps([placed, private, group_id], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _add_group(session: Session, submission: Submission, now: float) -> None:
+    spec = submission.spec
+    session.add(
+        Group(
+            id=submission.id,
+            name=spec.name or _default_name(spec.command),
+            max_running=spec.max_running,
+            max_cost=spec.group_max_cost,
+            batch_key=submission.batch_key,
+            created_at=now,
+        )
+    )
+    session.flush()
+
+
+def _add_jobs(
+    session: Session, rows: Sequence[dict[str, Any]], after: Sequence[str], now: float
+) -> None:
+    try:
+        parents = jobs.members(session, [resolve(session, each) for each in after]) if after else []
+    except InputError as error:
+        raise type(error)(f"after: {error}") from None
+    if ended := [parent for parent in parents if parent.status in ("failed", "cancelled")]:
+        raise InputError(f"after: {ended[0].id} is {ended[0].status}; retry it first")
+    if len(parents) * len(rows) > MOST_DEPENDENCIES:
+        raise InputError(f"after: makes over {MOST_DEPENDENCIES:,} links; wait through one job")
+    for row in rows:
+        row["unfinished_parents"] = sum(parent.status != "completed" for parent in parents)
+    jobs.add(session, rows, [parent.id for parent in parents])
+    events.record_for_each(session, now, "queued", "queued", (row["id"] for row in rows))
+
+
+def job_id_for(task_id: str) -> str:
+    is_plain = re.fullmatch(r"\w[\w.-]{0,99}", task_id, re.ASCII)
+    return task_id if is_plain else hashlib.sha256(task_id.encode()).hexdigest()[:32]
+
+
+def submit_message(
+    runtime: Runtime, task_id: str, fields: Mapping[str, Any], *, patient: bool = False
+) -> None:
+    """From a producer that has only the broker: a mistake becomes a failed job that says why.
+
+    While `patient`, an unknown parent is raised instead, since its message may be on its way.
+    """
+    job_id = job_id_for(task_id)
+    try:
+        spec = parse_job(fields)
+        submitted = submit(runtime, Submission(spec, SubmitContext(), job_id, may_repeat=True))
+        for warning in (
+            *submit_warnings.warnings(runtime, spec, SubmitContext(), None),
+            *submitted.notes,
+        ):
+            log.warning("%s", printable(warning), extra={"job_id": job_id})
+    except InputError as error:
+        if patient and isinstance(error, UnknownId):
+            raise
+        with runtime.db.write() as session:
+            jobs.lock_queue(session)
+            if not jobs.exists(session, job_id):
+                name, now = one_line(str(fields.get("name") or "invalid job")), runtime.now()
+                job = Job(id=job_id, name=name, spec={}, origin={}, shape="", created_at=now)
+                session.add(job)
+                endings.finish(session, job, "failed", str(error), now)

@@ -1,0 +1,235 @@
+"""Jobs, orders and events as plain data, which is what `--json` prints."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from datetime import UTC, datetime
+from decimal import Decimal
+from typing import Any
+
+from gpusched.billing import metering
+from gpusched.lifecycle.allocations import checkpoints
+from gpusched.lifecycle.engine import LAUNCH, MONITOR, PROBE, READY, SETTLE
+from gpusched.periodic import heartbeat
+from gpusched.providers import registry
+from gpusched.runtime import Runtime
+from gpusched.scheduler import disk_space
+from gpusched.settings import MARKETS
+from gpusched.store import Session, events, jobs, markets, orders
+from gpusched.store.checkpoints import overdue
+from gpusched.store.models import Alert, Event, Job, Order
+
+View = dict[str, Any]
+
+NO_WORKER = "no worker is up; run `gpusched start`"
+WAITING_ITS_TURN = "waiting for its turn"
+MOST_UNSAVED_NOTES = 20
+_DOING = {
+    LAUNCH: "taking",
+    READY: "waiting for",
+    PROBE: "probing",
+    MONITOR: "running on",
+    SETTLE: "finishing on",
+}
+
+
+def usd(amount: Decimal | None) -> float | None:
+    return None if amount is None else float(amount)
+
+
+def moment(at: float | None) -> str | None:
+    return None if at is None else datetime.fromtimestamp(at, UTC).isoformat("T", "milliseconds")
+
+
+def event_view(event: Event) -> View:
+    return {
+        "id": str(event.id),
+        "at": moment(event.at),
+        "kind": event.kind,
+        "message": event.message,
+        "job_id": event.job_id,
+        "order_id": event.order_id,
+    }
+
+
+def order_view(order: Order, now: float) -> View:
+    cost = metering.cost(order, now)
+    held_s = (order.held_until or now) - order.held_from if order.held_from else 0
+    return {
+        "id": order.id,
+        "provider": order.provider,
+        "offer_id": order.offer_id,
+        "machine_id": order.machine_id,
+        "gpu": order.offer.get("gpu"),
+        "gpu_count": order.offer.get("gpu_count"),
+        "kind": order.kind,
+        "usd_per_hour": usd(order.usd_per_hour),
+        "step": None if order.closed_at else order.step,
+        "end_reason": order.end_reason,
+        "end_detail": order.end_detail,
+        "exit_code": order.exit_code,
+        "created_at": moment(order.created_at),
+        "closed_at": moment(order.closed_at),
+        "held_s": round(held_s, 3),
+        "run_s": round(order.elapsed_s, 3),
+        "cost_usd": usd(cost.total),
+        "rent_usd": usd(cost.rent),
+        "disk_usd": usd(cost.disk),
+        "traffic_usd": usd(cost.traffic),
+        "fees_usd": usd(cost.fees),
+        "billed_usd": usd(order.billed_usd),
+        "ports": order.ports or {},
+        "probe": order.probe,
+        "placement": order.placement,
+    }
+
+
+def _running_reason(order: Order) -> str:
+    doing = "queued on" if order.machine_state == "queued" else _DOING[order.step]
+    price = f" at ${order.usd_per_hour:.3f}/h" if order.usd_per_hour else ""
+    remarks = [order.end_detail or order.stop_detail, order.trouble]
+    return "; ".join(filter(None, [f"{doing} {order.provider} {order.offer_id}{price}", *remarks]))
+
+
+def summaries(runtime: Runtime, session: Session, found: Sequence[Job]) -> list[View]:
+    now = runtime.now()
+    by_job: dict[str, list[Order]] = defaultdict(list)
+    tried = [job.id for job in found if job.status != "pending" or ":" in job.shape]
+    for start in range(0, len(tried), 5000):
+        for order in orders.of_jobs(session, tried[start : start + 5000]):
+            by_job[order.job_id].append(order)
+    waiting = jobs.shape_reasons(session)
+    workers_up = heartbeat.workers_are_up(runtime, session)
+
+    def reason(job: Job) -> str | None:
+        if job.status == "running":
+            return _running_reason(by_job[job.id][-1])
+        if job.status != "pending":
+            return job.reason
+        if job.unfinished_parents:
+            return f"waiting for {', '.join(job.spec['after'])} to succeed"
+        return (waiting.get(job.shape) or WAITING_ITS_TURN) if workers_up else NO_WORKER
+
+    return [
+        {
+            "id": job.id,
+            "name": job.name,
+            "group_id": job.group_id,
+            "status": job.status,
+            "reason": reason(job),
+            "exit_code": job.exit_code,
+            "cost_usd": float(sum(metering.cost(order, now).total for order in by_job[job.id])),
+            "created_at": moment(job.created_at),
+            "finished_at": moment(job.finished_at),
+            "log_file": job.origin.get("log_file"),
+        }
+        for job in found
+    ]
+
+
+def show(runtime: Runtime, session: Session, target: str) -> View:
+    for group in jobs.groups(session, [target]):
+        members = summaries(runtime, session, jobs.members(session, [target]))
+        counts = jobs.counts(session, [target])
+        return {
+            "id": group.id,
+            "name": group.name,
+            "status": overall_status(counts),
+            "reason": counts_in_words(counts),
+            "exit_code": None,
+            "cost_usd": round(sum(job["cost_usd"] for job in members), 6),
+            "max_cost_usd": usd(group.max_cost),
+            "counts": counts,
+            "jobs": members,
+            "orders": [],
+            "warnings": _unsaved_notes(session, runtime.now(), group.id),
+        }
+    job, now = jobs.get(session, target), runtime.now()
+    placed = orders.of_jobs(session, [job.id])
+    history, save = events.after(session, 0, job.id), checkpoints.last_save(job)
+    warnings = [event.message for event in history if event.kind == "warning"]
+    at_risk_s = checkpoints.work_at_risk_s(job, placed[-1], now) if placed else None
+    if placed and (unsaved := checkpoints.unsaved_warning(job, placed[-1], now)):
+        warnings.append(unsaved)
+    return summaries(runtime, session, [job])[0] | {
+        "spec": job.spec | ({"env": sorted(job.spec["env"])} if "env" in job.spec else {}),
+        "has_checkpoint": job.checkpoint is not None,
+        "last_save": save and {"name": save.name, "saved_at": moment(save.saved_at)},
+        "work_at_risk_s": None if at_risk_s is None else round(at_risk_s, 1),
+        "warnings": list(dict.fromkeys(warnings)),
+        "ports": (placed[-1].ports or {}) if job.status == "running" else {},
+        "orders": [order_view(order, now) for order in placed],
+        "events": [event_view(event) for event in history],
+    }
+
+
+def overall_status(counts: dict[str, int]) -> str:
+    """Jobs that were all removed count as cancelled."""
+    ranked = ("running", "pending", "failed", "cancelled", "completed")
+    return next((status for status in ranked if counts[status]), "cancelled")
+
+
+def counts_in_words(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count} {status}" for status, count in counts.items() if count) or "no jobs"
+
+
+def status(
+    runtime: Runtime,
+    session: Session,
+    ids: Collection[str] | None,
+    statuses: Collection[str],
+    limit: int | None,
+    offset: int,
+) -> View:
+    found = jobs.newest(session, ids, statuses, limit, offset)
+    return {
+        "jobs": summaries(runtime, session, found[::-1]),
+        "counts": jobs.counts(session, ids),
+        "notes": notes(runtime, session),
+    }
+
+
+def notes(runtime: Runtime, session: Session) -> list[str]:
+    """What an operator should know, the gravest first."""
+    settings, now = runtime.settings, runtime.now()
+    found = [f"STUCK: job {o.job_id}: {o.trouble}" for o in orders.troubled(session) if o.trouble]
+    found += [
+        f"ORPHAN: {each.provider} machine {each.machine_id}; see `gpusched reap`"
+        for each in markets.orphans(session)
+    ]
+    if full := disk_space.full_disk(runtime):
+        found.insert(0, f"DISK FULL: {full}")
+    if jobs.anything_to_do(session) and not heartbeat.workers_are_up(runtime, session):
+        found.append(NO_WORKER)
+    found += _unsaved_notes(session, now)
+    states = markets.states(session)
+    for state in states:
+        pause = f"{state.name} is paused: {state.pause_reason}" if state.paused_until > now else ""
+        found += filter(None, [pause, state.scan_note, state.list_note])
+    scanned = {state.name for state in states}
+    keyless = [
+        registry.credential_name(market)
+        for market in MARKETS
+        if settings.uses(market) and market not in {*scanned, *runtime.markets_in_use()}
+    ]
+    if keyless:
+        found.append(f"markets skipped for want of {', '.join(keyless)}")
+    return list(dict.fromkeys(found))
+
+
+def _unsaved_notes(session: Session, now: float, group_id: str | None = None) -> list[str]:
+    return [
+        f"job {job.id}: {warning}"
+        for order, job in overdue(session, now, group_id, MOST_UNSAVED_NOTES)
+        if (warning := checkpoints.unsaved_warning(job, order, now))
+    ]
+
+
+def alert_view(alert: Alert) -> View:
+    return {
+        "id": alert.id,
+        "gpu": alert.gpu,
+        "gpu_count": alert.gpu_count,
+        "kind": alert.kind,
+        "max_price": usd(alert.max_price),
+        "met": alert.below,
+    }
