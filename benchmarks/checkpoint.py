@@ -19,8 +19,8 @@ from pathlib import Path
 
 import psutil
 
+from gpusched.artifacts.store import Artifacts
 from gpusched.remote.access import Access
-from gpusched.remote.artifacts import Artifacts
 from gpusched.remote.host import Host, Run
 from tests.support.sshd import ssh_servers
 from tests.support.waiting import until
@@ -56,7 +56,7 @@ def transfers(folder, artifacts, megabytes, rounds):
         host = Host(access, "saving", servers.identity, None)
         host.stage(run, artifacts, None, None)
         host.start()
-        until(lambda: host.look(0).phase == "exited")
+        until(lambda: host.poll(0).phase == "exited")
         weights = folder / "saving/run/work/ckpt/weights"
         with weights.open("wb") as file:
             for _ in range(megabytes):
@@ -104,7 +104,7 @@ def local_job_cpu_ms(folder, artifacts):
         exited = threading.Event()
         host.stage(run, artifacts, None, None)
         host.start(exited.set)
-        assert exited.wait(30) and host.look(0).exit_code == 0
+        assert exited.wait(30) and host.poll(0).exit_code == 0
         host.pull_outputs(artifacts, "job", run)
         host.end(clean=True)
     return (sum(os.times()[:4]) - began) / LOCAL_JOBS * 1e3

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import TypeAdapter
 
+from gpusched.artifacts.store import Artifacts
 from gpusched.errors import InputError, ServiceError
 from gpusched.lifecycle.leases import Leases
 from gpusched.messaging import broker
@@ -21,7 +22,6 @@ from gpusched.messaging.rate_limiter import SharedRateLimiter
 from gpusched.providers import registry
 from gpusched.providers.base import BadKey, Provider
 from gpusched.remote import identity
-from gpusched.remote.artifacts import Artifacts
 from gpusched.scheduler.offer_cache import OfferCache
 from gpusched.settings import MARKETS, Settings
 from gpusched.spec.pools import Pool

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from gpusched.lifecycle import engine
 from gpusched.remote import probes
-from gpusched.remote.host import Look
+from gpusched.remote.host import RunStatus
 
 
 def begin(folder, label, started_at, length_s):
@@ -36,11 +36,11 @@ class SimulatedHost:
     def start(self, on_exit):
         begin(self.folder, self.label, time.time(), self.length_s)
 
-    def look(self, log_offset, limit_s):
+    def poll(self, log_offset, limit_s):
         started_at, length_s = json.loads((self.folder / self.label).read_text())
         if (elapsed_s := time.time() - started_at) < length_s:
-            return Look("running", elapsed_s=elapsed_s)
-        return Look("exited", 0, elapsed_s=length_s)
+            return RunStatus("running", elapsed_s=elapsed_s)
+        return RunStatus("exited", 0, elapsed_s=length_s)
 
     def close(self):
         pass

@@ -10,7 +10,7 @@ import click
 
 from gpusched.cli import jobs, markets, processes, running
 from gpusched.errors import GpuschedError, InputError
-from gpusched.remote.text import plain
+from gpusched.text import plain
 
 MISTAKE, INTERRUPTED = 2, 130
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from gpusched.remote.text import as_text, plain, printable
+from gpusched.text import as_text, plain, printable
 
 if TYPE_CHECKING:
     from gpusched.client import Client

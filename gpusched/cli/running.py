@@ -24,7 +24,7 @@ from gpusched.cli.common import (
     say,
 )
 from gpusched.errors import GpuschedError, InputError
-from gpusched.remote.text import as_text
+from gpusched.text import as_text
 
 if TYPE_CHECKING:
     from gpusched.client import Client

@@ -15,13 +15,13 @@ from gpusched.errors import InputError
 from gpusched.providers import nvml
 from gpusched.providers.base import ProviderError
 from gpusched.providers.local import AUTO, Local, busy_gpus, slot_offers
-from gpusched.remote.text import one_line, portable
 from gpusched.runtime import Runtime
 from gpusched.scheduler.submit_context import SubmitContext
 from gpusched.services.submit import Entry, Submission
 from gpusched.spec import parse_job
 from gpusched.spec.pools import slot_devices
 from gpusched.spec.sweep import MAX_JOBS
+from gpusched.text import one_line, portable
 
 log = logging.getLogger(__name__)
 

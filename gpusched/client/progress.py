@@ -5,8 +5,8 @@ import time
 from contextlib import ExitStack
 
 from gpusched.client import Client
-from gpusched.remote.text import printable
 from gpusched.services.views import NO_WORKER, WAITING_ITS_TURN, View, counts_in_words
+from gpusched.text import printable
 
 STALLED_AFTER_S = 2
 

@@ -12,7 +12,6 @@ from typing import Any
 from gpusched.errors import InputError, ServiceError
 from gpusched.messaging.broker import split_url
 from gpusched.placement.budgets import max_runtime_s
-from gpusched.remote.text import portable, printable
 from gpusched.runtime import Runtime
 from gpusched.scheduler.submit_context import TOOLCHAIN, SubmitContext, store_environment
 from gpusched.services import submit_warnings
@@ -22,6 +21,7 @@ from gpusched.settings import SECRET_PREFIX, Settings, job_secrets, revealed, va
 from gpusched.spec import JobSpec, parse_job, read_job_file
 from gpusched.spec.fields import pairs, respelled
 from gpusched.spec.sweep import sweep_lists
+from gpusched.text import portable, printable
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from gpusched.client import Client
 from gpusched.client.progress import tell
 from gpusched.compat.waiting import exit_code, see_through
-from gpusched.remote.text import printable
+from gpusched.text import printable
 
 
 class JobSubmitter:

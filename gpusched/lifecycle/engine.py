@@ -21,13 +21,13 @@ from gpusched.providers.base import Declined, Provider, RateLimited
 from gpusched.remote.access import Access
 from gpusched.remote.channel import Traffic
 from gpusched.remote.host import Host
-from gpusched.remote.text import one_line
 from gpusched.runtime import Runtime
 from gpusched.scheduler.offer_cache import OFFER
 from gpusched.scheduler.submit_context import SubmitContext
 from gpusched.spec import JobSpec
 from gpusched.store import Session, events, jobs, markets, orders
 from gpusched.store.models import Job, Order
+from gpusched.text import one_line
 
 log = logging.getLogger(__name__)
 

@@ -2,9 +2,9 @@
 
 import logging
 
-from gpusched.remote.text import plain
 from gpusched.runtime import Runtime
 from gpusched.store import events, jobs
+from gpusched.text import plain
 
 log = logging.getLogger(__name__)
 

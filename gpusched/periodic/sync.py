@@ -7,13 +7,13 @@ from typing import Any
 from gpusched.billing import metering
 from gpusched.lifecycle.engine import LAUNCH, MONITOR, READY, SETTLE
 from gpusched.providers.base import Machine, Provider, ProviderError, RateLimited
-from gpusched.remote.text import one_line
 from gpusched.runtime import Runtime
 from gpusched.settings import Settings
 from gpusched.spec import JobSpec
 from gpusched.store import Session, events, jobs, markets, orders
 from gpusched.store.models import Order, Orphan
 from gpusched.store.orders import StepMessage
+from gpusched.text import one_line
 
 log = logging.getLogger(__name__)
 

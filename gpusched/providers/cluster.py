@@ -38,9 +38,9 @@ from gpusched.remote.access import Access
 from gpusched.remote.channel import Result
 from gpusched.remote.host import batch_script
 from gpusched.remote.shell import Shell
-from gpusched.remote.text import one_line
 from gpusched.spec import JobSpec
 from gpusched.spec.pools import ClusterPool
+from gpusched.text import one_line
 
 BATCH_LOG = "batch.log"  # what the scheduler itself has to say, in the order's folder
 TIME_MARGIN_S = 120  # so that the runner's own limit comes first, and a checkpoint is written

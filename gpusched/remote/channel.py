@@ -17,12 +17,12 @@ from typing import IO
 from gpusched.remote.errors import (
     Aborted,
     DiskFull,
-    Hostile,
     HostKeyChanged,
+    InvalidResponse,
     RemoteError,
     Unreachable,
 )
-from gpusched.remote.text import one_line, printable
+from gpusched.text import one_line, printable
 
 CHUNK = 1 << 20
 STALL_S = 120.0
@@ -225,7 +225,7 @@ class Channel:
             if data:
                 self._output.append(memoryview(data))
         if self._held > self._max_output or self._noise > _NOISE_LIMIT:
-            raise Hostile("the machine sent more output than this step allows")
+            raise InvalidResponse("the machine sent more output than this step allows")
 
     def _after_greeting(self, greeting: bytes, data: bytes) -> bytes:
         chatter, found, rest = (self._chatter + data).partition(greeting)

@@ -15,7 +15,7 @@ class HostKeyChanged(RemoteError):
     """The machine is not the one that this order first met."""
 
 
-class Hostile(RemoteError):
+class InvalidResponse(RemoteError):
     """What the machine sent would leave its folder or pass a limit."""
 
 

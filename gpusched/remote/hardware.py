@@ -10,8 +10,8 @@ from gpusched.placement import gpus, images
 from gpusched.placement.offer import Offer
 from gpusched.remote.access import Access
 from gpusched.remote.environment import load_image
-from gpusched.remote.text import one_line, printable
 from gpusched.spec import JobSpec
+from gpusched.text import one_line, printable
 
 BUSY_UTILIZATION = 20  # percent
 BUSY_MEMORY_SHARE = 0.1

@@ -5,17 +5,16 @@ import threading
 import zlib
 from collections.abc import Callable
 
+from gpusched.artifacts.store import Artifacts
 from gpusched.remote import staging
 from gpusched.remote.access import Access
-from gpusched.remote.artifacts import Artifacts
 from gpusched.remote.channel import Traffic
-from gpusched.remote.checkpoints.pull import Pulled, pull_checkpoint
+from gpusched.remote.checkpoints.pull import PulledCheckpoint, pull_checkpoint
 from gpusched.remote.environment import load_image
-from gpusched.remote.errors import Hostile
+from gpusched.remote.errors import InvalidResponse
 from gpusched.remote.identity import Identity
 from gpusched.remote.local import LocalFolder
-from gpusched.remote.look import MAX_LOG_BYTES, Look, look_script, read_look
-from gpusched.remote.outputs import Fetched, pull_outputs
+from gpusched.remote.outputs import PulledOutputs, pull_outputs
 from gpusched.remote.run import (
     Run,
     assignments,
@@ -24,11 +23,12 @@ from gpusched.remote.run import (
     path_word,
     whole_seconds,
 )
+from gpusched.remote.run_status import MAX_LOG_BYTES, RunStatus, parse_status, poll_script
 from gpusched.remote.scripts import sh_source
 from gpusched.remote.shell import Shell
 from gpusched.remote.source import KeepTrying, Source
 
-__all__ = ["Fetched", "Host", "Look", "Pulled", "Run", "batch_script"]
+__all__ = ["Host", "PulledCheckpoint", "PulledOutputs", "Run", "RunStatus", "batch_script"]
 
 CALL_TIMEOUT_S = 60.0
 END_TIMEOUT_S = 300.0
@@ -111,18 +111,18 @@ class Host:
         if not (self._local and self._local.start(on_exit)):
             self._call("starting the runner", self._settings() + _START)
 
-    def look(self, log_offset: int, limit_s: float | None = None) -> Look:
+    def poll(self, log_offset: int, limit_s: float | None = None) -> RunStatus:
         """The run's state and its log from `log_offset`. `limit_s` replaces its time limit."""
         limit = None if limit_s is None else f"{whole_seconds(limit_s)}\n"
-        if self._local and (look := self._local.look(log_offset, limit)):
+        if self._local and (look := self._local.poll(log_offset, limit)):
             return look
-        script = self._with_processes(look_script(log_offset))
+        script = self._with_processes(poll_script(log_offset))
         if limit:
             script = _overwrite("limit", limit.strip()) + script
         answer = self._call("looking at the run", script).split(b"\n", 3)
         if len(answer) < 4:
-            raise Hostile("the machine's answer is not a runner's state")
-        return read_look(*answer)
+            raise InvalidResponse("the machine's answer is not a runner's state")
+        return parse_status(*answer)
 
     def stop(self) -> None:
         """Ask for SIGTERM, then SIGKILL after the grace period. Also bars a later start."""
@@ -169,13 +169,13 @@ class Host:
         previous: str | None,
         settled: bool,
         keep_trying: KeepTrying | None = None,
-    ) -> Pulled:
+    ) -> PulledCheckpoint:
         source = Source(self.shell, self._folder, run, self.access.scheduled, keep_trying)
         return pull_checkpoint(source, artifacts, job_id, previous, settled)
 
     def pull_outputs(
         self, artifacts: Artifacts, job_id: str, run: Run, keep_trying: KeepTrying | None = None
-    ) -> Fetched:
+    ) -> PulledOutputs:
         source = Source(self.shell, self._folder, run, self.access.scheduled, keep_trying)
         return pull_outputs(source, artifacts, job_id)
 

@@ -4,7 +4,7 @@ import hashlib
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gpusched.remote.files import ensure_content
+from gpusched.files import ensure_content
 
 
 def generate() -> tuple[str, str]:

@@ -3,12 +3,12 @@
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import takewhile
 
-from gpusched.remote.errors import Hostile
-from gpusched.remote.trees import MAX_FILES, Entry, below_non_folder
+from gpusched.artifacts.trees import MAX_FILES, Entry, below_non_folder, total_bytes
+from gpusched.remote.errors import InvalidResponse
 
 MAX_LISTING_BYTES = 48 << 20
 _LONGEST_PATH = 4096
@@ -39,10 +39,15 @@ def read_listings(output: bytes, count: int) -> list[Listing]:
                 for name, line in zip(names, next(fields).splitlines(), strict=True):
                     _add(listing, _safe_path(name), line, fields)
             if path := below_non_folder(list(listing.entries.values())):
-                raise Hostile(f"the machine listed {path[:200]!r} inside a file or link")
+                raise InvalidResponse(f"the machine listed {path[:200]!r} inside a file or link")
     except (StopIteration, ValueError):
-        raise Hostile("the machine's list of files is malformed") from None
+        raise InvalidResponse("the machine's list of files is malformed") from None
     return listings
+
+
+def check_size(entries: Iterable[Entry], max_bytes: int, what: str) -> None:
+    if (size := total_bytes(entries)) > max_bytes:
+        raise InvalidResponse(f"{what}: {size:,} bytes is over the limit of {max_bytes:,}")
 
 
 def _names(fields: Iterator[bytes], room: int) -> list[bytes]:
@@ -50,14 +55,14 @@ def _names(fields: Iterator[bytes], room: int) -> list[bytes]:
     while name := next(fields):
         names.append(name)
         if len(names) > room:
-            raise Hostile(f"more than {MAX_FILES:,} files; pack them into an archive")
+            raise InvalidResponse(f"more than {MAX_FILES:,} files; pack them into an archive")
     return names
 
 
 def _safe_path(name: bytes) -> str:
     first, *parts = name.split(b"/")
     if first != b"." or {b"", b".", b".."} & set(parts) or len(name) > _LONGEST_PATH:
-        raise Hostile(f"the machine listed a path outside its folder: {name[:200]!r}")
+        raise InvalidResponse(f"the machine listed a path outside its folder: {name[:200]!r}")
     return os.fsdecode(b"/".join(parts) or b".")
 
 

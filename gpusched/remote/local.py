@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from gpusched.files import ensure_content, read_or_empty
 from gpusched.remote.channel import Result
 from gpusched.remote.errors import Unreachable
-from gpusched.remote.files import ensure_content, read_or_empty
-from gpusched.remote.look import MAX_LOG_BYTES, Look, left_nothing, read_look
+from gpusched.remote.run_status import MAX_LOG_BYTES, RunStatus, left_nothing, parse_status
 from gpusched.remote.shell import base_environment
 
 _CLAIM_TIMEOUT_MS = 30_000
@@ -97,7 +97,7 @@ class LocalFolder:
         if on_exit:
             on_exit()
 
-    def look(self, log_offset: int, limit_line: str | None) -> Look | None:
+    def poll(self, log_offset: int, limit_line: str | None) -> RunStatus | None:
         """None unless the run has exited or is known to be running."""
         running = self.path in _running
         with _failing_like_a_script("looking at the run"):
@@ -113,7 +113,7 @@ class LocalFolder:
                 if (unread := os.fstat(file.fileno()).st_size - start) > 0:
                     log = os.pread(file.fileno(), min(unread, MAX_LOG_BYTES + 1), start)
             elapsed = b"" if record else read_or_empty(self.path / "run/elapsed")
-        return read_look(b"running", elapsed, record, log)
+        return parse_status(b"running", elapsed, record, log)
 
     def end(self, clean: bool) -> bool:
         """False unless the runner has exited and left nothing behind."""

@@ -8,19 +8,19 @@ from typing import NamedTuple
 
 from pathspec import GitIgnoreSpec
 
-from gpusched.remote import trees
-from gpusched.remote.artifacts import Artifacts
-from gpusched.remote.errors import Hostile
-from gpusched.remote.listing import Listing
-from gpusched.remote.source import Source, Torn
-from gpusched.remote.trees import MAX_FILES, Entry, is_within, joined
+from gpusched.artifacts import trees
+from gpusched.artifacts.store import Artifacts
+from gpusched.artifacts.trees import MAX_FILES, Entry, is_within, joined
+from gpusched.remote.errors import InvalidResponse
+from gpusched.remote.listing import Listing, check_size
+from gpusched.remote.source import FileChanged, Source
 
 _TRIES = 3
 _MOST_LINKS_IN_A_ROW = 8
 
 
 @dataclass(frozen=True)
-class Fetched:
+class PulledOutputs:
     pointer: str | None
     missing: list[str] = field(default_factory=list)
     bytes: int = 0
@@ -35,18 +35,18 @@ class _Output(NamedTuple):
     excludes: Callable[[str], bool]  # is given a path in the work folder
 
 
-def pull_outputs(source: Source, artifacts: Artifacts, job_id: str) -> Fetched:
+def pull_outputs(source: Source, artifacts: Artifacts, job_id: str) -> PulledOutputs:
     if not source.run.outputs:
-        return Fetched(None)
+        return PulledOutputs(None)
     if source.run.workdir:
-        return Fetched(None, source.missing([rule.src for rule in source.run.outputs]))
+        return PulledOutputs(None, source.missing([rule.src for rule in source.run.outputs]))
     for _ in range(_TRIES - 1):
-        with suppress(Torn):
+        with suppress(FileChanged):
             return _pull(source, artifacts, job_id)
     return _pull(source, artifacts, job_id)
 
 
-def _pull(source: Source, artifacts: Artifacts, job_id: str) -> Fetched:
+def _pull(source: Source, artifacts: Artifacts, job_id: str) -> PulledOutputs:
     rules = source.run.outputs
     choice, missing = _Choice(source), []
     for rule, listing in zip(rules, source.describe([rule.src for rule in rules]), strict=True):
@@ -58,16 +58,16 @@ def _pull(source: Source, artifacts: Artifacts, job_id: str) -> Fetched:
             landing = posixpath.basename(rule.src)
         choice.add(_Output(rule.src, landing, _excluding(rule.src, rule.exclude)), listing)
     if not choice.files:
-        return Fetched(None, missing)
+        return PulledOutputs(None, missing)
     entries = [entry for _, entry in choice.files.values()]
-    artifacts.check_size(entries, "outputs")
+    check_size(entries, artifacts.max_bytes, "outputs")
     if clash := trees.below_non_folder(entries):
-        raise Hostile(f"outputs: {clash[:200]!r} would land inside a file or link")
+        raise InvalidResponse(f"outputs: {clash[:200]!r} would land inside a file or link")
     pointer = artifacts.new_outputs(job_id)
     with artifacts.discarded_on_failure(pointer):
         stored = source.fetch(artifacts.bucket, pointer, list(choice.files.values()))
         trees.write_manifest(artifacts.bucket, pointer, stored)
-    return Fetched(pointer, missing, source.received, choice.refused)
+    return PulledOutputs(pointer, missing, source.received, choice.refused)
 
 
 def _excluding(top: str, patterns: Sequence[str]) -> Callable[[str], bool]:
@@ -94,7 +94,7 @@ class _Choice:
     def _choose(self, path: str, landed: Entry) -> None:
         self.files[landed.path] = path, landed
         if len(self.files) > MAX_FILES:
-            raise Hostile(f"more than {MAX_FILES:,} files; pack them into an archive")
+            raise InvalidResponse(f"more than {MAX_FILES:,} files; pack them into an archive")
 
     def _follow(self, output: _Output, names: Sequence[str], depth: int) -> None:
         source = self._source

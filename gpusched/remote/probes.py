@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from gpusched.placement.offer import Offer
 from gpusched.remote import hardware
 from gpusched.remote.channel import CHUNK, Channel
-from gpusched.remote.errors import Hostile, ProbeFailed, Unreachable
+from gpusched.remote.errors import InvalidResponse, ProbeFailed, Unreachable
 from gpusched.remote.hardware import MachineReport
 from gpusched.remote.host import Host
-from gpusched.remote.text import one_line
 from gpusched.spec import JobSpec
+from gpusched.text import one_line
 
 __all__ = [
     "MachineReport",
@@ -110,7 +110,7 @@ def probe_machine(host: Host, spec: JobSpec, offer: Offer, timeout_s: float) -> 
     try:
         with _probing(host, script, timeout_s, _MAX_REPORT) as channel:
             output = channel.finish().stdout
-    except (ProbeFailed, Hostile) as error:
+    except (ProbeFailed, InvalidResponse) as error:
         return MachineReport({}, broken=str(error))
     return hardware.judge(output, spec, offer, host.access, with_gpus)
 

@@ -12,7 +12,7 @@ from gpusched.remote.access import Container, SshTarget
 from gpusched.remote.channel import Channel, Result, Traffic
 from gpusched.remote.errors import RemoteError
 from gpusched.remote.identity import Identity
-from gpusched.remote.openssh import Connection
+from gpusched.remote.transports.openssh import Connection
 
 __all__ = ["Channel", "Result", "Shell", "base_environment", "sh_command"]
 

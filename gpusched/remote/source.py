@@ -11,15 +11,15 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from shlex import quote
 
-from gpusched.remote import trees
-from gpusched.remote.bucket import Bucket
+from gpusched.artifacts import trees
+from gpusched.artifacts.bucket import Bucket
+from gpusched.artifacts.trees import Entry
 from gpusched.remote.channel import CHUNK
-from gpusched.remote.errors import Hostile, RemoteError, Unreachable
+from gpusched.remote.errors import InvalidResponse, RemoteError, Unreachable
 from gpusched.remote.listing import MAX_LISTING_BYTES, Listing, read_listings
 from gpusched.remote.run import Run, path_word, sh_source
 from gpusched.remote.shell import Shell
-from gpusched.remote.text import one_line
-from gpusched.remote.trees import Entry
+from gpusched.text import one_line
 
 TIMEOUT_S = 300.0
 _LISTING_TRIES = 4
@@ -30,7 +30,7 @@ _COMMAND_LENGTH = 30_000
 KeepTrying = Callable[[bool], bool]
 
 
-class Torn(RemoteError):
+class FileChanged(RemoteError):
     """Files changed, vanished or could not be read while they were being listed or sent."""
 
 
@@ -53,7 +53,7 @@ class Source:
         script = f"cd {self._work} || exit\n{script}"
         done = self._shell.run(script, timeout_s=timeout_s, max_output=MAX_LISTING_BYTES)
         if done.code:
-            raise Torn(f"cannot {doing}: {one_line(done.stderr)}")
+            raise FileChanged(f"cannot {doing}: {one_line(done.stderr)}")
         return done.stdout
 
     def missing(self, paths: Sequence[str]) -> list[str]:
@@ -66,7 +66,7 @@ class Source:
         """Run a script that uses sh/listing.sh. A file that vanishes under it costs a new try."""
         script = sh_source("listing") + script
         for _ in range(_LISTING_TRIES - 1):
-            with suppress(Torn):
+            with suppress(FileChanged):
                 return self.call(script, "list the files")
         return self.call(script, "list the files")
 
@@ -81,7 +81,7 @@ class Source:
         )
         *answers, _ = self.call(script, "follow links").split(b"\0")
         if len(answers) != len(paths):
-            raise Hostile("the machine's list of links is malformed")
+            raise InvalidResponse("the machine's list of links is malformed")
         found = (os.fsdecode(answer.removesuffix(b"\n")) for answer in answers)
         return [posixpath.normpath(path) if path.startswith("/") else "" for path in found]
 
@@ -114,7 +114,9 @@ class Source:
                     channel.close_input()
                     while index < len(files):
                         if not (piece := channel.read(min(files[index][1] - offset, CHUNK))):
-                            raise Torn(f"a file was cut short: {one_line(channel.finish().stderr)}")
+                            raise FileChanged(
+                                f"a file was cut short: {one_line(channel.finish().stderr)}"
+                            )
                         self.received += len(piece)
                         offset += len(piece)
                         if offset == files[index][1]:
@@ -127,7 +129,7 @@ class Source:
                         return
                     if len(rest) < len(end):
                         channel.finish()  # raises if the connection is to blame
-                    raise Torn("the files are not the size that was listed")
+                    raise FileChanged("the files are not the size that was listed")
             except Unreachable:
                 has_begun = self.received > began_with
                 if not (has_begun and self._keep_trying):

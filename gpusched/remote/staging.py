@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping
 from shlex import quote
 from typing import BinaryIO
 
-from gpusched.remote import trees
-from gpusched.remote.artifacts import Artifacts
+from gpusched.artifacts import trees
+from gpusched.artifacts.store import Artifacts
+from gpusched.artifacts.trees import Entry, is_within, joined
 from gpusched.remote.channel import CHUNK, Channel
 from gpusched.remote.run import Run, path_word
 from gpusched.remote.shell import Shell
-from gpusched.remote.trees import Entry, is_within, joined
 
 _TYPES = {"file": tarfile.REGTYPE, "folder": tarfile.DIRTYPE, "link": tarfile.SYMTYPE}
 _CLOCK_SLACK_S = 60  # so that inputs are not from the future on a machine whose clock is behind

@@ -12,8 +12,8 @@ from gpusched.remote.errors import RemoteError
 from gpusched.remote.host import CALL_TIMEOUT_S, Host
 from gpusched.remote.run import assignments
 from gpusched.remote.scripts import sh_source
-from gpusched.remote.text import one_line, printable
 from gpusched.spec import JobSpec
+from gpusched.text import one_line, printable
 
 Blame = Literal[
     "image",  # it would fail in the same way on any machine

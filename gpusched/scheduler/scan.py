@@ -12,7 +12,6 @@ from gpusched.placement.memory import Memory, Observation
 from gpusched.placement.offer import MICRO, Offer
 from gpusched.providers.base import EVERYTHING, ProviderError, Rationed, Scan, Want
 from gpusched.remote.probes import measure_rtt_ms
-from gpusched.remote.text import one_line
 from gpusched.runtime import Runtime
 from gpusched.scheduler import price_alerts
 from gpusched.scheduler.match import match_jobs
@@ -27,6 +26,7 @@ from gpusched.scheduler.search_quota import Record, Round
 from gpusched.spec import JobSpec
 from gpusched.store import markets, orders, prices
 from gpusched.store.models import Json
+from gpusched.text import one_line
 
 log = logging.getLogger(__name__)
 

@@ -8,11 +8,11 @@ from decimal import Decimal
 from gpusched.billing import metering
 from gpusched.billing.budgets import DAY_S
 from gpusched.errors import InputError
-from gpusched.remote.text import plain
 from gpusched.runtime import Runtime
 from gpusched.services.views import View
 from gpusched.store import spending
 from gpusched.store.models import Order
+from gpusched.text import plain
 
 GROUPINGS = ("job", "group", "provider", "day")
 AMOUNTS = ("rent_usd", "disk_usd", "traffic_usd", "fees_usd", "cost_usd", "billed_usd")

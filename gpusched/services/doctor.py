@@ -8,11 +8,11 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
+from gpusched.artifacts.bucket import without_credentials
 from gpusched.errors import GpuschedError, ServiceError
 from gpusched.periodic import heartbeat, sync
 from gpusched.providers import registry
 from gpusched.providers.base import ProviderError, RateLimited
-from gpusched.remote.bucket import without_credentials
 from gpusched.runtime import Runtime
 from gpusched.scheduler import disk_space
 from gpusched.services.offers import at_once

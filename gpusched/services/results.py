@@ -5,17 +5,17 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from gpusched.artifacts.store import LogCursor
 from gpusched.errors import InputError
 from gpusched.lifecycle.allocations import checkpoints
 from gpusched.lifecycle.engine import MONITOR
-from gpusched.remote.artifacts import LogCursor
-from gpusched.remote.text import PrintableStream, native, one_line
 from gpusched.runtime import Runtime
 from gpusched.scheduler.submit_context import SubmitContext
 from gpusched.services.views import View, moment
 from gpusched.spec import JobSpec
 from gpusched.store import jobs, orders
 from gpusched.store.models import Job
+from gpusched.text import PrintableStream, native, one_line
 
 FOLLOW_S = 60
 MOST_NOTES = 20

@@ -13,13 +13,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpusched import keys
+from gpusched.artifacts import inputs
+from gpusched.artifacts.bucket import Missing
 from gpusched.errors import InputError, ServiceError
 from gpusched.lifecycle import endings
 from gpusched.placement import gpus
 from gpusched.placement.memory import work_digest
-from gpusched.remote import inputs
-from gpusched.remote.bucket import Missing
-from gpusched.remote.text import native, one_line, printable
 from gpusched.runtime import Runtime
 from gpusched.scheduler.offer_cache import OFFERS
 from gpusched.scheduler.submit_context import SubmitContext
@@ -29,6 +28,7 @@ from gpusched.spec import JobSpec, Variant, commands, expand_sweep, parse_job
 from gpusched.spec.pools import Pool, SshPool
 from gpusched.store import IntegrityError, Session, events, jobs, markets, prices, snapshots
 from gpusched.store.models import Group, Job
+from gpusched.text import native, one_line, printable
 
 log = logging.getLogger(__name__)
 

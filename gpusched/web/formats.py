@@ -6,8 +6,8 @@ from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any
 
-from gpusched.remote.text import printable
 from gpusched.spec.commands import readable
+from gpusched.text import printable
 
 NOTHING = "\N{EN DASH}"
 

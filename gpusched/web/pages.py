@@ -12,13 +12,13 @@ from werkzeug import Response
 
 from gpusched.billing.budgets import DAY_S, daily_left
 from gpusched.errors import InputError, ServiceError
-from gpusched.remote.text import printable
 from gpusched.runtime import Runtime
 from gpusched.scheduler.offer_cache import is_fresh
 from gpusched.services import submit, views
 from gpusched.settings import MARKETS
 from gpusched.store import Session, coordination, jobs, markets, statistics
 from gpusched.store.models import Group, ProviderState
+from gpusched.text import printable
 from gpusched.web import price_charts, spend
 from gpusched.web.charts import Frame
 from gpusched.web.formats import usd

@@ -32,7 +32,7 @@ ENDLESS_S = 10**6
 CAP = 0.6  # a minute's rent
 CALLS = (
     *(f"provider.{name}" for name in ("create", "terminate", "quote", "machines", "machine")),
-    *(f"host.{name}" for name in ("start", "stage", "look", "pull_outputs")),
+    *(f"host.{name}" for name in ("start", "stage", "poll", "pull_outputs")),
 )
 COMMITS = (
     *("launch._buy", "monitor._start", "collect._fetch_outputs", "collect._save_checkpoint"),

@@ -8,7 +8,7 @@ from gpusched.placement.offer import Offer
 from gpusched.providers.base import Created, Machine, OfferGone, Provider, Scan
 from gpusched.remote.access import Access, SshTarget
 from gpusched.remote.errors import Unreachable
-from gpusched.remote.host import Fetched, Look, Pulled
+from gpusched.remote.host import PulledCheckpoint, PulledOutputs, RunStatus
 
 PRICE = Decimal(36)  # a cent a second
 MAX_PRICE = Decimal(40)
@@ -157,7 +157,7 @@ class Market(Provider):
 class Host:
     """Stands in for gpusched.remote.host.Host."""
 
-    CALLS = ("connect", "stage", "start", "look", "stop", "pull_checkpoint", "pull_outputs")
+    CALLS = ("connect", "stage", "start", "poll", "stop", "pull_checkpoint", "pull_outputs")
 
     def __init__(self, box, label, clock, on_start):
         self._box, self.label, self.clock, self.on_start = box, label, clock, on_start
@@ -185,23 +185,23 @@ class Host:
             self.on_start(box, command)
             box.commands[self.label] = command
 
-    def look(self, log_offset, limit_s):
+    def poll(self, log_offset, limit_s):
         now = self.clock()
         if not (command := self.box.commands.get(self.label)):
-            return Look("new")
+            return RunStatus("new")
         if outcome := command.outcome(now):
-            return Look("exited", *outcome, command.ends_at - command.began)
+            return RunStatus("exited", *outcome, command.ends_at - command.began)
         command.limit_s = limit_s
-        return Look("running", elapsed_s=now - command.began)
+        return RunStatus("running", elapsed_s=now - command.began)
 
     def stop(self):
         self.box.commands[self.label].end(self.clock(), 143, "stopped")
 
     def pull_checkpoint(self, artifacts, job_id, run, previous, settled, keep_trying=None):
-        return Pulled(f"jobs/{job_id}/checkpoints/{int(self.clock())}-{self.box.id}")
+        return PulledCheckpoint(f"jobs/{job_id}/checkpoints/{int(self.clock())}-{self.box.id}")
 
     def pull_outputs(self, artifacts, job_id, run, keep_trying=None):
-        return Fetched(outputs_of(self.box, job_id))
+        return PulledOutputs(outputs_of(self.box, job_id))
 
     def close(self):
         pass

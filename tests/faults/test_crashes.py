@@ -39,7 +39,7 @@ def broken(self, *_, **__):
     raise ZeroDivisionError("a secret")
 
 
-@pytest.mark.parametrize("call", ["connect", "stage", "look"])
+@pytest.mark.parametrize("call", ["connect", "stage", "poll"])
 def test_a_step_that_always_crashes_fails_the_job_on_its_first_machine(promises, monkeypatch, call):
     monkeypatch.setattr(model.Host, call, broken)
     add(promises, "500 0", checkpoint="saved", checkpoint_every=1, retries=3)
@@ -132,7 +132,7 @@ def test_an_hours_sleep_is_billed_and_is_not_held_against_the_host(promises):
     world = promises.world
     add(promises, "3650 0", providers=["runpod"])
     world.work(20)
-    world.traps.append(trap := Trap("before host.look", "fail", times=2))
+    world.traps.append(trap := Trap("before host.poll", "fail", times=2))
     world.work(20, until=lambda: trap.times == 1)
 
     world.clock.at += 3600
@@ -143,7 +143,7 @@ def test_an_hours_sleep_is_billed_and_is_not_held_against_the_host(promises):
 
 
 def test_traffic_is_booked_by_a_step_that_lost_its_order(promises, monkeypatch):
-    world, open_host, look = promises.world, engine.open_host, model.Host.look
+    world, open_host, look = promises.world, engine.open_host, model.Host.poll
     counters = []
 
     def counting(runtime, order, lease=None, traffic=None):
@@ -157,8 +157,8 @@ def test_traffic_is_booked_by_a_step_that_lost_its_order(promises, monkeypatch):
 
     looks = []
     monkeypatch.setattr(engine, "open_host", counting)
-    monkeypatch.setattr(model.Host, "look", look_and_count)
-    world.traps.append(Trap("after host.look", "freeze", 60))
+    monkeypatch.setattr(model.Host, "poll", look_and_count)
+    world.traps.append(Trap("after host.poll", "freeze", 60))
     add(promises, "1 0", providers=["runpod"])
     world.work(90)
 

@@ -12,9 +12,9 @@ import pytest
 from pydantic import SecretStr
 
 from gpusched import Client, InputError, launch
+from gpusched.artifacts import trees
 from gpusched.client.submitting import fingerprints
 from gpusched.periodic import notifications
-from gpusched.remote import trees
 from gpusched.services import submit
 from gpusched.settings import load_settings, worker_environment
 from gpusched.store import events, jobs

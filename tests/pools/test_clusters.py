@@ -63,7 +63,7 @@ def test_slots_bound_the_submissions_and_fit_any_gpu_count():
 
 def test_waiting_jobs_are_staged_and_listed_in_one_call(bench, cluster, dialect, holding):
     first, second = bench.buy(holding), bench.buy(holding)
-    assert bench.start(first, "true").look(0).phase == "waiting"
+    assert bench.start(first, "true").poll(0).phase == "waiting"
     earlier = len(cluster.calls())
     listed = {m.id: (m.state, m.billing, m.access) for m in holding.machines()}
     assert cluster.calls()[earlier:] == [dialect["status"]]

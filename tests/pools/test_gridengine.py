@@ -69,7 +69,7 @@ def test_exit_99_and_100_are_not_orders_to_the_scheduler(bench, sge):
     hosts = {code: bench.start(held[code], f"{DEVICES}; exit {code}") for code in held}
     for code, host in hosts.items():
         assert not reaches(held[code], "gone").job_fault
-        look = host.look(0)
+        look = host.poll(0)
         assert (look.exit_code, look.log) == (code, b"unset\n")
 
 
@@ -79,7 +79,7 @@ def test_jobs_on_one_node_get_different_gpus_idle_ones_first(bench, sge):
     host, _ = bench.sleep(bench.buy(provider), f"{DEVICES}; SLEEP")
     second = bench.run(provider, DEVICES)
     (sge.folder / "busy").unlink()
-    assert (host.look(0).log, second.log) == (b"1\n", b"0\n")
+    assert (host.poll(0).log, second.log) == (b"1\n", b"0\n")
     bench.end_all()
     assert bench.run(provider, DEVICES, gpu_count=2).log == b"0,1\n"
 

@@ -78,7 +78,7 @@ def test_a_preempted_job_is_not_requeued_and_its_successor_succeeds(bench, slurm
     slurm.run("sbatch", "--partition=urgent", "--cpus-per-task=8", "--wrap=true")
     machine = reaches(first, "gone")
     assert (machine.detail, machine.job_fault) == ("PREEMPTED", False)
-    assert host.look(0).phase == "lost"
+    assert host.poll(0).phase == "lost"
     assert not sleeper.processes()
 
     second = bench.buy(provider)

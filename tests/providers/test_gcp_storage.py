@@ -8,8 +8,8 @@ import google.auth
 import pytest
 from gcp_storage_emulator.server import create_server
 
+from gpusched.artifacts.store import Artifacts
 from gpusched.errors import ServiceError
-from gpusched.remote.artifacts import Artifacts
 from gpusched.spec import PathRule
 from tests.support.servers import free_port
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from gpusched.artifacts.store import Artifacts
 from gpusched.remote.access import Access
-from gpusched.remote.artifacts import Artifacts
 from gpusched.remote.errors import RemoteError
 from gpusched.remote.host import Host, Run
 from tests.support.needs import need
@@ -48,15 +48,15 @@ class Order:
         return self
 
     def wait_for(self, text):
-        until(lambda: text in self.host.look(0).log, what=lambda: self.host.look(0))
+        until(lambda: text in self.host.poll(0).log, what=lambda: self.host.poll(0))
         return self
 
     def finish(self):
         def ended():
-            look = self.host.look(0)
+            look = self.host.poll(0)
             return look.phase in ("exited", "lost") and look
 
-        return until(ended, 30, lambda: self.host.look(0))
+        return until(ended, 30, lambda: self.host.poll(0))
 
     def checkpoint(self, previous=None, settled=False):
         return self.host.pull_checkpoint(self.artifacts, "job", self.run, previous, settled)

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gpusched.artifacts.store import Artifacts
 from gpusched.errors import InputError, ServiceError
-from gpusched.remote.artifacts import Artifacts
-from gpusched.remote.text import PrintableStream, printable
 from gpusched.spec import PathRule
+from gpusched.text import PrintableStream, printable
 from tests.remote.conftest import contents
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from gpusched.remote.checkpoints import judging
+from gpusched.remote.checkpoints import completeness
 from gpusched.spec import PathRule
 from tests.remote.conftest import contents, program
 from tests.support import saves
@@ -191,7 +191,7 @@ def test_lightning_files_are_stored_one_by_one(job):
 
 @pytest.mark.parametrize("follower", ["last.ckpt", "epoch=1-step=18.ckpt"])
 def test_a_fresh_lightning_file_waits_to_see_whether_last_ckpt_follows(job, follower, monkeypatch):
-    monkeypatch.setattr(judging, "_QUIET_FOR_LAST_S", NEVER_QUIET)
+    monkeypatch.setattr(completeness, "_QUIET_FOR_LAST_S", NEVER_QUIET)
     job = job()
     write(job.folder, {"epoch=0-step=9.ckpt": torch_file(9)})
     assert job.pull().pointer is None

@@ -9,9 +9,9 @@ import subprocess
 import pytest
 
 from gpusched import keys
+from gpusched.artifacts import inputs, trees
+from gpusched.artifacts.bucket import Bucket
 from gpusched.errors import InputError
-from gpusched.remote import inputs, trees
-from gpusched.remote.bucket import Bucket
 from gpusched.remote.channel import CHUNK
 from gpusched.settings import load_settings
 from gpusched.spec import parse_job

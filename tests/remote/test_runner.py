@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from gpusched.remote.errors import DiskFull, Hostile, RemoteError
+from gpusched.remote.errors import DiskFull, InvalidResponse, RemoteError
 from gpusched.remote.host import batch_script
-from gpusched.remote.look import MAX_LOG_BYTES
 from gpusched.remote.run import sh_source
+from gpusched.remote.run_status import MAX_LOG_BYTES
 from gpusched.spec import PathRule
 from tests.support.needs import need
 from tests.support.waiting import until
@@ -28,13 +28,13 @@ def gone(order):
 
 def test_command_runs_once_with_its_setup_and_environment(order):
     value = 'a\'b\n$(c) \\ "é" '
-    assert order.host.look(0).phase == "new"
+    assert order.host.poll(0).phase == "new"
     command = 'echo x >>count; cat made; printf %s "$VALUE" >&2; exit 3'
     order.start(command, setup="echo set up >made", env={"VALUE": value, "a.b": "", "UID": "1"})
     look = order.finish()
     assert (look.phase, look.exit_code, look.cause) == ("exited", 3, None)
     assert look.log == f"set up\n{value}".encode()
-    assert order.host.look(4).log == look.log[4:]
+    assert order.host.poll(4).log == look.log[4:]
 
     assert order.stage("echo again >>count") == 0
     order.host.start()
@@ -120,8 +120,8 @@ def test_end_does_not_wait_for_the_grace_and_spares_other_orders(order, orders):
     order.start(f"{UNRULY} wait", stop_grace_s=600, env={"KEY": "s3cret"}).wait_for(b"ready")
     order.host.end(clean=False)
     assert not [each for each in order.processes() if each.cmdline() == ["sleep", "300"]]
-    assert order.host.look(0).log.startswith(b"ready")
-    assert neighbour.host.look(0).phase == "running"
+    assert order.host.poll(0).log.startswith(b"ready")
+    assert neighbour.host.poll(0).phase == "running"
 
 
 def test_end_right_after_start_leaves_nothing(orders):
@@ -151,7 +151,7 @@ def test_without_proc_ps_finds_the_tree(orders, monkeypatch):
             lambda name: sh_source(name).replace("/proc/", "/no-proc/"),
         )
     order = orders("ssh").start(f"{UNRULY} wait").wait_for(b"ready")
-    assert order.host.look(0).phase == "running"
+    assert order.host.poll(0).phase == "running"
     order.host.end(clean=False)
     assert order.finish().killed
     assert gone(order)
@@ -161,11 +161,11 @@ def test_runner_enforces_a_limit_that_can_be_moved(orders):
     unmoved = orders().start("sleep 300", limit_s=1)
     moved = [orders("ssh"), orders("local")]
     for order in moved:
-        order.start("sleep 300", limit_s=2).host.look(0, limit_s=600)
-    until(lambda: all(order.host.look(0).elapsed_s >= 2 for order in moved))
-    assert [order.host.look(0).phase for order in moved] == ["running", "running"]
+        order.start("sleep 300", limit_s=2).host.poll(0, limit_s=600)
+    until(lambda: all(order.host.poll(0).elapsed_s >= 2 for order in moved))
+    assert [order.host.poll(0).phase for order in moved] == ["running", "running"]
     for order in moved:
-        order.host.look(0, limit_s=1)
+        order.host.poll(0, limit_s=1)
     assert {order.finish().cause for order in (unmoved, *moved)} == {"time"}
 
 
@@ -248,7 +248,7 @@ def test_local_exit_is_an_event_and_the_log_file_is_kept(orders, tmp_path):
         order.stage(f"echo {attempt.decode()}", log_file=str(log_file))
         order.host.start(exited.set)
         assert exited.wait(30)
-        look = order.host.look(0)
+        look = order.host.poll(0)
         assert (look.phase, look.log) == ("exited", attempt)
         order.host.end(clean=True)
     assert log_file.read_bytes() == b"1\n2\n"
@@ -257,7 +257,7 @@ def test_local_exit_is_an_event_and_the_log_file_is_kept(orders, tmp_path):
 def test_long_log_comes_in_parts(order):
     first = order.start(f"head -c {MAX_LOG_BYTES} /dev/zero; echo end").finish()
     assert (len(first.log), first.more_log) == (MAX_LOG_BYTES, True)
-    rest = order.host.look(MAX_LOG_BYTES)
+    rest = order.host.poll(MAX_LOG_BYTES)
     assert (rest.log, rest.more_log) == (b"end\n", False)
 
 
@@ -270,8 +270,8 @@ def test_a_forged_exit_record_is_refused(orders):
     order = orders("ssh").start()
     order.finish()
     (order.folder / "exit").write_text("\x1b[2J 0 0 0\n")
-    with pytest.raises(Hostile):
-        order.host.look(0)
+    with pytest.raises(InvalidResponse):
+        order.host.poll(0)
 
 
 @pytest.fixture
@@ -324,7 +324,7 @@ def test_scheduled_run_waits_for_go_and_obeys_files(orders):
         early.start("echo ready; sleep 300").wait_for(b"ready").host.stop()
         assert early.finish().cause == "stopped"
         assert job.wait(20) == 0
-    assert late.start("echo ran").host.look(0).phase == "waiting"
+    assert late.start("echo ran").host.poll(0).phase == "waiting"
     batch_job(late).wait(20)
     assert late.finish().log == b"ran\n"
 

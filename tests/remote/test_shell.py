@@ -6,10 +6,17 @@ import threading
 import psutil
 import pytest
 
-from gpusched.remote import channel, identity, openssh
+from gpusched.remote import channel, identity
 from gpusched.remote.access import SshTarget
-from gpusched.remote.errors import Aborted, Hostile, HostKeyChanged, RemoteError, Unreachable
+from gpusched.remote.errors import (
+    Aborted,
+    HostKeyChanged,
+    InvalidResponse,
+    RemoteError,
+    Unreachable,
+)
 from gpusched.remote.shell import Shell
+from gpusched.remote.transports import openssh
 from tests.support.needs import need
 from tests.support.servers import free_port
 from tests.support.sshd import ssh_servers
@@ -138,7 +145,7 @@ def test_timeout_ends_the_script(tmp_path):
 
 @pytest.mark.parametrize("flood", ["yes", "yes >&2"])
 def test_endless_output_is_refused(servers, shells, flood):
-    with pytest.raises(Hostile):
+    with pytest.raises(InvalidResponse):
         shells(servers.rental(), servers.identity).run(flood, timeout_s=30, max_output=1000)
 
 

@@ -3,11 +3,11 @@ import shutil
 
 import pytest
 
+from gpusched.artifacts.bucket import Missing
+from gpusched.artifacts.store import Artifacts
 from gpusched.errors import InputError, ServiceError
 from gpusched.remote import listing
-from gpusched.remote.artifacts import Artifacts
-from gpusched.remote.bucket import Missing
-from gpusched.remote.errors import Hostile, RemoteError
+from gpusched.remote.errors import InvalidResponse, RemoteError
 from gpusched.spec import PathRule
 from tests.remote.conftest import AWKWARD_NAMES, contents, program
 
@@ -251,11 +251,11 @@ def test_size_and_count_limits(orders, tmp_path, monkeypatch):
     (folder / "sparse").touch()
     os.truncate(folder / "sparse", 1 << 40)
     for pull in (order.outputs, order.checkpoint):
-        with pytest.raises(Hostile, match="over the limit"):
+        with pytest.raises(InvalidResponse, match="over the limit"):
             pull()
     (folder / "third").touch()
     monkeypatch.setattr(listing, "MAX_FILES", 2)
-    with pytest.raises(Hostile, match="more than 2 files"):
+    with pytest.raises(InvalidResponse, match="more than 2 files"):
         order.outputs()
 
 
@@ -278,7 +278,7 @@ FILE, LINK = b"81a4|1|5 5.0|5 5.0\n", b"a1ff|1|5 5.0|5 5.0\n"
 )
 def test_lying_listing_is_refused(answer):
     assert listing.read_listings(b"./a\0\0" + FILE + b"\0\0", 1)[0].entries["a"].size == 1
-    with pytest.raises(Hostile):
+    with pytest.raises(InvalidResponse):
         listing.read_listings(answer, 1)
 
 

@@ -53,7 +53,7 @@ def test_a_path_that_may_be_in_use_is_left_alone(orders, monkeypatch, holder):
     assert ("another folder" in note, path) == (True, str(second.work))
     second.host.end(clean=True)
     assert (first.work / "mine").exists()
-    assert first.host.look(0).phase == "running"
+    assert first.host.poll(0).phase == "running"
     first.host.end(clean=True)
 
 
@@ -71,9 +71,9 @@ def test_a_path_that_may_be_in_use_is_left_alone(orders, monkeypatch, holder):
 def test_deleting_the_runners_files_ends_the_run(orders, where, what, then):
     order, phases = orders(where), set()
     attempt(order, 1, f"rm -rf {what}; {then}", self_destruct="true", self_destruct_after_s=600)
-    until(lambda: phases.add(order.host.look(0).phase) or "exited" in phases, what=lambda: phases)
+    until(lambda: phases.add(order.host.poll(0).phase) or "exited" in phases, what=lambda: phases)
     assert phases <= {"running", "exited"}
-    look = order.host.look(0)
+    look = order.host.poll(0)
     assert (look.cause, look.killed) == ("deleted", True)
     assert (order.folder / "armed").exists()
     order.host.end(clean=True)

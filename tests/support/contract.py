@@ -12,9 +12,9 @@ from decimal import Decimal
 import psutil
 import pytest
 
+from gpusched.artifacts.store import Artifacts
 from gpusched.providers.base import Provider, ProviderError, Purchase, Want
 from gpusched.remote import identity as identities
-from gpusched.remote.artifacts import Artifacts
 from gpusched.remote.host import Host
 from gpusched.remote.run import Run
 from gpusched.spec import parse_job
@@ -96,7 +96,7 @@ def start(host, folder, command, **fields):
 
 def finish(host):
     def over():
-        look = host.look(0)
+        look = host.poll(0)
         return look if look.phase in ("exited", "lost") else None
 
     return until(over, what="the command to exit")

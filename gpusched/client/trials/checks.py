@@ -15,12 +15,12 @@ from gpusched.lifecycle.instances import trial
 from gpusched.periodic.retention import BILL_SETTLES_S
 from gpusched.placement import images
 from gpusched.providers.base import Provider, ProviderError
-from gpusched.remote.text import one_line
 from gpusched.runtime import Runtime
 from gpusched.scheduler.offer_cache import OFFER
 from gpusched.services.doctor import patiently
 from gpusched.spec import JobSpec
 from gpusched.store.models import Order
+from gpusched.text import one_line
 
 RATE_TOLERANCE = Decimal("0.005")  # of the rate, for a market's rounding
 BILL_TOLERANCE = Decimal("0.05")  # of the cost

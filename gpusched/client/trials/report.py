@@ -11,13 +11,13 @@ from gpusched.client.trials.command import read_answers
 from gpusched.client.trials.renting import Trial
 from gpusched.errors import InputError
 from gpusched.lifecycle.instances import transcripts
-from gpusched.remote.text import printable
 from gpusched.runtime import Runtime
 from gpusched.services.offers import at_once
 from gpusched.services.views import View
 from gpusched.spec import JobSpec
 from gpusched.store import jobs, orders, trials
 from gpusched.store.models import Job, Order
+from gpusched.text import printable
 
 MOST_LOG_BYTES = 1 << 16
 MOST_ROWS = 200  # of one catalogue, besides those about the offer that was rented

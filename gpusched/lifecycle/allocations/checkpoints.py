@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from gpusched.lifecycle.engine import MONITOR, StepContext, brief
-from gpusched.remote.host import Pulled
+from gpusched.remote.host import PulledCheckpoint
 from gpusched.runtime import Runtime
 from gpusched.store import checkpoints, events, orders
 from gpusched.store.models import Job, Order
@@ -89,7 +89,7 @@ def warn_once(ctx: StepContext, message: str) -> None:
         ctx.note("warning", message)
 
 
-def warn_about_pull(ctx: StepContext, pulled: Pulled) -> None:
+def warn_about_pull(ctx: StepContext, pulled: PulledCheckpoint) -> None:
     if pulled.refused:
         warn_once(
             ctx,

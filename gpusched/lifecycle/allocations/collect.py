@@ -19,11 +19,11 @@ from gpusched.lifecycle.engine import (
 )
 from gpusched.lifecycle.instances import status
 from gpusched.providers.base import Declined, ProviderError
-from gpusched.remote.errors import Hostile, RemoteError, Unreachable
-from gpusched.remote.host import Pulled
-from gpusched.remote.source import KeepTrying, Torn
-from gpusched.remote.text import one_line
+from gpusched.remote.errors import InvalidResponse, RemoteError, Unreachable
+from gpusched.remote.host import PulledCheckpoint
+from gpusched.remote.source import FileChanged, KeepTrying
 from gpusched.store import jobs
+from gpusched.text import one_line
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ def _crash(error: Exception) -> str:
     return f"storing it crashed with {type(error).__name__}; see the worker's log"
 
 
-def _save_checkpoint(ctx: StepContext, *, settled: bool) -> Pulled:
+def _save_checkpoint(ctx: StepContext, *, settled: bool) -> PulledCheckpoint:
     order, job, artifacts, began = ctx.order, ctx.job, ctx.runtime.artifacts, ctx.now()
     keep_trying = _reconnecting(ctx, ctx.settings.last_fetch)
     pulled = ctx.host.pull_checkpoint(
@@ -76,7 +76,7 @@ def _save_checkpoint(ctx: StepContext, *, settled: bool) -> Pulled:
         ctx.note("checkpoint", f"checkpoint saved: {name} ({pulled.bytes / 1e6:.1f} MB moved)")
     with ctx.commit(lock_queue=True) as session:
         if not order.live:
-            return Pulled(None)  # the job has moved on, and its new machine owns the checkpoint
+            return PulledCheckpoint(None)  # the job has moved on, and its new machine owns the checkpoint
         jobs.save_checkpoint(session, job.id, pulled.pointer, work_s)
         jobs.change(session, job.id, checkpoint_details=details)
     job.previous_checkpoint, job.checkpoint = job.checkpoint, pulled.pointer
@@ -175,7 +175,7 @@ def _save_last_checkpoint(ctx: StepContext) -> None:
     order = ctx.order
     try:
         pulled = _save_checkpoint(ctx, settled=order.exited_cleanly and not order.exit_code)
-    except (Hostile, Torn) as error:
+    except (InvalidResponse, FileChanged) as error:
         ctx.note("warning", f"The job's last save was not stored: {error}")
     except (RemoteError, ServiceError, Superseded, NotSaved):
         raise
@@ -191,7 +191,7 @@ def _fetch_outputs(ctx: StepContext) -> None:
     run, keep_trying = runs.describe(ctx), _reconnecting(ctx, _patience_s(ctx))
     try:
         fetched = ctx.host.pull_outputs(ctx.runtime.artifacts, order.job_id, run, keep_trying)
-    except Hostile as error:
+    except InvalidResponse as error:
         ctx.give_up_fetching(error)
         return
     if fetched.refused:

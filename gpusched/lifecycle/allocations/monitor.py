@@ -3,6 +3,7 @@
 from contextlib import suppress
 from functools import partial
 
+from gpusched.artifacts.bucket import Missing
 from gpusched.billing.budgets import budget_reached
 from gpusched.errors import ServiceError
 from gpusched.lifecycle import time_limits
@@ -11,10 +12,9 @@ from gpusched.lifecycle.endings import EndReason
 from gpusched.lifecycle.engine import MONITOR, StepContext, Transition
 from gpusched.lifecycle.instances import bidding, status
 from gpusched.providers.base import Declined, Machine, ProviderError
-from gpusched.remote.bucket import Missing
-from gpusched.remote.checkpoints.survey import SIGNALLED
-from gpusched.remote.errors import Aborted, DiskFull, Hostile, HostKeyChanged, RemoteError
-from gpusched.remote.host import Look
+from gpusched.remote.checkpoints.folder_scan import SIGNALLED
+from gpusched.remote.errors import Aborted, DiskFull, HostKeyChanged, InvalidResponse, RemoteError
+from gpusched.remote.host import RunStatus
 from gpusched.runtime import Runtime
 from gpusched.settings import SECRET_PREFIX, job_secrets
 from gpusched.store import orders
@@ -37,7 +37,7 @@ def monitor_order(ctx: StepContext) -> Transition:
         return ctx.retry(error)
     except HostKeyChanged as error:
         return _ask_for_verdict(ctx) or status.bad_host(ctx, str(error))
-    except (DiskFull, Hostile) as error:
+    except (DiskFull, InvalidResponse) as error:
         return ctx.end(
             EndReason.FAILED, f"disk full: {error}" if isinstance(error, DiskFull) else str(error)
         )
@@ -136,7 +136,7 @@ def _wake(runtime: Runtime, order_id: str) -> None:
 
 def _watch(ctx: StepContext, machine: Machine | None) -> Transition:
     order = ctx.order
-    look = ctx.host.look(order.log_offset, time_limits.runner_limit_s(ctx))
+    look = ctx.host.poll(order.log_offset, time_limits.runner_limit_s(ctx))
     more_log = _store_log(ctx, look)
     if ctx.access.scheduled and look.phase in ("running", "exited") and not order.elapsed_s:
         order.started_at = ctx.now() - look.elapsed_s  # the wait in the queue was no run time
@@ -165,7 +165,7 @@ def _watch(ctx: StepContext, machine: Machine | None) -> Transition:
     return Transition(MONITOR, 0 if more_log else _next_look_s(ctx), trouble=held_by)
 
 
-def _store_log(ctx: StepContext, look: Look) -> bool:
+def _store_log(ctx: StepContext, look: RunStatus) -> bool:
     """Whether more is to be read at once."""
     order, most = ctx.order, ctx.settings.max_log_gb * 1e9
     if not look.log or order.log_offset >= PAST_ANY_LOG:
@@ -185,7 +185,7 @@ def _store_log(ctx: StepContext, look: Look) -> bool:
     return look.more_log and not is_full
 
 
-def _exited(ctx: StepContext, look: Look) -> Transition:
+def _exited(ctx: StepContext, look: RunStatus) -> Transition:
     order, code = ctx.order, look.exit_code
     order.exit_code = code
     # A command that a signal or a full disk cut short may have left its files half written.

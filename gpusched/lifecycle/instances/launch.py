@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 
+from gpusched.artifacts.bucket import Missing
 from gpusched.billing import metering
 from gpusched.errors import InputError, ServiceError
 from gpusched.lifecycle import time_limits
@@ -24,7 +25,6 @@ from gpusched.providers.base import (
     RateLimited,
     Refused,
 )
-from gpusched.remote.bucket import Missing
 from gpusched.scheduler import disk_space
 from gpusched.settings import SECRET_PREFIX, job_secrets
 from gpusched.store import orders

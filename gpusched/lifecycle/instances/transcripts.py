@@ -9,9 +9,9 @@ import secrets
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from gpusched.files import PARTIAL
 from gpusched.providers import recording
 from gpusched.providers.redaction import redact
-from gpusched.remote.files import PARTIAL
 from gpusched.runtime import Runtime
 from gpusched.store.models import Job
 

@@ -10,8 +10,8 @@ import zipfile
 from collections.abc import Callable
 from typing import Any
 
-from gpusched.remote.bucket import Bucket
-from gpusched.remote.trees import Entry
+from gpusched.artifacts.bucket import Bucket
+from gpusched.artifacts.trees import Entry
 
 SUFFIXES = (
     ".pt",

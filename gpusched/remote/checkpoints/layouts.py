@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
 
+from gpusched.artifacts.trees import Entry
 from gpusched.remote.checkpoints import names
-from gpusched.remote.trees import Entry
 
 Entries = Mapping[str, Entry]
 ROOT = "."

@@ -5,16 +5,17 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
-from gpusched.remote import trees
-from gpusched.remote.artifacts import Artifacts
-from gpusched.remote.bucket import Missing
+from gpusched.artifacts import trees
+from gpusched.artifacts.bucket import Missing
+from gpusched.artifacts.store import Artifacts
+from gpusched.artifacts.trees import Entry, joined
 from gpusched.remote.checkpoints import names
-from gpusched.remote.checkpoints.judging import Candidate, candidates, is_same
+from gpusched.remote.checkpoints.completeness import Candidate, candidates, is_same
+from gpusched.remote.checkpoints.folder_scan import relativise_links, scan_folder
 from gpusched.remote.checkpoints.layouts import Entries, Layout, ancestors, find_layout
-from gpusched.remote.checkpoints.survey import relativise_links, survey
 from gpusched.remote.checkpoints.transfer import Findings, Transfer, Unfinished
-from gpusched.remote.source import Source, Torn, word
-from gpusched.remote.trees import Entry, joined
+from gpusched.remote.listing import check_size
+from gpusched.remote.source import FileChanged, Source, word
 
 _TRIES = 4
 _DRAFT_LIFE_S = 600
@@ -22,7 +23,7 @@ _SMALL_BYTES = 32 << 20  # cheap to send along with another save, or to send aga
 
 
 @dataclass(frozen=True)
-class Pulled:
+class PulledCheckpoint:
     pointer: str | None
     bytes: int = 0
     problem: str | None = None  # why the job's newest work is not stored
@@ -42,10 +43,10 @@ class Pulled:
 
 def pull_checkpoint(
     source: Source, artifacts: Artifacts, job_id: str, previous: str | None, settled: bool
-) -> Pulled:
+) -> PulledCheckpoint:
     """`settled` says that the command has exited with 0, so that nothing is half written."""
     if not source.run.checkpoint:
-        return Pulled(None)
+        return PulledCheckpoint(None)
     known: dict[str, Entry] = {}
     if previous:
         with suppress(Missing):  # then everything is sent afresh
@@ -58,14 +59,14 @@ def pull_checkpoint(
                 return _Pull(source, artifacts, known, settled, findings).run(pointer)
         except Unfinished as error:
             findings.unfinished[error.save] = problem = str(error)
-        except Torn as error:
+        except FileChanged as error:
             if settled and not tries_left:
                 raise  # nothing is writing, so waiting will not mend it
             problem = str(error)
             large_failures += source.received > _SMALL_BYTES
             if not settled and large_failures > 1:  # the second try was from a copy
                 break
-    return Pulled(None, source.received, problem)
+    return PulledCheckpoint(None, source.received, problem)
 
 
 class _Pull:
@@ -83,7 +84,7 @@ class _Pull:
         self._source, self._artifacts, self._known = source, artifacts, known
         self._findings = findings
         self._folder = run.checkpoint or "."
-        self._look = look = survey(source, self._folder, settled=settled)
+        self._look = look = scan_folder(source, self._folder, settled=settled)
         relativise_links(source, self._folder, look.listing)
         listed = {path: entry for path, entry in look.listing.entries.items() if path != "."}
         self._marker = marker = _marker(source, listed)
@@ -109,8 +110,8 @@ class _Pull:
         have = [*self._stored.saves, *(each.save for each in self._taken)]
         self._newest_ns = max((save.written_ns for save in have), default=0)
 
-    def run(self, pointer: str) -> Pulled:
-        pulled = self._store(pointer) or Pulled(None)
+    def run(self, pointer: str) -> PulledCheckpoint:
+        pulled = self._store(pointer) or PulledCheckpoint(None)
         waiting = (
             each for each in self._left if self._obstacles[each] and not self._is_behind(each)
         )
@@ -123,11 +124,11 @@ class _Pull:
             refused=self._look.listing.refused,
         )
 
-    def _store(self, pointer: str) -> Pulled | None:
+    def _store(self, pointer: str) -> PulledCheckpoint | None:
         source, bucket, extras = self._source, self._artifacts.bucket, self._extras_to_send()
         if not self._taken and not extras:
             return None
-        self._artifacts.check_size(self._entries.values(), "checkpoint")
+        check_size(self._entries.values(), self._artifacts.max_bytes, "checkpoint")
         transfer = Transfer(source, bucket, self._look, self._known, self._findings)
         sent = transfer.run(pointer, list(self._taken), extras, self._open_logs)
         manifest = self._manifest(sent)
@@ -138,7 +139,7 @@ class _Pull:
         entries = trees.repacked(bucket, pointer, [*manifest.values()], dropped)
         trees.write_manifest(bucket, pointer, entries)
 
-        pulled = Pulled(pointer, has_more=len(self._finished) > len(self._taken))
+        pulled = PulledCheckpoint(pointer, has_more=len(self._finished) > len(self._taken))
         if newest := next(filter(self._is_progress, self._taken), None):
             is_whole = newest in transfer.proven
             return replace(
@@ -258,7 +259,7 @@ class _Pull:
             if extras[path].kind == "folder" and not parent and not names.is_temporary(path):
                 manifest[path] = extras[path]
         if clash := trees.below_non_folder([*manifest.values()]):
-            raise Torn(f"{clash} is now in the place of a stored file")
+            raise FileChanged(f"{clash} is now in the place of a stored file")
         return manifest
 
     def _vanished_but_needed(self, sent: Entries) -> dict[str, Entry]:

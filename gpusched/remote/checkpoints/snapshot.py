@@ -12,9 +12,9 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from shlex import quote
 
+from gpusched.artifacts.trees import joined
 from gpusched.remote.errors import RemoteError
 from gpusched.remote.source import Source, in_batches, word
-from gpusched.remote.trees import joined
 
 _FREE_SPACE_FACTOR = 3  # a copy must leave room for the job's next save
 _COPY_TIMEOUT_S = 1800

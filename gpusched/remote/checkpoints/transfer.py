@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from gpusched.remote import trees
-from gpusched.remote.bucket import Bucket
+from gpusched.artifacts import trees
+from gpusched.artifacts.bucket import Bucket
+from gpusched.artifacts.trees import Entry, joined
 from gpusched.remote.checkpoints import formats, names
-from gpusched.remote.checkpoints.judging import Candidate
+from gpusched.remote.checkpoints.completeness import Candidate
+from gpusched.remote.checkpoints.folder_scan import FolderScan, scan_folder
 from gpusched.remote.checkpoints.layouts import Entries
 from gpusched.remote.checkpoints.snapshot import Snapshot
-from gpusched.remote.checkpoints.survey import Survey, survey
 from gpusched.remote.errors import Unreachable
-from gpusched.remote.source import Source, Torn
-from gpusched.remote.trees import Entry, joined
+from gpusched.remote.source import FileChanged, Source
 
 _LONGEST_WAIT_S = 5
 _LONGEST_LINE = 1 << 16
@@ -38,7 +38,7 @@ class Findings:
 
 class Transfer:
     def __init__(
-        self, source: Source, bucket: Bucket, look: Survey, known: Entries, findings: Findings
+        self, source: Source, bucket: Bucket, look: FolderScan, known: Entries, findings: Findings
     ) -> None:
         self._findings = findings
         self._source, self._bucket, self._look, self._known = source, bucket, look, known
@@ -101,7 +101,7 @@ class Transfer:
         }
         if torn := sorted(unsteady & state):
             self._findings.rewritten |= state
-            raise Torn(f"{torn[0]} changed while it was being sent")
+            raise FileChanged(f"{torn[0]} changed while it was being sent")
         for save in saves:
             self._check_sent(save, sent, held, last, snapshot.is_linked)
         return {
@@ -111,21 +111,21 @@ class Transfer:
             and (path in state or path in growing or self._is_whole(entry) is not False)
         }
 
-    def _survey(self, snapshot: Snapshot) -> Survey:
-        return survey(self._source, snapshot.held, settled=self._look.command == "succeeded")
+    def _survey(self, snapshot: Snapshot) -> FolderScan:
+        return scan_folder(self._source, snapshot.held, settled=self._look.command == "succeeded")
 
-    def _check_held(self, save: Candidate, held: Survey) -> None:
+    def _check_held(self, save: Candidate, held: FolderScan) -> None:
         """Any closed version of a lone file will do. Files that go together must be as listed."""
         for path in save.changed_required:
             if path in held.open_files:
                 raise Unfinished(save.save.path, f"{path} is still open for writing")
             is_there = path in held.listing.entries
             if not (is_there if save.save.is_file else _is_unchanged(path, self._look, held)):
-                raise Torn(f"{path} changed before it could be sent")
+                raise FileChanged(f"{path} changed before it could be sent")
 
     def _copy(
-        self, snapshot: Snapshot, held: Survey, files: Sequence[str], growing: set[str]
-    ) -> tuple[dict[str, Entry], Survey]:
+        self, snapshot: Snapshot, held: FolderScan, files: Sequence[str], growing: set[str]
+    ) -> tuple[dict[str, Entry], FolderScan]:
         """Copy logs, and files whose names the job uses again. Also gives a look from after."""
         if self._look.command != "running":
             return {}, held
@@ -144,7 +144,7 @@ class Transfer:
         return {}, held
 
     def _wait_if_unproven(
-        self, snapshot: Snapshot, saves: Sequence[Candidate], held: Survey
+        self, snapshot: Snapshot, saves: Sequence[Candidate], held: FolderScan
     ) -> None:
         """A fresh file of an unknown format must first rest, or be replaced by a later one."""
         later, linked = held, snapshot.is_linked
@@ -159,11 +159,13 @@ class Transfer:
             if not self._has_moved_on(save, held, later, linked):
                 raise Unfinished(path, save.unrested)
 
-    def _has_rested(self, save: Candidate, held: Survey) -> bool:
+    def _has_rested(self, save: Candidate, held: FolderScan) -> bool:
         as_listed = all(_is_unchanged(path, self._look, held) for path in save.changed_state)
         return as_listed and save.has_rested(self._quiet_s)
 
-    def _has_moved_on(self, save: Candidate, held: Survey, later: Survey, linked: bool) -> bool:
+    def _has_moved_on(
+        self, save: Candidate, held: FolderScan, later: FolderScan, linked: bool
+    ) -> bool:
         path = save.save.path
         if not save.may_be_replaced or not _is_unchanged(path, held, later):
             return False
@@ -172,7 +174,7 @@ class Transfer:
         return is_quiet or (linked and later.listing.name_counts[path] == 1)
 
     def _check_sent(
-        self, save: Candidate, sent: Entries, held: Survey, last: Survey, linked: bool
+        self, save: Candidate, sent: Entries, held: FolderScan, last: FolderScan, linked: bool
     ) -> None:
         verdicts = {path: self._is_whole(sent[path]) for path in save.changed_state}
         for path, verdict in verdicts.items():
@@ -188,7 +190,7 @@ class Transfer:
             return
         if save.may_be_replaced and path not in self._findings.opaque and save.may_prove_itself:
             self._findings.opaque.add(path)  # its name promised a format that it does not have
-            raise Torn(save.unrested)
+            raise FileChanged(save.unrested)
         ends_line = {
             p for p in verdicts if formats.StoredFile(self._bucket, sent[p]).tail(1) == b"\n"
         }
@@ -206,7 +208,7 @@ class Transfer:
         return log._replace(size=log.size - len(rest)) if found else log
 
 
-def _is_unchanged(path: str, before: Survey, after: Survey) -> bool:
+def _is_unchanged(path: str, before: FolderScan, after: FolderScan) -> bool:
     """By size, time and inode. Linking a file changes its ctime, so that cannot be used."""
     return all(
         facts.get(path) == later.get(path)

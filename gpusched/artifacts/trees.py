@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from gpusched.artifacts.bucket import Bucket
 from gpusched.errors import InputError, ServiceError
-from gpusched.remote.bucket import Bucket
-from gpusched.remote.files import replacing
-from gpusched.remote.text import native
+from gpusched.files import replacing
+from gpusched.text import native
 
 MAX_FILES = 200_000
 _OWN_BLOB_BYTES = 1 << 20  # smaller files share a blob, since an object store charges per call

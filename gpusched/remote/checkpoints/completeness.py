@@ -5,10 +5,10 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from functools import cached_property
 
+from gpusched.artifacts.trees import Entry
 from gpusched.remote.checkpoints import formats, names
+from gpusched.remote.checkpoints.folder_scan import FolderScan
 from gpusched.remote.checkpoints.layouts import ROOT, Entries, Layout, Save
-from gpusched.remote.checkpoints.survey import Survey
-from gpusched.remote.trees import Entry
 
 LONGEST_PAUSE_S = 120  # after this, a folder that looks unfinished is taken to be all there is
 _QUIET_FOR_LAST_S = 5
@@ -35,7 +35,7 @@ class Candidate:
         stored: Save | None,
         siblings: list[Save],
         known: Entries,
-        look: Survey,
+        look: FolderScan,
         awaited: str | None,
     ) -> None:
         self._awaited = awaited
@@ -290,7 +290,7 @@ class Candidate:
 
 
 def candidates(
-    layout: Layout, stored: Layout, known: Entries, look: Survey, awaited: str | None
+    layout: Layout, stored: Layout, known: Entries, look: FolderScan, awaited: str | None
 ) -> list[Candidate]:
     """One for each save on the machine, the newest first.
 

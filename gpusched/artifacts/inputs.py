@@ -13,19 +13,19 @@ from typing import NamedTuple
 
 from pathspec import GitIgnoreSpec
 
+from gpusched.artifacts import gitignore, links, local_files, trees
+from gpusched.artifacts.bucket import Bucket, open_url, read_range, without_credentials
+from gpusched.artifacts.trees import MAX_FILES, Entry, joined
 from gpusched.errors import GpuschedError, InputError
 from gpusched.keys import Keys
-from gpusched.remote import gitignore, links, trees, walking
-from gpusched.remote.bucket import Bucket, open_url, read_range, without_credentials
-from gpusched.remote.channel import CHUNK
-from gpusched.remote.text import as_text, native
-from gpusched.remote.trees import MAX_FILES, Entry, joined
 from gpusched.spec import PathRule
+from gpusched.text import as_text, native
 
 # Other fsspec schemes would let a producer read a worker's disk or its private network.
 _STORAGE_SCHEMES = ("s3", "gs", "gcs", "az", "abfs", "hf", "memory")
 
 _MOST_NOTES = 10
+_READ_BYTES = 1 << 20
 
 Reader = Callable[[], Iterable[bytes]]
 
@@ -215,7 +215,7 @@ def _from_disk(search: _Search, rule: PathRule) -> Found:
     excluded = gitignore.Patterns(map(native, rule.exclude))
 
     def unwanted(path: Path, is_folder: bool) -> bool:
-        name = walking.below(source, path)
+        name = local_files.below(source, path)
         if path in search.private or excluded.verdict(name, is_folder):
             return True
         if is_env_file := search.is_env_file(path):
@@ -225,8 +225,8 @@ def _from_disk(search: _Search, rule: PathRule) -> Found:
 
     if landing != ".":
         yield Source(Entry(landing, "folder"))
-    for path, status in walking.walk(source, base.resolve(), unwanted, search.notes):
-        at = joined(landing, as_text(walking.below(source, path)))
+    for path, status in local_files.walk(source, base.resolve(), unwanted, search.notes):
+        at = joined(landing, as_text(local_files.below(source, path)))
         if stat.S_ISDIR(status.st_mode):
             yield Source(Entry(at, "folder"))
         elif stat.S_ISLNK(status.st_mode):
@@ -242,6 +242,6 @@ def _file_landing(landing: str, name: str) -> str:
 def _file(landing: str, path: Path, status: os.stat_result) -> Source:
     def read() -> Iterator[bytes]:
         with path.open("rb") as file:
-            yield from iter(partial(file.read, CHUNK), b"")
+            yield from iter(partial(file.read, _READ_BYTES), b"")
 
     return Source(Entry(landing, "file", status.st_size, bool(status.st_mode & stat.S_IXUSR)), read)

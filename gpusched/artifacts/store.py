@@ -2,17 +2,15 @@
 
 import re
 import secrets
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from gpusched.artifacts import inputs, trees
+from gpusched.artifacts.bucket import Bucket, Missing
+from gpusched.artifacts.inputs import Snapshot
 from gpusched.errors import ServiceError
-from gpusched.remote import inputs, trees
-from gpusched.remote.bucket import Bucket, Missing
-from gpusched.remote.errors import Hostile
-from gpusched.remote.inputs import Snapshot
-from gpusched.remote.trees import Entry
 from gpusched.spec import PathRule
 
 __all__ = ["Artifacts", "LogCursor", "Snapshot"]
@@ -67,10 +65,6 @@ class Artifacts:
         except Missing:
             return False
         return blobs - {""} <= set(self.bucket.keys(pointer.rpartition("/")[0]))
-
-    def check_size(self, entries: Iterable[Entry], what: str) -> None:
-        if (size := trees.total_bytes(entries)) > self.max_bytes:
-            raise Hostile(f"{what}: {size:,} bytes is over the limit of {self.max_bytes:,}")
 
     @contextmanager
     def discarded_on_failure(self, pointer: str) -> Iterator[None]:

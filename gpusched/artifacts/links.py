@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 
-from gpusched.remote.trees import Entry
+from gpusched.artifacts.trees import Entry
 
 _MOST_HOPS = 40  # as on Linux
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from gpusched.remote.errors import Hostile
+from gpusched.remote.errors import InvalidResponse
 
 MAX_LOG_BYTES = 4 << 20
 Phase = Literal["new", "waiting", "running", "exited", "lost"]
@@ -29,7 +29,7 @@ _PHASES: dict[bytes, Phase] = {
 
 
 @dataclass(frozen=True)
-class Look:
+class RunStatus:
     phase: Phase
     exit_code: int | None = None  # None in phase "exited" when stopped before it began
     cause: Cause | None = None
@@ -39,7 +39,7 @@ class Look:
     killed: bool = False  # it took SIGKILL, so files may be half written
 
 
-def look_script(log_offset: int) -> str:
+def poll_script(log_offset: int) -> str:
     """Prints a state, the elapsed time and the exit record, a line each, and then the log.
 
     They are read in that order: a runner found dead has written all that it ever will.
@@ -76,18 +76,22 @@ def left_nothing(record: bytes) -> bool:
     return found is not None and found[4] == b"1"
 
 
-def read_look(state: bytes, elapsed: bytes, record: bytes, log: bytes) -> Look:
+def parse_status(state: bytes, elapsed: bytes, record: bytes, log: bytes) -> RunStatus:
     log, more = log[:MAX_LOG_BYTES], len(log) > MAX_LOG_BYTES
     if found := _RECORD.fullmatch(record.strip()):
         code, cause, killed, _, hundredths = found.groups()
         seconds = int(hundredths) / 100
         if cause == b"lost":
-            return Look("lost", None, None, seconds, log, more, killed == b"1")
-        return Look("exited", int(code), _CAUSES.get(cause), seconds, log, more, killed == b"1")
+            return RunStatus("lost", None, None, seconds, log, more, killed == b"1")
+        return RunStatus(
+            "exited", int(code), _CAUSES.get(cause), seconds, log, more, killed == b"1"
+        )
     if state in (b"barred", b"full"):
-        return Look("exited", None, "stopped" if state == b"barred" else "disk full", 0, log, more)
+        return RunStatus(
+            "exited", None, "stopped" if state == b"barred" else "disk full", 0, log, more
+        )
     if record.strip() or state not in _PHASES:
-        raise Hostile("the machine's answer is not a runner's state")
+        raise InvalidResponse("the machine's answer is not a runner's state")
     elapsed = elapsed.strip()
     seconds = int(elapsed) / 100 if elapsed.isdigit() and len(elapsed) < 16 else 0
-    return Look(_PHASES[state], None, None, seconds, log, more, killed=state == b"lost")
+    return RunStatus(_PHASES[state], None, None, seconds, log, more, killed=state == b"lost")

@@ -10,9 +10,9 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from gpusched.files import ensure_content, read_or_empty
 from gpusched.remote.access import SshTarget
 from gpusched.remote.errors import RemoteError
-from gpusched.remote.files import ensure_content, read_or_empty
 from gpusched.remote.identity import Identity
 
 IDLE_CONNECTION_S = 90

@@ -4,11 +4,11 @@ import posixpath
 from dataclasses import dataclass
 from typing import Literal
 
-from gpusched.remote.errors import Hostile
+from gpusched.artifacts.trees import Entry, is_within, joined
+from gpusched.remote.errors import InvalidResponse
 from gpusched.remote.listing import Listing, read_listings
-from gpusched.remote.look import read_look
+from gpusched.remote.run_status import parse_status
 from gpusched.remote.source import Source, word
-from gpusched.remote.trees import Entry, is_within, joined
 
 SIGNALLED = 128
 # "killed" covers all that may stop a command in mid-write: a signal, or a full disk.
@@ -23,7 +23,7 @@ _WRITERS = """
 
 
 @dataclass
-class Survey:
+class FolderScan:
     listing: Listing
     now_ns: int  # by the clock that dates the files, which may be a file server's
     open_files: set[str]  # open for writing; always empty on a cluster, whose nodes we cannot see
@@ -38,7 +38,7 @@ class Survey:
         return ((self.ended_ns or self.now_ns) - changed_ns) / 1e9
 
 
-def survey(source: Source, folder: str, *, settled: bool) -> Survey:
+def scan_folder(source: Source, folder: str, *, settled: bool) -> FolderScan:
     """`settled` says that the command has exited with 0.
 
     Open files and the exit are looked for after the listing. So a writer that the listing caught
@@ -54,19 +54,19 @@ def survey(source: Source, folder: str, *, settled: bool) -> Survey:
     """
     listings, found, rest = source.list_files(script).rpartition(b"\n--\n")
     if not found:
-        raise Hostile("the machine's list of files is malformed")
+        raise InvalidResponse("the machine's list of files is malformed")
     clock, listing, exit_file = read_listings(listings, 3)
     record, _, writers = rest.partition(b"\n")
     being_written = set(writers.split())
     open_files = {path for path, inode in listing.inodes.items() if inode in being_written}
     command = "succeeded" if settled else _command(record)
     ended_ns = exit_file.changed_ns.get(".") if command in ("failed", "killed") else None
-    return Survey(listing, clock.changed_ns.get(".", 0), open_files, command, ended_ns)
+    return FolderScan(listing, clock.changed_ns.get(".", 0), open_files, command, ended_ns)
 
 
 def _command(record: bytes) -> Command:
     """An exit with 0 counts once the caller knows of it."""
-    look = read_look(b"running", b"", record, b"")
+    look = parse_status(b"running", b"", record, b"")
     code = look.exit_code
     if look.phase == "running" or (code == 0 and not look.killed and look.cause != "disk full"):
         return "running"

@@ -8,8 +8,8 @@ from functools import cache
 from pathlib import Path
 from typing import Protocol
 
-from gpusched.remote import gitignore
-from gpusched.remote.text import one_line
+from gpusched.artifacts import gitignore
+from gpusched.text import one_line
 
 _ANY_NAME = "gpusched-any-name"
 

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 
 from gpusched.errors import GpuschedError, ServiceError
-from gpusched.remote.files import PARTIAL, replacing
+from gpusched.files import PARTIAL, replacing
 
 _FOLDER_READ = 1 << 20
 _REMOTE_BLOCK = 8 << 20

@@ -1,0 +1,1 @@
+"""The artifact store, its manifests, and snapshots of a job's inputs."""

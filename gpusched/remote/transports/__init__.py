@@ -1,0 +1,1 @@
+"""Ways to run a command on a machine. Each implements `base.Transport`."""
