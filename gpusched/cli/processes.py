@@ -49,12 +49,12 @@ def _web_logins() -> str | None:
     return logins.get_secret_value() if logins else None
 
 
-def _listen(name: str, address: str, port: int, port_option: str) -> socket.socket:
+def _bind(name: str, address: str, port: int, port_option: str) -> socket.socket:
     if name == "flower":
         listening.require_login(address, _flower_logins(), FLOWER_LOGIN)
     else:
         listening.require_login(address, _web_logins(), "GPUSCHED_WEB_BASIC_AUTH")
-    return listening.listen(address, port, port_option)
+    return listening.bind(address, port, port_option)
 
 
 def _start_logging() -> None:
@@ -85,7 +85,7 @@ def _page_server(name: str, address_variable: str, port: int) -> list[list[str]]
     """Its command, or none if its port is taken: jobs matter more than the view of them."""
     address = os.environ.get(address_variable) or LOOPBACK
     try:
-        with _listen(name, address, port, f"--{name}-port") as listener:
+        with _bind(name, address, port, f"--{name}-port") as listener:
             return [module_command("gpusched", name, f"--port={listener.getsockname()[1]}")]
     except listening.PortTaken as error:
         log.warning("%s is not started: %s", name, error)
@@ -138,7 +138,7 @@ def beat() -> None:
 def flower(address: str, port: int) -> None:
     """Run Flower, read-only. Any address but loopback needs FLOWER_BASIC_AUTH."""
     _start_logging()
-    with _listen("flower", address, port, "--port") as listener:
+    with _bind("flower", address, port, "--port") as listener:
         address, port = listener.getsockname()[:2]
         log.info("Flower is at %s", listening.url_of(listener))
     _become("flower", f"--address={address}", f"--port={port}", "--read_only=true")
@@ -154,7 +154,8 @@ def web(address: str, port: int) -> None:
     from gpusched.web.app import serve
 
     _start_logging()
-    listener = _listen("web", address, port, "--port")
+    listener = _bind("web", address, port, "--port")
+    listener.listen()
     log.info("the dashboard is at %s", listening.url_of(listener))
     # As a container's first process, it would otherwise ignore the signal.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))

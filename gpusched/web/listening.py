@@ -25,11 +25,17 @@ def require_login(address: str, logins: str | None, variable: str) -> None:
         raise InputError(f"address: {address!r} is open to others; set {variable}=user:password")
 
 
-def listen(address: str, port: int, port_option: str) -> socket.socket:
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+def bind(address: str, port: int, port_option: str) -> socket.socket:
+    """Does not listen: a socket that only checks a port would accept clients and reset them."""
+    bound = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
+    bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    if bound.family == socket.AF_INET6:
+        bound.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
     try:
-        return socket.create_server((address, port), family=family)
+        bound.bind((address, port))
+        return bound
     except OSError as error:
+        bound.close()
         if error.errno == errno.EADDRINUSE:
             raise PortTaken(f"port {port} is in use; choose another with {port_option}") from None
         raise InputError(f"address: cannot listen on {address}: {error.strerror}") from None

@@ -11,7 +11,7 @@ PAGES = ("/", "/groups", "/prices", "/spend", "/providers", "/metrics")
 @pytest.fixture
 def nothing_starts(monkeypatch):
     """Should a refusal break, the test fails before any socket is opened."""
-    monkeypatch.setattr(listening, "listen", lambda *_: pytest.fail("it would have listened"))
+    monkeypatch.setattr(listening, "bind", lambda *_: pytest.fail("it would have listened"))
     monkeypatch.setattr(processes, "supervise", lambda *_: pytest.fail("it would have started"))
 
 
