@@ -5,7 +5,6 @@ import shutil
 
 import pytest
 
-from tests.flow.test_timing import inbox  # noqa: F401
 from tests.support.saves import trainer_files
 from tests.support.waiting import until
 
@@ -56,7 +55,7 @@ def test_a_trainer_that_is_preempted_in_mid_save_resumes_from_the_save_before(wo
     assert "may not be the final save" in fetched.stderr
 
 
-def test_a_job_that_is_not_being_saved_says_so_everywhere_until_it_is(make_world, inbox):  # noqa: F811
+def test_a_job_that_is_not_being_saved_says_so_everywhere_until_it_is(make_world, inbox):
     world = make_world(notify_urls=inbox.url)
     world.vast.add("0.30")
     command = f"echo 1 >ckpt/state; {world.held}; touch ckpt/DONE; sleep 999"

@@ -23,19 +23,18 @@ def counting(world):
 def test_one_job_crosses_three_markets_through_a_bucket(make_world):
     with s3_server() as s3:
         world = make_world("vast", "clore", "shadeform", env=s3.env, storage_url=s3.url)
-        for name, spot in (("vast", "0.10"), ("clore", "0.30"), ("shadeform", "0.60")):
-            world.markets.market(name).add("0.99", spot=spot)
-        until(lambda: len(world.client.prices()["prices"]) == 3)
         long_run = {"compute_s": 36000}
         job_id = world.add(
             counting(world), kind="spot", outputs=["saved"], placement=long_run, **SAVING
         )
-        for attempt in (1, 2):
+        # One market has stock at a time, since a job waits only briefly for a slow scan.
+        for attempt, name in enumerate(("vast", "clore"), 1):
+            market = world.markets.market(name)
+            host = market.add("0.99", spot="0.30")
             world.stack.event(job_id, "checkpoint", attempt)
-            (rental,) = world.ledger.live()
-            market = world.markets.market(rental.market)
-            market.remove(rental.host)
-            market.preempt(rental)
+            market.remove(host)
+            market.preempt(*world.ledger.live())
+        world.markets.market("shadeform").add("0.99", spot="0.30")
         world.started(3)
         world.let_go()
 

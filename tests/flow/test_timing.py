@@ -1,10 +1,7 @@
 """Deadlines, alerts and notifications on a live market."""
 
-import json
-import threading
 import time
 from datetime import datetime
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -70,32 +67,6 @@ def test_a_job_with_slack_waits_for_a_likely_drop_and_one_without_a_deadline_doe
 
     world.vast.set_price(host, "0.25")
     assert world.ends(patient, "completed")["orders"][0]["usd_per_hour"] < 0.26
-
-
-@pytest.fixture
-def inbox():
-    """Receives Apprise's JSON. While `answering` is clear it takes calls and hangs."""
-    received, answering = [], threading.Event()
-    answering.set()
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            received.extend(body["message"].splitlines())
-            answering.wait()
-            self.send_response(200)
-            self.end_headers()
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        server.received, server.answering = received, answering
-        server.url = f"json://127.0.0.1:{server.server_port}/?rto=600"
-        yield server
-        answering.set()
-        server.shutdown()
 
 
 def test_an_alert_fires_once_per_crossing_across_workers_and_restarts(make_world, inbox):

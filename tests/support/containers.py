@@ -11,10 +11,12 @@ import threading
 from pathlib import Path
 from shlex import join
 
+import psutil
 from werkzeug import Request, Response
 from werkzeug.serving import make_server
 
 from tests.support.needs import need
+from tests.support.waiting import until
 
 OCI = "application/vnd.oci.image"
 LOGIN = ("me", "pa:ss 'w$rd")
@@ -141,7 +143,16 @@ class Engine:
         return self
 
     def __exit__(self, *_):
-        self.podman("rm", "--all", "--force", "--time=0")
+        def is_quiet():
+            self.podman("rm", "--all", "--force", "--time=0")
+            return not self._processes()
+
+        # When a container exits, its monitor starts a `podman cleanup` that writes to the folder.
+        until(is_quiet, what=self._processes)
+
+    def _processes(self):
+        commands = (each.info["cmdline"] or () for each in psutil.process_iter(["cmdline"]))
+        return [words for words in commands if any(f"{self._folder}/" in word for word in words)]
 
     def podman(self, *arguments):
         return subprocess.check_output([*self._podman, *arguments], text=True, timeout=60)

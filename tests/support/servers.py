@@ -15,13 +15,23 @@ import psycopg
 from tests.support.needs import need
 from tests.support.waiting import until
 
+_reservations = []
+
 
 def free_port():
-    """Below the ports that the system gives out, one of which could be taken before it is used."""
+    """A TCP port below the system's ephemeral range that no other test process is given.
+
+    This process reserves it by holding the UDP port of the same number.
+    """
+    reservation = socket.socket(type=socket.SOCK_DGRAM)
+    _reservations.append(reservation)
+    if len(_reservations) > 100:
+        _reservations.pop(0).close()
     while True:
         with socket.socket() as probe, suppress(OSError):
-            probe.bind(("127.0.0.1", port := 10_000 + secrets.randbelow(22_000)))
-            return port
+            probe.bind(address := ("127.0.0.1", 10_000 + secrets.randbelow(22_000)))
+            reservation.bind(address)
+            return address[1]
 
 
 def is_listening(port):
