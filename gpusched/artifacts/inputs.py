@@ -57,11 +57,11 @@ class _Search:
         return _is_secret(path.name) or path == self.env_file
 
 
-def find(
-    bucket: Bucket, base: Path | None, rules: Sequence[PathRule], home: Path, max_bytes: int
-) -> dict[str, tuple[Entry, Reader]]:
+def measure(
+    bucket: Bucket, base: Path, rules: Sequence[PathRule], home: Path, max_bytes: int
+) -> int:
     found = _find(_Search(base, _private(bucket, home)), rules, max_bytes)
-    return {path: (source.entry, source.read) for path, source in found.items()}
+    return trees.total_bytes(source.entry for source in found.values())
 
 
 def _private(bucket: Bucket, home: Path) -> set[Path]:

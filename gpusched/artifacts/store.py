@@ -9,16 +9,12 @@ from typing import NamedTuple
 
 from gpusched.artifacts import inputs, trees
 from gpusched.artifacts.bucket import Bucket, Missing
-from gpusched.artifacts.inputs import Snapshot
 from gpusched.errors import ServiceError
 from gpusched.spec import PathRule
-
-__all__ = ["Artifacts", "LogCursor", "Snapshot"]
 
 _LOG_CHUNK = re.compile(r"/(\d+)-(\d+)-(\d+)$")
 _GENERATION = re.compile(r"/checkpoints/(\d+)-")
 _POINTER = re.compile(r"(inputs|jobs/[^/]+/(checkpoints|outputs))/[\w-]+")
-_LOG_FULL = b"\n[gpusched: the log has reached the size limit; the rest is not kept]\n"
 
 LogCursor = tuple[int, int]  # an attempt, and an offset in its log
 
@@ -31,7 +27,7 @@ class _Chunk(NamedTuple):
 
 
 class Artifacts:
-    """`max_bytes` bounds each snapshot, checkpoint, set of outputs and attempt's log."""
+    """`max_bytes` bounds each input snapshot, checkpoint and set of outputs."""
 
     def __init__(self, url: str, max_bytes: int) -> None:
         self.bucket = Bucket(url)
@@ -46,13 +42,9 @@ class Artifacts:
         if not intact:
             raise ServiceError("the artifact store gave back other bytes than it was given")
 
-    def snapshot(self, base: Path | None, rules: Sequence[PathRule], home: Path) -> Snapshot:
-        return inputs.snapshot(self.bucket, base, rules, home, self.max_bytes)
-
     def measure(self, base: Path, rules: Sequence[PathRule], home: Path) -> int:
         """The size that a snapshot would have, without reading or storing any file."""
-        found = inputs.find(self.bucket, base, rules, home, self.max_bytes)
-        return trees.total_bytes(entry for entry, _ in found.values())
+        return inputs.measure(self.bucket, base, rules, home, self.max_bytes)
 
     def require(self, pointer: str) -> None:
         """Raises Missing unless the tree is stored whole."""
@@ -80,11 +72,8 @@ class Artifacts:
 
     def append_log(self, job_id: str, attempt: int, offset: int, data: bytes) -> None:
         """Chunks may repeat or overlap; reading gives each byte once."""
-        room = self.max_bytes - offset
-        if not data or room < 0:
+        if not data:
             return
-        if len(data) > room:
-            data = data[:room] + _LOG_FULL
         key = f"{_job(job_id)}/log/{attempt}-{offset}-{offset + len(data)}"
         self.bucket.write(key, [data])
 

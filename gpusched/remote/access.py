@@ -1,4 +1,4 @@
-"""How to reach a machine. Stored with its order, so it holds no secret."""
+"""How to reach a machine. It is stored in the database as JSON, so it holds no secret."""
 
 import shlex
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 @dataclass(frozen=True, kw_only=True)
 class Container:
-    """A Docker container that we started on a virtual machine."""
+    """A Docker container that gpusched started on a virtual machine."""
 
     name: str
     sudo: bool
@@ -18,8 +18,8 @@ class SshTarget:
     host: str
     port: int | None = None
     user: str | None = None
-    # A rental gets our identity and a host key pinned for its order. The user's own host gets
-    # their ssh config, agent and known hosts, and the fields below.
+    # A rental is reached with this installation's identity and a pinned host key. The user's own
+    # host is reached with their ssh config, agent and known hosts, and the fields below.
     own_host: bool = False
     key_file: str | None = None
     jump: str | None = None  # [user@]host[:port]
@@ -28,13 +28,41 @@ class SshTarget:
 
 
 @dataclass(frozen=True, kw_only=True)
+class PluginTarget:
+    """A machine that is reached by a transport from another package."""
+
+    transport: str  # an entry point in the group `gpusched.transports`
+    options: Mapping[str, str] = field(default_factory=dict)  # the entry point's only argument
+
+
+Target = SshTarget | PluginTarget | None  # None: the worker's own machine
+
+
+@dataclass(frozen=True, kw_only=True)
 class Access:
-    ssh: SshTarget | None  # None: the worker's own machine
+    """Set `ssh` or `plugin`, or neither for the worker's own machine."""
+
+    ssh: SshTarget | None = None
+    plugin: PluginTarget | None = None
     root: str = ".gpusched"  # holds one folder per order; relative to $HOME unless absolute
-    scheduled: bool = False  # a batch scheduler starts the runner, on a node that we cannot see
+    scheduled: bool = False  # a batch scheduler starts the runner, on a node that we cannot reach
     prelude: str = ""  # shell lines before setup and command: modules, conda, venv
     env: Mapping[str, str] = field(default_factory=dict)  # such as CUDA_VISIBLE_DEVICES
     in_image: bool = False  # the provider runs the job's image, whose variables a login lacks
+
+    @property
+    def target(self) -> Target:
+        return self.ssh or self.plugin
+
+    @property
+    def is_local(self) -> bool:
+        """Whether scripts run on the worker's own machine, which may be a cluster's login node."""
+        return self.target is None
+
+    @property
+    def is_rental_login(self) -> bool:
+        """Whether scripts start from a fresh login on a rental, without its image's variables."""
+        return self.ssh is not None and not self.ssh.own_host and not self.container
 
     @property
     def container(self) -> Container | None:
@@ -46,5 +74,5 @@ class Access:
 
 
 def armed_file(label: str, home: str = '"$HOME"') -> str:
-    """As a shell word: what the runner makes, and a rental's start script waits for."""
+    """A shell word for the file that the runner creates and a rental's start script waits for."""
     return f"{home}/{Access.root}/{shlex.quote(label)}/armed"

@@ -1,4 +1,4 @@
-"""A script in progress, as a stream in each direction that can neither hang nor flood."""
+"""The input and output of a running script, with limits on time and on buffered output."""
 
 import fcntl
 import math
@@ -17,18 +17,18 @@ from typing import IO
 from gpusched.remote.errors import (
     Aborted,
     DiskFull,
-    HostKeyChanged,
     InvalidResponse,
     RemoteError,
     Unreachable,
 )
+from gpusched.remote.transports.base import Transport
 from gpusched.text import one_line, printable
 
 CHUNK = 1 << 20
 STALL_S = 120.0
 SLOWEST_BYTES_PER_S = 4096
 _STDERR_KEPT = 16 << 10
-_NOISE_LIMIT = 16 << 20  # of login chatter and standard error together
+_NOISE_LIMIT = 16 << 20  # of login banner and standard error together
 _ABORT_POLL_S = 0.1
 _SMALL_PIECE = 4096
 
@@ -48,7 +48,7 @@ class Result:
     stderr: str
 
     def checked(self, doing: str) -> bytes:
-        """Standard output if the script succeeded."""
+        """Return standard output, or raise RemoteError if the script failed."""
         if self.code == 0:
             return self.stdout
         if any(words in self.stderr.lower() for words in ("no space left", "quota exceeded")):
@@ -57,16 +57,17 @@ class Result:
 
 
 class Channel:
-    """With `timeout_s` the whole call is bounded; without, it ends when it stalls or trickles.
+    """With `timeout_s` the whole call is limited. Without it, a call fails if it stalls or crawls.
 
-    Over SSH, `greeting` is the script's first output: what comes before is a login's chatter.
+    `start_marker` is the script's first output. Anything before it is a login banner, and dropped.
     """
 
     def __init__(
         self,
         process: subprocess.Popen[bytes],
         *,
-        greeting: bytes | None,
+        transport: Transport,
+        start_marker: bytes | None,
         timeout_s: float | None,
         max_output: int,
         abort: threading.Event | None,
@@ -75,22 +76,22 @@ class Channel:
         assert process.stdin and process.stdout and process.stderr
         self._process = process
         self._in, self._out, self._err = process.stdin, process.stdout, process.stderr
-        self._over_ssh = greeting is not None
-        self._greeting = greeting
+        self._transport = transport
+        self._start_marker = start_marker
         self._deadline = None if timeout_s is None else time.monotonic() + timeout_s
-        self._patience_s = STALL_S
+        self._stall_budget_s = STALL_S
         self._max_output = max_output
         self._abort = abort
         self._traffic = traffic
         self._output: deque[memoryview] = deque()
         self._held = 0
-        self._errors = self._chatter = b""
+        self._errors = self._banner = b""
         self._noise = 0
         for pipe in (self._in, self._out, self._err):
             os.set_blocking(pipe.fileno(), False)
         self._wide = False
         if timeout_s is None and hasattr(fcntl, "F_SETPIPE_SZ"):
-            with suppress(OSError):  # a wide pipe is only faster
+            with suppress(OSError):  # a larger pipe buffer is only an optimisation
                 fcntl.fcntl(self._in, fcntl.F_SETPIPE_SZ, CHUNK)
                 fcntl.fcntl(self._out, fcntl.F_SETPIPE_SZ, CHUNK)
                 self._wide = True
@@ -103,7 +104,7 @@ class Channel:
 
     @property
     def takes_files(self) -> bool:
-        """Only Linux sends a file to a pipe, and only Linux has wide ones."""
+        """Whether `write_file` works. It needs Linux, as do larger pipe buffers."""
         return self._wide
 
     def write_file(self, file: IO[bytes], size: int) -> None:
@@ -128,7 +129,7 @@ class Channel:
             self._traffic.sent += sent
             self._progress(sent)
             if done < size:
-                self._let_pipe_work()
+                self._let_pipe_fill()
 
     @property
     def listening(self) -> bool:
@@ -140,7 +141,7 @@ class Channel:
     def read(self, size: int) -> bytes:
         """Up to `size` bytes; none at the end."""
         if size >= CHUNK and not self._output:
-            self._let_pipe_work()
+            self._let_pipe_fill()
         while not self._output and not self._out.closed:
             self._pump()
         if not self._output:
@@ -166,11 +167,10 @@ class Channel:
         if not self._err.closed:
             self._receive(self._err)
         output, stderr = b"".join(self._output), printable(self._errors)
-        if self._over_ssh and (self._greeting or code == 255 or code < 0):
-            if self._greeting and "Host key verification failed" in stderr:
-                raise HostKeyChanged("the machine's SSH host key is not the one on record")
-            words = one_line(stderr) or (self._greeting and one_line(self._chatter))
-            raise Unreachable(f"ssh failed: {words or 'the connection closed'}")
+        started = self._start_marker is None
+        if self._transport.is_broken(code, stderr, started=started):
+            detail = one_line(stderr) or ("" if started else one_line(self._banner))
+            raise Unreachable(f"{self._transport.name} failed: {detail or 'the connection closed'}")
         return Result(code, output, stderr)
 
     def close(self) -> None:
@@ -182,11 +182,11 @@ class Channel:
             pipe.close()
 
     def _pump(self, *, writing: bool = False, longest_s: float = _ABORT_POLL_S) -> bool:
-        """Wait briefly, take in what has come, and say whether input can be written."""
+        """Wait briefly, buffer any output, and return whether input can be written."""
         if self._abort is not None and self._abort.is_set():
             raise Aborted("the step was called off")
         began = time.monotonic()
-        left_s = self._patience_s if self._deadline is None else self._deadline - began
+        left_s = self._stall_budget_s if self._deadline is None else self._deadline - began
         if left_s <= 0:
             what = "the transfer stalled" if self._deadline is None else "no answer in time"
             raise Unreachable(f"{what} {one_line(self._errors)}".strip())
@@ -199,7 +199,7 @@ class Channel:
         ready = [
             descriptor for descriptor, _ in poller.poll(math.ceil(min(left_s, longest_s) * 1e3))
         ]
-        self._patience_s -= time.monotonic() - began
+        self._stall_budget_s -= time.monotonic() - began
         for descriptor in sources.keys() & ready:
             self._receive(sources[descriptor])
         return writing and self._in.fileno() in ready
@@ -217,28 +217,28 @@ class Channel:
             self._errors = (self._errors + data)[-_STDERR_KEPT:]
         else:
             self._progress(len(data))
-            if self._greeting:
-                data = self._after_greeting(self._greeting, data)
+            if self._start_marker:
+                data = self._after_start_marker(self._start_marker, data)
             self._held += len(data)
             if self._output and len(self._output[-1]) < _SMALL_PIECE:
-                data = bytes(self._output.pop()) + data  # or a drip would cost an object a byte
+                data = bytes(self._output.pop()) + data  # or tiny reads would each keep an object
             if data:
                 self._output.append(memoryview(data))
         if self._held > self._max_output or self._noise > _NOISE_LIMIT:
             raise InvalidResponse("the machine sent more output than this step allows")
 
-    def _after_greeting(self, greeting: bytes, data: bytes) -> bytes:
-        chatter, found, rest = (self._chatter + data).partition(greeting)
+    def _after_start_marker(self, start_marker: bytes, data: bytes) -> bytes:
+        banner, found, rest = (self._banner + data).partition(start_marker)
         self._noise += len(data) - len(rest)
-        self._chatter = chatter[-_STDERR_KEPT:]
+        self._banner = banner[-_STDERR_KEPT:]
         if found:
-            self._greeting = None
+            self._start_marker = None
         return rest
 
-    def _let_pipe_work(self) -> None:
-        """Waking for each of ssh's small packets would take the processor from its cipher."""
+    def _let_pipe_fill(self) -> None:
+        """Pause briefly. Waking for every small packet would take CPU time from the transport."""
         if self._wide:
             time.sleep(0.001)
 
     def _progress(self, count: int) -> None:
-        self._patience_s = min(STALL_S, self._patience_s + count / SLOWEST_BYTES_PER_S)
+        self._stall_budget_s = min(STALL_S, self._stall_budget_s + count / SLOWEST_BYTES_PER_S)

@@ -45,7 +45,7 @@ def load_container(*, or_first_process: bool) -> str:
 
 def load_image(access: Access) -> str:
     """Shell lines that give a login on a rental what `docker run` of its image would have."""
-    if access.ssh is None or access.ssh.own_host or access.container:
+    if not access.is_rental_login:
         return ""
     warning = "gpusched: the image's variables cannot be read on this machine; set PATH in env"
     missing = f'[ $? = 0 ] || echo "{warning}" >&2\n' if access.in_image else ""

@@ -75,9 +75,9 @@ class Host:
             raise ValueError(f"{label!r} is not a label")
         self.access = access
         self.label = label
-        self.shell = Shell(access.ssh, identity, label, host_key, abort, traffic)
+        self.shell = Shell(access.target, identity, label, host_key, abort, traffic)
         self._folder = f"{path_word(access.root)}/{label}"
-        here = access.ssh is None and not access.scheduled
+        here = access.is_local and not access.scheduled
         self._local = LocalFolder(access.root, label) if here else None
 
     @property
@@ -88,9 +88,9 @@ class Host:
 
     def connect(self) -> str | None:
         """Prove that the machine answers, and return the host key to pin."""
-        if self.access.ssh is not None:
+        if not self.access.is_local:
             self.shell.run(":", timeout_s=CALL_TIMEOUT_S).checked("logging in")
-        return self.shell.pin_host_key()
+        return self.shell.transport.pin_host_key()
 
     def stage(
         self, run: Run, artifacts: Artifacts, inputs: str | None, checkpoint: str | None
@@ -158,7 +158,7 @@ class Host:
             self.close()
 
     def close(self) -> None:
-        """Drop the shared SSH connection, and nothing else."""
+        """Close the shared connection. The run is not affected."""
         self.shell.close()
 
     def pull_checkpoint(
@@ -183,6 +183,8 @@ class Host:
         # A login shell's profile would replace the image's PATH.
         mode = "-i" if self.access.in_image or self.access.container else "-l"
         script = f"cd -P {self._folder}/run/work 2>/dev/null\n{load_image(self.access)}"
+        if self.access.container:  # Docker sets no SHELL
+            script += "export SHELL=$(command -v bash || echo sh)\n"
         script += f'exec "${{SHELL:-sh}}" {mode}'
         return self.shell.interactive_argv(script)
 

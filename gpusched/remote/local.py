@@ -16,7 +16,7 @@ from gpusched.files import ensure_content, read_or_empty
 from gpusched.remote.channel import Result
 from gpusched.remote.errors import Unreachable
 from gpusched.remote.run_status import MAX_LOG_BYTES, RunStatus, left_nothing, parse_status
-from gpusched.remote.shell import base_environment
+from gpusched.remote.transports.local import base_environment
 
 _CLAIM_TIMEOUT_MS = 30_000
 # Folders whose runner is a live child of this process.

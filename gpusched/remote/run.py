@@ -71,7 +71,7 @@ def control_files(run: Run, access: Access, label: str) -> dict[str, bytes]:
         attempt=run.attempt,
         place=place,
         place_tries=PLACE_TRIES,
-        reset_signals=_env_resets_signals() if access.ssh is None and not access.scheduled else "",
+        reset_signals=_env_resets_signals() if access.is_local and not access.scheduled else "",
         limit_s="" if run.limit_s is None else whole_seconds(run.limit_s),
         grace_s=whole_seconds(run.stop_grace_s),
         scheduled="1" if access.scheduled else "",

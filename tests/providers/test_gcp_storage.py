@@ -8,6 +8,7 @@ import google.auth
 import pytest
 from gcp_storage_emulator.server import create_server
 
+from gpusched.artifacts import inputs
 from gpusched.artifacts.store import Artifacts
 from gpusched.errors import ServiceError
 from gpusched.spec import PathRule
@@ -42,7 +43,8 @@ def test_inputs_and_logs_go_in_come_back_and_are_removed(tmp_path):
     weights = random.Random(1).randbytes(9 << 20)  # more than one upload block
     (tmp_path / "job").mkdir()
     (tmp_path / "job" / "weights.bin").write_bytes(weights)
-    snapshot = store.snapshot(tmp_path / "job", [PathRule(src="weights.bin")], tmp_path / "home")
+    rules = [PathRule(src="weights.bin")]
+    snapshot = inputs.snapshot(store.bucket, tmp_path / "job", rules, tmp_path / "home", 10**8)
     store.append_log("job-1", 1, 0, b"one\n")
     store.append_log("job-1", 1, 0, b"one\ntwo\n")
 

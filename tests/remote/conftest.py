@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from gpusched.artifacts.inputs import snapshot as take_snapshot
 from gpusched.artifacts.store import Artifacts
 from gpusched.remote.access import Access
 from gpusched.remote.errors import RemoteError
@@ -83,6 +84,17 @@ def contents(folder):
         for path in folder.rglob("*")
         if path.is_file()
     }
+
+
+def snapshot(artifacts, base, *rules):
+    """Store inputs as a submission from `base` would, with gpusched's home inside it."""
+    return take_snapshot(
+        artifacts.bucket,
+        base,
+        rules,
+        Path(base or artifacts.bucket.folder, "home"),
+        artifacts.max_bytes,
+    )
 
 
 def program(folder, name, script):

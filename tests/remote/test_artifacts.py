@@ -8,7 +8,7 @@ from gpusched.artifacts.store import Artifacts
 from gpusched.errors import InputError, ServiceError
 from gpusched.spec import PathRule
 from gpusched.text import PrintableStream, printable
-from tests.remote.conftest import contents
+from tests.remote.conftest import contents, snapshot
 
 
 @pytest.fixture
@@ -32,10 +32,6 @@ def project(tmp_path):
         (tmp_path / "project" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "project" / name).write_text(text)
     return tmp_path / "project"
-
-
-def snapshot(artifacts, project, *rules):
-    return artifacts.snapshot(project, rules, project / "home")
 
 
 @pytest.mark.parametrize(
@@ -85,7 +81,7 @@ def test_a_snapshot_is_on_the_disk_before_it_is_named(artifacts, project, tmp_pa
     synced = []
     monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(os.fstat(descriptor).st_ino))
 
-    pointer = artifacts.snapshot(project, [PathRule(".")], tmp_path / "home").pointer
+    pointer = snapshot(artifacts, project, PathRule(".")).pointer
 
     folder = artifacts.bucket.folder / pointer
     assert {path.stat().st_ino for path in (folder, *folder.iterdir())} <= set(synced)
@@ -101,12 +97,12 @@ def test_a_remote_producer_names_urls_only(artifacts, s3, tmp_path):
     for key in ("set/a", "set/deep/b", "set/.env", "set2/c", "one"):
         theirs.write(key, [key.encode()])
     rules = [PathRule(f"{s3.url}/theirs/set"), PathRule(f"{s3.url}/theirs/one", "x/y")]
-    artifacts.download(artifacts.snapshot(None, rules, tmp_path).pointer, tmp_path / "copy")
+    artifacts.download(snapshot(artifacts, None, *rules).pointer, tmp_path / "copy")
     expected = {"set/a": b"set/a", "set/deep/b": b"set/deep/b", "x/y": b"one"}
     assert contents(tmp_path / "copy") == expected
     for src, words in (("copy", "storage URL"), (f"{s3.url}/theirs/absent", "does not exist")):
         with pytest.raises(InputError, match=words):
-            artifacts.snapshot(None, [PathRule(src)], tmp_path)
+            snapshot(artifacts, None, PathRule(src))
 
 
 def test_log_gives_each_byte_once_across_retries_and_attempts(any_artifacts):
@@ -121,14 +117,6 @@ def test_log_gives_each_byte_once_across_retries_and_attempts(any_artifacts):
     assert any_artifacts.tail_log("job", 4) == b"deXY"
     any_artifacts.remove_job("job")
     assert [any_artifacts.tail_log(job, 99) for job in ("job", "job2")] == [b"", b"other"]
-
-
-def test_log_stops_at_the_limit_and_says_so(tmp_path):
-    artifacts = Artifacts(str(tmp_path), 4)
-    for offset in range(0, 300, 3):
-        artifacts.append_log("job", 1, offset, b"abc")
-    assert artifacts.tail_log("job", 999).startswith(b"abca\n[gpusched: the log has reached")
-    assert len(artifacts.bucket.keys("jobs")) == 2
 
 
 def test_job_id_cannot_leave_its_folder(artifacts):

@@ -69,12 +69,12 @@ def test_no_connection_is_kept_past_the_cap_or_for_a_machine_seldom_called(shell
     with ssh_servers() as own:
         shell = shells(own.rental(), own.identity)
         with monkeypatch.context() as patch:
-            patch.setattr(openssh, "MOST_KEPT_OPEN", 0)
+            patch.setattr(openssh, "MAX_OPEN_CONNECTIONS", 0)
             assert say_hello(shell) == b"hello\n"
-            assert own.target.public_key.startswith(shell.pin_host_key())
+            assert own.target.public_key.startswith(shell.transport.pin_host_key())
         until(lambda: not own.target.connections(), timeout=20)
 
-        os.utime(shell._connection._config, (0, 0))
+        os.utime(shell.transport._config, (0, 0))
         assert say_hello(shell) == b"hello\n"
         until(lambda: not own.target.connections(), timeout=20)
 
@@ -86,7 +86,7 @@ def test_host_key_is_pinned_per_order(shells):
     with ssh_servers() as own:
         first = shells(own.rental(), own.identity, "first")
         say_hello(first)
-        pinned = first.pin_host_key()
+        pinned = first.transport.pin_host_key()
         assert own.target.public_key.startswith(pinned)
 
         own.target.stop()

@@ -9,7 +9,7 @@ from gpusched.errors import InputError, ServiceError
 from gpusched.remote import listing
 from gpusched.remote.errors import InvalidResponse, RemoteError
 from gpusched.spec import PathRule
-from tests.remote.conftest import AWKWARD_NAMES, contents, program
+from tests.remote.conftest import AWKWARD_NAMES, contents, program, snapshot
 
 BIG = 3 << 20
 
@@ -33,7 +33,7 @@ def test_inputs_go_up_and_outputs_come_back(order, tmp_path):
         (project / "data" / name).write_bytes(os.fsencode(name))
     (project / "data/big").write_bytes(os.urandom(BIG))
     program(project, "train", "mv data out; echo >out/x.tmp; ln -s big out/last; echo 1 >score")
-    inputs = order.artifacts.snapshot(project, [PathRule(".")], tmp_path / "home").pointer
+    inputs = snapshot(order.artifacts, project, PathRule(".")).pointer
     rules = [PathRule("out", "a/b", ("*.tmp",)), PathRule("absent"), PathRule("score", ".")]
     assert order.stage("./train", inputs=inputs, outputs=rules) > BIG
     order.host.start()
@@ -68,7 +68,7 @@ def test_run_in_place_only_checks_its_outputs(orders, tmp_path):
 def test_a_broken_staging_leaves_nothing_to_start(orders, tmp_path):
     (tmp_path / "big").write_bytes(bytes(BIG))
     order = orders("ssh")
-    inputs = order.artifacts.snapshot(tmp_path, [PathRule("big")], tmp_path / "home").pointer
+    inputs = snapshot(order.artifacts, tmp_path, PathRule("big")).pointer
     os.truncate(tmp_path / "store" / inputs / "0", BIG - 1)
     with pytest.raises(ServiceError):
         order.stage(inputs=inputs)
@@ -79,7 +79,7 @@ def test_a_broken_staging_leaves_nothing_to_start(orders, tmp_path):
 def test_a_stored_file_that_is_gone_is_named(orders, tmp_path):
     (tmp_path / "big").write_bytes(bytes(BIG))
     order = orders("ssh")
-    inputs = order.artifacts.snapshot(tmp_path, [PathRule("big")], tmp_path / "home").pointer
+    inputs = snapshot(order.artifacts, tmp_path, PathRule("big")).pointer
     (tmp_path / "store" / inputs / "0").unlink()
     with pytest.raises(Missing, match=inputs):
         order.stage(inputs=inputs)
@@ -118,7 +118,7 @@ def test_restored_checkpoint_wins_over_inputs_and_reaches_a_run_in_place(orders,
     pointer = first.checkpoint().pointer
     (tmp_path / "project/ckpt").mkdir(parents=True)
     (tmp_path / "project/ckpt/stale").write_text("1")
-    inputs = first.artifacts.snapshot(tmp_path / "project", [PathRule(".")], tmp_path / "home")
+    inputs = snapshot(first.artifacts, tmp_path / "project", PathRule("."))
     assert contents(saving(orders(), restore=pointer, inputs=inputs.pointer)) == {"step": b"9"}
 
     command = 'cat "$GPUSCHED_CHECKPOINT_DIR/step"'

@@ -3,20 +3,23 @@
 import hashlib
 import os
 import re
+import shlex
 import stat
 import subprocess
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from gpusched.files import ensure_content, read_or_empty
 from gpusched.remote.access import SshTarget
-from gpusched.remote.errors import RemoteError
+from gpusched.remote.errors import HostKeyChanged, RemoteError
 from gpusched.remote.identity import Identity
+from gpusched.remote.transports.base import Transport
 
 IDLE_CONNECTION_S = 90
-MOST_KEPT_OPEN = 200  # by one user on one host; each is a process of about 1.5 MB
+MAX_OPEN_CONNECTIONS = 200  # by one user on one host; each is a process of about 1.5 MB
 _KEY_ALIAS = "gpusched-machine"
 _NAME = re.compile(r"[\w:\[][\w.:@,\[\]\\-]*", re.ASCII)
 
@@ -52,8 +55,10 @@ Ciphers ^aes128-gcm@openssh.com
 """
 
 
-class Connection:
+class OpenSsh(Transport):
     """One label's connection to one target. Its state is on disk, shared between processes."""
+
+    name = "ssh"
 
     def __init__(
         self, target: SshTarget, identity: Identity | None, label: str, host_key: str | None
@@ -69,7 +74,7 @@ class Connection:
         self._config = self._folder / f"{name}.config"
         self._known_hosts = self._folder / f"{name}.key"
 
-    def argv(self, command: str, *, terminal: bool = False) -> list[str]:
+    def argv(self, command: Sequence[str], *, terminal: bool = False) -> list[str]:
         target = self._target
         for name in (target.host, target.user, target.jump):
             if name is not None and not _NAME.fullmatch(name):
@@ -81,7 +86,7 @@ class Connection:
 
         argv = ["ssh", "-F", str(self._config)]
         if terminal:
-            argv += ["-t"]  # on a connection of its own, which the order's end does not cut
+            argv += ["-t"]  # on its own connection, so that it outlives the order
         elif self._is_worth_keeping():
             argv += ["-S", str(self._socket), "-o", "ControlMaster=auto"]
             argv += ["-o", f"ControlPersist={IDLE_CONNECTION_S}"]
@@ -90,10 +95,15 @@ class Connection:
         for flag, value in (("-p", target.port), ("-l", target.user), ("-J", target.jump)):
             if value:
                 argv += [flag, str(value)]
-        return [*argv, "--", target.host, command]
+        return [*argv, "--", target.host, f"exec {shlex.join(command)}"]
+
+    def is_broken(self, code: int, stderr: str, *, started: bool) -> bool:
+        if not started and "Host key verification failed" in stderr:
+            raise HostKeyChanged("the machine's SSH host key is not the one on record")
+        return not started or code < 0 or code == 255
 
     def pin_host_key(self) -> str | None:
-        """After a successful call: the key that it met, now the only one accepted."""
+        """Return the key that a rental showed, and accept only that key from now on."""
         if self._target.own_host:
             return None
         self._host_key = self._host_key or self._known_key()
@@ -103,12 +113,12 @@ class Connection:
         return self._host_key
 
     def close(self) -> None:
-        self._hang_up()
+        self._disconnect()
         self._config.unlink(missing_ok=True)
         self._known_hosts.unlink(missing_ok=True)
 
     def _is_worth_keeping(self) -> bool:
-        """Not where the machine is called too seldom to find its connection still open."""
+        """Whether to keep the connection open: only if calls are frequent and under the cap."""
         is_busy = self._was_called_lately(self._socket.name)
         with suppress(FileNotFoundError):  # closed by another thread just now
             os.utime(self._config)
@@ -116,7 +126,7 @@ class Connection:
             return True
         # A killed connection leaves its socket behind, so the idle ones are not counted.
         others = filter(self._was_called_lately, os.listdir(self._socket.parent))
-        return is_busy and len(list(others)) < MOST_KEPT_OPEN
+        return is_busy and len(list(others)) < MAX_OPEN_CONNECTIONS
 
     def _was_called_lately(self, name: str) -> bool:
         try:
@@ -125,7 +135,7 @@ class Connection:
             return False
         return time.time() - called_at < IDLE_CONNECTION_S
 
-    def _hang_up(self) -> None:
+    def _disconnect(self) -> None:
         if self._socket.exists():
             command = ["ssh", "-F", "/dev/null", "-S", str(self._socket), "-O", "exit", "machine"]
             with suppress(subprocess.TimeoutExpired):
@@ -148,7 +158,7 @@ class Connection:
             if not self._socket.exists():
                 self._known_hosts.unlink(missing_ok=True)
         elif self._known_key() != self._host_key:
-            self._hang_up()  # an open connection was made under another key
+            self._disconnect()  # an open connection was made under another key
             ensure_content(self._known_hosts, f"{_KEY_ALIAS} {self._host_key}\n".encode())
 
     def _settings(self) -> str:
