@@ -1,6 +1,9 @@
 """The errors that callers of gpusched can catch."""
 
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from gpusched.results import Details
 
 
 class GpuschedError(Exception):
@@ -18,7 +21,7 @@ class ServiceError(GpuschedError):
 class JobFailed(GpuschedError):
     """A job ended without success. `job` is what `gpusched show` gives."""
 
-    def __init__(self, job: dict[str, Any]) -> None:
+    def __init__(self, job: "Details") -> None:
         super().__init__(job)
         self.job = job
 

@@ -13,7 +13,7 @@ from gpusched.lifecycle.allocations import monitor
 from gpusched.lifecycle.instances import boot, launch, probe, teardown
 from gpusched.periodic import emergency, notifications, reconcile, retention, sync
 from gpusched.scheduler import match, scan
-from gpusched.services import submit
+from gpusched.services import ids, submit
 from workers.app import app, runtime
 
 __all__ = ["HIDDEN", "app", "runtime"]
@@ -79,7 +79,7 @@ def store_job(this: Task, /, *arguments: Any, **fields: Any) -> None:
     request = this.request
     try:
         submit.submit_message(runtime, request.id, fields, patient=request.retries < PARENT_TRIES)
-    except (ServiceError, submit.UnknownId) as error:
+    except (ServiceError, ids.UnknownId) as error:
         log.warning("launch: %s", error, extra={"job_id": request.id})
         raise this.retry(countdown=STORE_AGAIN_S, kwargsrepr=HIDDEN) from None
 

@@ -17,6 +17,7 @@ from benchmarks.faults.crew import Crew
 from benchmarks.faults.traps import Traps
 from gpusched.errors import ServiceError
 from gpusched.sandbox import Sandbox
+from gpusched.services import submit_local
 from gpusched.settings import MARKETS
 from gpusched.store import jobs, orders
 from gpusched.store.models import Duty
@@ -92,8 +93,8 @@ class Run:
     def add(self, random, market=None, **changes):
         fields = scene.job(random, self.plan, self.journal, market) | changes
         # The same id every time, since a commit may have worked though its answer was lost.
-        submission = self.client._submission(None, fields)
-        _patiently(lambda: self.client._submit(submission))
+        submission = submit_local.prepare(self.client._caller, None, fields)
+        _patiently(lambda: submit_local.send(self.client._caller, submission))
         self.jobs[submission.id] = fields
         return submission.id
 

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 from gpusched.backtest import prices, spot
 from gpusched.backtest.optimum import price_optimum, spot_optimum
@@ -22,6 +21,7 @@ from gpusched.backtest.traces import MAX_TICKS, read_traces
 from gpusched.errors import InputError
 from gpusched.placement.timing import History
 from gpusched.placement.timing.history import HOUR
+from gpusched.results import Backtest, PolicyResult, TraceResult
 
 SPOT_POLICIES = ("on_demand", "greedy", "uniform_progress", "optimum", "gpusched")
 PRICE_POLICIES = ("now", "limit", "optimum", "gpusched")
@@ -29,7 +29,6 @@ HISTORY_TICK_S = 600
 MAX_JOB_TICKS = 20_000
 MAX_PRICE_DAYS = 1100
 
-Report = dict[str, Any]
 # Per trace: what renting at once costs on average, and each policy's outcomes.
 Results = list[tuple[str, float, dict[str, list[Outcome]]]]
 
@@ -40,7 +39,7 @@ def run_files(
     together: bool = False,
     work_h: float | None = None,
     deadline_h: float | None = None,
-) -> Report:
+) -> Backtest:
     """Replays trace files of one format. With `together`, a file's like traces are open at once."""
     traces = [trace for path in paths for trace in read_traces(Path(path))]
     spots = [trace for trace in traces if isinstance(trace, SpotTrace)]
@@ -61,7 +60,7 @@ def run_history(
     *,
     availability: bool = False,
     end: float | None = None,
-) -> Report:
+) -> Backtest:
     """Replays stored series up to `end` (the last change), as prices or as spot `availability`."""
     known = {
         name: history
@@ -123,7 +122,7 @@ def _chosen(policies: Sequence[str] | None, offered: Sequence[str]) -> list[str]
 
 def _run_spot(
     traces: list[SpotTrace], policies: Sequence[str] | None, together: bool, job: Job
-) -> Report:
+) -> Backtest:
     names = _chosen(policies, SPOT_POLICIES)
     groups: dict[object, list[SpotTrace]] = defaultdict(list)
     for position, trace in enumerate(traces):
@@ -151,7 +150,7 @@ def _run_spot(
 
 def _run_prices(
     traces: list[PriceTrace], policies: Sequence[str] | None, together: bool, job: Job
-) -> Report:
+) -> Backtest:
     if together:
         raise InputError("together: only availability traces can be open at once; leave it out")
     names = _chosen(policies, PRICE_POLICIES)
@@ -176,12 +175,12 @@ def _run_prices(
     return _report("prices", job, results, short, needed_s)
 
 
-def _report(kind: str, job: Job, results: Results, short: list[str], needed_s: int) -> Report:
+def _report(kind: str, job: Job, results: Results, short: list[str], needed_s: int) -> Backtest:
     """`saving` is the share saved against renting on-demand at once. Traces weigh the same."""
     too_short = f"shorter than the {needed_s / HOUR:g} hours that one job needs"
     if not results:
         raise InputError(f"every trace is {too_short}; record more, or shorten the deadline")
-    rows: list[Report] = [
+    rows: list[TraceResult] = [
         {
             "trace": label,
             "jobs": len(next(iter(outcomes.values()))),
@@ -189,7 +188,7 @@ def _report(kind: str, job: Job, results: Results, short: list[str], needed_s: i
         }
         for label, at_once, outcomes in results
     ]
-    totals = {
+    totals: dict[str, PolicyResult] = {
         name: {
             "mean_cost_usd": fmean(row["policies"][name]["mean_cost_usd"] for row in rows),
             "missed_deadlines": sum(row["policies"][name]["missed_deadlines"] for row in rows),
@@ -208,7 +207,7 @@ def _report(kind: str, job: Job, results: Results, short: list[str], needed_s: i
     }
 
 
-def _summary(outcomes: list[Outcome], at_once_usd: float) -> Report:
+def _summary(outcomes: list[Outcome], at_once_usd: float) -> PolicyResult:
     mean_usd = fmean(outcome.cost_usd for outcome in outcomes)
     return {
         "mean_cost_usd": mean_usd,

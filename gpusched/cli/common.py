@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
@@ -11,8 +11,10 @@ from gpusched.text import as_text, plain, printable
 
 if TYPE_CHECKING:
     from gpusched.client import Client
+    from gpusched.services.caller import Caller
 
-View = dict[str, Any]
+Fields = dict[str, Any]  # a job's fields, as given by flags
+Result = TypeVar("Result")
 TABLES = ("placement", "cluster")
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print only JSON.")
@@ -23,6 +25,13 @@ def client() -> "Client":
     from gpusched.client import Client
 
     return Client()
+
+
+def new_caller() -> "Caller":
+    """For commands that need services which `Client` does not offer."""
+    from gpusched.services.caller import Caller
+
+    return Caller()
 
 
 class JobCommand(click.Command):
@@ -48,7 +57,7 @@ class JobCommand(click.Command):
         return [*super().get_params(ctx), *(option for _, option in self._flags.values())]
 
     def invoke(self, ctx: click.Context) -> Any:
-        fields: View = {}
+        fields: Fields = {}
         for name, (table, _) in self._flags.items():
             given = ctx.params.pop(name)
             if isinstance(given, tuple):
@@ -60,7 +69,7 @@ class JobCommand(click.Command):
         return super().invoke(ctx)
 
 
-def report(view: Any, as_json: bool, show: Callable[[Any], None]) -> None:
+def report(view: Result, as_json: bool, show: Callable[[Result], None]) -> None:
     if as_json:
         click.echo(json.dumps(view, indent=2))
     else:
@@ -76,8 +85,8 @@ def remark(text: str) -> None:
     click.echo(printable(text), err=True)
 
 
-def say_notes(view: View) -> None:
-    for note in view["notes"]:
+def say_notes(notes: Iterable[str]) -> None:
+    for note in notes:
         say(f"note: {note}")
 
 

@@ -1,9 +1,17 @@
 """Jobs, receipts and estimates as text."""
 
-from gpusched.cli.common import View, dollars, rate, say, span, table
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from gpusched.cli.common import dollars, rate, say, span, table
+
+if TYPE_CHECKING:
+    from gpusched import results
 
 
-def limits_line(added: View) -> str:
+def limits_line(added: results.Added) -> str:
     limits = added["limits"]
     runtime = span(limits["max_runtime_s"]) if limits["max_runtime_s"] else "none"
     parts = [
@@ -18,14 +26,14 @@ def limits_line(added: View) -> str:
     return f"queued {added['id']} ({what}): {', '.join(parts)}"
 
 
-def job_table(jobs: list[View]) -> None:
+def job_table(jobs: Iterable[results.Summary]) -> None:
     table(
         ("ID", "NAME", "STATUS", "COST", "REASON"),
         ((j["id"], j["name"], j["status"], dollars(j["cost_usd"]), j["reason"]) for j in jobs),
     )
 
 
-def receipt(job: View) -> None:
+def receipt(job: results.Details) -> None:
     say(f"{job['name']} ({job['id']}) {job['status']}: {job['reason']}")
     if "jobs" in job:
         job_table(job["jobs"])
@@ -33,11 +41,11 @@ def receipt(job: View) -> None:
         headings = ("PROVIDER", "OFFER", "GPU", "KIND", "RATE", "HELD", "END", "COST", "BILLED")
         table(headings, map(_order_row, job["orders"]))
     say(f"total {dollars(job['cost_usd'])}")
-    for warning in job.get("warnings", ()):
+    for warning in job["warnings"]:
         say(f"warning: {warning}")
 
 
-def _order_row(order: View) -> tuple[object, ...]:
+def _order_row(order: results.Order) -> tuple[object, ...]:
     return (
         order["provider"],
         order["offer_id"],
@@ -51,7 +59,7 @@ def _order_row(order: View) -> tuple[object, ...]:
     )
 
 
-def estimate(record: View) -> None:
+def estimate(record: results.Estimate) -> None:
     table(
         ("PART", "TIME", "COST", "SOURCE"),
         (
@@ -63,25 +71,28 @@ def estimate(record: View) -> None:
         say(f"round trip {record['rtt_ms']:.0f} ms ({record['rtt_source']})")
 
 
-def details(job: View) -> None:
+def details(job: results.Details) -> None:
     receipt(job)
-    if save := job.get("last_save"):
+    if "jobs" in job:
+        return
+    if save := job["last_save"]:
         say(f"the checkpoint holds {save['name']}, saved at {_clock(save['saved_at'])} UTC")
-    if job.get("work_at_risk_s") is not None:
+    if job["work_at_risk_s"] is not None:
         say(f"a preemption now would lose {span(job['work_at_risk_s'])} of work")
-    for port, address in job.get("ports", {}).items():
+    for port, address in job["ports"].items():
         say(f"port {port} is open at {address}")
     for order in job["orders"]:
-        if "parts" in order["placement"]:
-            score = dollars(order["placement"]["score_usd"])
+        placement = order["placement"]
+        if "parts" in placement:
+            score = dollars(placement["score_usd"])
             say(f"\n{order['provider']} {order['offer_id']} won with a whole-run score of {score}")
-            estimate(order["placement"])
-            for rival in order["placement"]["rivals"]:
+            estimate(placement)
+            for rival in placement["rivals"]:
                 say(
                     f"also admitted: {rival['provider']} {rival['offer_id']}, {rival['kind']}, "
                     f"{rate(rival['usd_per_hour'])}, score {dollars(rival['score_usd'])}"
                 )
-    if job.get("events"):
+    if job["events"]:
         say()
         table(
             ("TIME (UTC)", "EVENT", "MESSAGE"),

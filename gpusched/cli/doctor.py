@@ -1,5 +1,7 @@
 """`doctor`: read-only checks, and with --rent one real rental on each market."""
 
+from __future__ import annotations
+
 import json
 import os
 import signal
@@ -13,12 +15,23 @@ from typing import TYPE_CHECKING
 
 import click
 
-from gpusched.cli.common import View, client, dollars, json_option, rate, remark, report, say, table
+from gpusched.cli.common import (
+    client,
+    dollars,
+    json_option,
+    new_caller,
+    rate,
+    remark,
+    report,
+    say,
+    table,
+)
 from gpusched.errors import InputError
 
 if TYPE_CHECKING:
-    from gpusched.client import Client
-    from gpusched.client.trials.renting import Trial
+    from gpusched import results
+    from gpusched.services.caller import Caller
+    from gpusched.services.trials.renting import Trial
 
 DEFAULT_MAX_COST = "0.25"
 
@@ -56,8 +69,8 @@ def doctor(
             raise InputError("--providers and --transcript need --rent or --report")
         return _check_without_renting(as_json)
 
-    from gpusched.client.trials.renting import chosen_markets
-    from gpusched.client.trials.report import latest_trials
+    from gpusched.services.trials.renting import chosen_markets
+    from gpusched.services.trials.report import latest_trials
 
     limit = _limit(DEFAULT_MAX_COST if max_cost is None else max_cost)
     if rent and not yes and not sys.stdin.isatty():
@@ -68,10 +81,10 @@ def doctor(
     names = " ".join(providers).replace(",", " ").lower().split()
     if providers and not names:
         raise InputError("providers: is empty; name a market, or leave it out for all")
-    ours = client()
-    markets = chosen_markets(ours._runtime, names)
-    trials = _rent(ours, markets, limit, yes) if rent else latest_trials(ours._runtime, markets)
-    return _report(ours, trials, path, as_json)
+    caller = new_caller()
+    markets = chosen_markets(caller.runtime, names)
+    trials = _rent(caller, markets, limit, yes) if rent else latest_trials(caller.runtime, markets)
+    return _report(caller, trials, path, as_json)
 
 
 def _check_without_renting(as_json: bool) -> int:
@@ -93,16 +106,16 @@ def _limit(text: str) -> Decimal:
     return limit
 
 
-def _rent(ours: "Client", markets: Sequence[str], limit: Decimal, yes: bool) -> list["Trial"]:
-    from gpusched.client import submitting
-    from gpusched.client.trials import renting
-    from gpusched.services import offers
+def _rent(caller: Caller, markets: Sequence[str], limit: Decimal, yes: bool) -> list[Trial]:
+    from gpusched.services import workers
+    from gpusched.services.provider_calls import in_parallel
+    from gpusched.services.trials import renting
 
-    runtime = ours._runtime
-    submitting.require_shared_stores(runtime.settings)
-    trials = offers.at_once(markets, lambda market: renting.plan(runtime, market, limit))
+    runtime = caller.runtime
+    caller.require_shared_stores()
+    trials = in_parallel(markets, lambda market: renting.plan(runtime, market, limit))
     for trial in trials:
-        remark(f"{trial.market}: {trial.problem or _describe(trial.offer)}")
+        remark(f"{trial.market}: {trial.problem or (trial.offer and _describe(trial.offer))}")
     if not (count := sum(trial.spec is not None for trial in trials)):
         return trials
     remark(f"The limit is ${limit} for each market, and so ${limit * count} in all.")
@@ -113,7 +126,7 @@ def _rent(ours: "Client", markets: Sequence[str], limit: Decimal, yes: bool) -> 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     watch = renting.Watch(runtime, trials, lambda text: remark(f"[{time.strftime('%T')}] {text}"))
     # The workers come first, so that no crash can leave a job queued with nobody to run it.
-    with ours.workers():
+    with workers.embedded(caller):
         try:
             for trial in trials:
                 renting.queue(runtime, trial)
@@ -127,28 +140,27 @@ def _rent(ours: "Client", markets: Sequence[str], limit: Decimal, yes: bool) -> 
     return trials
 
 
-def _describe(offer: View) -> str:
+def _describe(offer: results.AdmittedOffer) -> str:
     expected = dollars(offer["estimate"]["score_usd"])
     return (
         f"{offer['gpu_count']}x {offer['gpu']} at {rate(offer['usd_per_hour'])}, about {expected}"
     )
 
 
-def _report(ours: "Client", trials: Sequence["Trial"], path: Path, as_json: bool) -> int:
-    from gpusched.client.trials import report as reporting
+def _report(caller: Caller, trials: Sequence[Trial], path: Path, as_json: bool) -> int:
+    from gpusched.services.trials import report as reporting
 
-    found, transcript = reporting.report(ours._runtime, trials)
+    found, transcript = reporting.report(caller.runtime, trials)
     try:
         path.write_text(json.dumps(transcript, indent=1) + "\n", encoding="utf-8")
         found["transcript"] = str(path.absolute())
     except OSError as error:  # the results were paid for, so they are shown all the same
-        found["transcript"] = None
         remark(f"gpusched: cannot write {path}: {error.strerror}; `doctor --report` tries again")
     report(found, as_json, _show)
     return int(not (found["ok"] and found["transcript"]))
 
 
-def _show(found: View) -> None:
+def _show(found: results.Trials) -> None:
     table(
         ("MARKET", "CHECK", "RESULT", "DETAIL"),
         (

@@ -4,52 +4,55 @@ import time
 
 import click
 
-from gpusched.cli.common import View, remark
-from gpusched.client import Client
-from gpusched.client.progress import wait_with_progress
+from gpusched.cli.common import remark
 from gpusched.errors import ServiceError
-from gpusched.services.results import LogReader
+from gpusched.progress import wait_with_progress
+from gpusched.results import Added, Details, Event, JobDetails
+from gpusched.runtime import Runtime
+from gpusched.services import jobs
+from gpusched.services.logs import LogReader
 from gpusched.services.views import NO_WORKER, WAITING_ITS_TURN
 
 QUIET_EVENTS = ("queued", "completed", "failed", "cancelled")  # the receipt says those
 
 
 class Follower:
-    def __init__(self, client: Client, added: View, *, log_to_stderr: bool) -> None:
-        self._client, self._id, self._log_to_stderr = client, added["id"], log_to_stderr
+    def __init__(self, runtime: Runtime, added: Added, *, log_to_stderr: bool) -> None:
+        self._runtime, self._id, self._log_to_stderr = runtime, added["id"], log_to_stderr
         self._is_group = added["jobs"][0]["id"] != added["id"]
-        self._log = LogReader(client._runtime, self._id)
+        self._log = LogReader(runtime, self._id)
         self._events_shown: set[str] = set()
         self._last_said = ""
 
-    def follow(self) -> View:
+    def follow(self) -> Details:
         """Returns what `show` gives, once the job has ended."""
         if self._is_group:
-            return wait_with_progress(self._client, self._id)
+            return wait_with_progress(self._runtime, self._id)
         while True:
             try:
-                job = self._client.show(self._id)
+                job = jobs.show(self._runtime, self._id)
+                assert "events" in job
                 self._show(job)
-                if job["status"] not in ("pending", "running"):
+                if jobs.has_ended(job):
                     return job
             except ServiceError as error:
                 self._say_once(str(error))
             time.sleep(0.25)
 
-    def _show(self, job: View) -> None:
+    def _show(self, job: JobDetails) -> None:
         fresh = [event for event in job["events"] if event["id"] not in self._events_shown]
         self._events_shown |= {event["id"] for event in fresh}
         # The log comes after the event that starts it, and before those that follow from it.
         starts = max((n for n, e in enumerate(fresh, 1) if e["kind"] == "started"), default=0)
         self._show_events(fresh[:starts])
-        self._log.hurry()
+        self._log.request_fast_polling()
         for text in self._log.read():
             click.echo(text, nl=False, err=self._log_to_stderr)
         self._show_events(fresh[starts:])
         if job["status"] == "pending" and job["reason"] not in (NO_WORKER, WAITING_ITS_TURN):
             self._say_once(f"waiting: {job['reason']}")
 
-    def _show_events(self, events: list[View]) -> None:
+    def _show_events(self, events: list[Event]) -> None:
         for event in events:
             if event["kind"] not in QUIET_EVENTS:
                 is_warning = event["kind"] in ("warning", "unsaved")

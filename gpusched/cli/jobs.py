@@ -1,21 +1,28 @@
 """Adding jobs, looking at them and acting on them."""
 
+from __future__ import annotations
+
 import os
+from typing import TYPE_CHECKING
 
 import click
 
 from gpusched.cli import display
 from gpusched.cli.common import (
+    Fields,
     JobCommand,
-    View,
     client,
     file_argument,
     json_option,
+    new_caller,
     remark,
     report,
     say,
     say_notes,
 )
+
+if TYPE_CHECKING:
+    from gpusched import results
 
 TABLE_ROWS, JSON_ROWS = 50, 1000
 
@@ -23,7 +30,7 @@ TABLE_ROWS, JSON_ROWS = 50, 1000
 @click.command(cls=JobCommand)
 @file_argument
 @json_option
-def add(file: str | None, as_json: bool, fields: View) -> None:
+def add(file: str | None, as_json: bool, fields: Fields) -> None:
     """Queue a job or a sweep, and return. docs/jobs.md describes the fields."""
     added = client().add(file, **fields)
     report(added, as_json, lambda view: say(display.limits_line(view)))
@@ -48,12 +55,12 @@ def status(
     if limit is None and not everything:
         limit = JSON_ROWS if as_json else TABLE_ROWS
 
-    def show(view: View) -> None:
+    def show(view: results.Status) -> None:
         if view["jobs"]:
             display.job_table(view["jobs"])
         cut = f" (the newest {limit} are shown; see --all)" if len(view["jobs"]) == limit else ""
         say(counts_in_words(view["counts"]) + cut)
-        say_notes(view)
+        say_notes(view["notes"])
 
     report(client().status(*ids, statuses=statuses, limit=limit), as_json, show)
 
@@ -74,7 +81,8 @@ def logs(id: str, follow: bool, as_json: bool) -> None:
     """Print a job's log, across all its machines."""
     pieces = client().logs(id, follow=follow)
     if as_json:
-        report({"log": "".join(pieces)}, as_json, print)
+        log: results.Log = {"log": "".join(pieces)}
+        report(log, as_json, print)
     for text in pieces:
         click.echo(text, nl=False)
 
@@ -97,7 +105,8 @@ def wait(ids: tuple[str, ...], timeout: str | None, as_json: bool) -> int:
     except TimeoutError as error:
         remark(f"gpusched: {error}")
         return 1
-    report({"jobs": ended}, as_json, lambda view: display.job_table(view["jobs"]))
+    waited: results.Waited = {"jobs": ended}
+    report(waited, as_json, lambda view: display.job_table(view["jobs"]))
     return int(any(job["status"] != "completed" for job in ended))
 
 
@@ -122,8 +131,7 @@ def ssh(id: str) -> None:
     os.execvp(argv[0], argv)
 
 
-def _counted(view: View) -> None:
-    ((verb, ids),) = view.items()
+def _say_count(verb: str, ids: list[str]) -> None:
     say(f"{verb} {ids[0] if len(ids) == 1 else f'{len(ids)} jobs'}")
 
 
@@ -133,11 +141,13 @@ def _counted(view: View) -> None:
 @json_option
 def cancel(id: str, force: bool, as_json: bool) -> None:
     """Cancel a job or a group, and end its machines."""
-    ours = client()
-    cancelled = ours.cancel(id, force=force)
-    if obstacle := ours._see_teardown_through(id):
+    from gpusched.services import jobs, workers
+
+    caller = new_caller()
+    cancelled = jobs.cancel(caller.runtime, id, force=force)
+    if obstacle := workers.ensure_teardown(caller, id):
         remark(f"note: a machine is not confirmed gone, and a rented one still bills: {obstacle}")
-    report(cancelled, as_json, _counted)
+    report(cancelled, as_json, lambda view: _say_count("cancelled", view["cancelled"]))
 
 
 @click.command()
@@ -149,7 +159,8 @@ def cancel(id: str, force: bool, as_json: bool) -> None:
 @json_option
 def retry(id: str, as_json: bool, **limits: str | None) -> None:
     """Queue a failed or cancelled job again, or those of a group."""
-    report(client().retry(id, **limits), as_json, _counted)
+    retried = client().retry(id, **limits)
+    report(retried, as_json, lambda view: _say_count("retried", view["retried"]))
 
 
 @click.command()
@@ -157,7 +168,7 @@ def retry(id: str, as_json: bool, **limits: str | None) -> None:
 @json_option
 def remove(id: str, as_json: bool) -> None:
     """Forget a job or a group and delete its files. Its costs stay."""
-    report(client().remove(id), as_json, _counted)
+    report(client().remove(id), as_json, lambda view: _say_count("removed", view["removed"]))
 
 
 COMMANDS = (add, status, show, logs, wait, fetch, ssh, cancel, retry, remove)

@@ -1,18 +1,20 @@
 """Prices, dry runs, alerts, costs and orphans."""
 
+from __future__ import annotations
+
 import csv
 import shutil
 import sys
 import time
 from collections import Counter
-from typing import Any
+from typing import TYPE_CHECKING, Any, Final
 
 import click
 
 from gpusched.cli import display, doctor
 from gpusched.cli.common import (
+    Fields,
     JobCommand,
-    View,
     client,
     dollars,
     file_argument,
@@ -25,11 +27,14 @@ from gpusched.cli.common import (
     table,
 )
 
+if TYPE_CHECKING:
+    from gpusched import results
+
 MOST_CURVES = 6
-COST_COLUMNS = ("rent_usd", "disk_usd", "traffic_usd", "fees_usd", "cost_usd", "billed_usd")
+COST_COLUMNS: Final = ("rent_usd", "disk_usd", "traffic_usd", "fees_usd", "cost_usd", "billed_usd")
 
 
-def _machine(row: View) -> str:
+def _machine(row: results.Product | results.Offer | results.Alert) -> str:
     return f"{row['gpu_count']}x {row['gpu']}" if row["gpu"] else f"{row['gpu_count']} GPUs"
 
 
@@ -42,7 +47,7 @@ def _machine(row: View) -> str:
 def prices(gpu: str | None, history: str | None, as_json: bool) -> None:
     """The cheapest spot and on-demand rent, and the stock, of each GPU."""
 
-    def show(view: View) -> None:
+    def show(view: results.Prices) -> None:
         table(
             ("GPU", "PROVIDER", "SPOT", "STOCK", "ON-DEMAND", "STOCK", "SEEN (UTC)"),
             (
@@ -60,12 +65,12 @@ def prices(gpu: str | None, history: str | None, as_json: bool) -> None:
         )
         if view.get("history"):
             _draw(view["history"])
-        say_notes(view)
+        say_notes(view["notes"])
 
     report(client().prices(gpu, history=history), as_json, show)
 
 
-def _draw(history: list[View]) -> None:
+def _draw(history: list[results.PriceHistory]) -> None:
     import plotext
 
     now = time.time()
@@ -92,10 +97,10 @@ def _draw(history: list[View]) -> None:
 @file_argument
 @click.option("--top", default=5, type=click.IntRange(0), help="How many offers to explain.")
 @json_option
-def offers(file: str | None, top: int, as_json: bool, fields: View) -> None:
+def offers(file: str | None, top: int, as_json: bool, fields: Fields) -> None:
     """Dry run: rank what the providers have now for a job, and buy nothing."""
 
-    def show(view: View) -> None:
+    def show(view: results.Offers) -> None:
         for place, offer in enumerate(view["admitted"][:top], 1):
             say(
                 f"{place}. {offer['provider']} {offer['offer_id']}: {_machine(offer)}, "
@@ -114,7 +119,7 @@ def offers(file: str | None, top: int, as_json: bool, fields: View) -> None:
                 f"{row['share_met']:.0%} of the last {span(row['span_s'])}; "
                 f"likely wait {'longer than that' if wait_s is None else span(wait_s)}"
             )
-        say_notes(view)
+        say_notes(view["notes"])
 
     report(client().offers(file, **fields), as_json, show)
 
@@ -124,7 +129,7 @@ def alert() -> None:
     """Be told when a GPU's price comes down to a limit."""
 
 
-def _alert_table(alerts: list[View]) -> None:
+def _alert_table(alerts: list[results.Alert]) -> None:
     table(
         ("ID", "GPU", "KIND", "AT OR UNDER", "FIRED"),
         (
@@ -181,7 +186,7 @@ def remove_alert(id: str, as_json: bool) -> None:
 def costs(by: str, since: str | None, as_csv: bool, as_json: bool) -> None:
     """What was spent, with the providers' own bills beside it."""
 
-    def show(view: View) -> None:
+    def show(view: results.Costs) -> None:
         table(
             (by.upper(), "NAME", "ORDERS", "RENT", "DISK", "TRAFFIC", "FEES", "COST", "BILLED"),
             (
@@ -195,7 +200,7 @@ def costs(by: str, since: str | None, as_csv: bool, as_json: bool) -> None:
     report(client().costs(by, since=since), as_json, _write_csv if as_csv else show)
 
 
-def _write_csv(view: View) -> None:
+def _write_csv(view: results.Costs) -> None:
     def cell(value: Any) -> Any:
         if isinstance(value, float):
             return f"{value:.6f}"
@@ -204,7 +209,7 @@ def _write_csv(view: View) -> None:
         return f"'{value}" if is_formula else value
 
     columns = ("id", "name", "orders", *COST_COLUMNS, "unbilled")
-    rows = ([cell(row[column]) for column in columns] for row in view["rows"])
+    rows = ([cell(row.get(column)) for column in columns] for row in view["rows"])
     csv.writer(sys.stdout).writerows([columns, *rows])
 
 
@@ -214,7 +219,7 @@ def _write_csv(view: View) -> None:
 def reap(yes: bool, as_json: bool) -> int:
     """List machines that have our label and no order."""
 
-    def show(view: View) -> None:
+    def show(view: results.Orphans) -> None:
         if view["orphans"]:
             table(
                 ("PROVIDER", "MACHINE", "LABEL", "RATE", "OUTCOME"),
@@ -233,7 +238,7 @@ def reap(yes: bool, as_json: bool) -> int:
                 say("`gpusched reap --yes` ends those that have a label")
         elif not view["notes"]:
             say("no orphans")
-        say_notes(view)
+        say_notes(view["notes"])
 
     reaped = client().reap(yes=yes)
     report(reaped, as_json, show)
@@ -252,7 +257,7 @@ def reap(yes: bool, as_json: bool) -> int:
 def backtest(files: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Replay timing policies on trace FILES, or on your own price history."""
 
-    def show(view: View) -> None:
+    def show(view: results.Backtest) -> None:
         say(f"{view['jobs']} jobs of {view['work_h']:g} h, each due in {view['deadline_h']:g} h")
         table(
             ("POLICY", "MEAN COST", "SAVING", "MISSED DEADLINES"),
@@ -266,7 +271,7 @@ def backtest(files: tuple[str, ...], as_json: bool, **options: Any) -> None:
                 for name, row in view["policies"].items()
             ),
         )
-        say_notes(view)
+        say_notes(view["notes"])
 
     report(client().backtest(*files, **options), as_json, show)
 

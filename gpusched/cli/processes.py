@@ -7,15 +7,13 @@ import signal
 import socket
 import sys
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
 import click
 
 from gpusched import logs
-from gpusched.cli.common import client, json_option, report, say
-from gpusched.errors import ServiceError
+from gpusched.cli.common import client, json_option, new_caller, report, say
 from gpusched.supervisor import module_command, supervise
 from gpusched.web import listening
 
@@ -63,24 +61,6 @@ def _start_logging() -> None:
     logs.configure(as_json=load_settings().log_json)
 
 
-def _hang_up() -> None:
-    """Close the shared SSH connections, which would idle on for a while after their worker."""
-    from gpusched import runtime
-    from gpusched.lifecycle import engine
-    from gpusched.periodic import heartbeat
-    from gpusched.settings import load_settings
-    from gpusched.store import statistics
-
-    services = runtime.Runtime(load_settings())
-    with suppress(ServiceError):
-        with services.db.read() as session:
-            in_use = heartbeat.workers_are_up(services, session, here=True)
-            held = () if in_use else statistics.open_orders(session)
-        for order in held:
-            if order.access:
-                engine.open_host(services, order).close()
-
-
 def _page_server(name: str, address_variable: str, port: int) -> list[list[str]]:
     """Its command, or none if its port is taken: jobs matter more than the view of them."""
     address = os.environ.get(address_variable) or LOOPBACK
@@ -102,10 +82,13 @@ def start(
     interval: str | None, with_flower: bool, with_web: bool, flower_port: int, web_port: int
 ) -> None:
     """Migrate, then keep a worker, beat, Flower and the dashboard running."""
+    from gpusched.services.workers import close_ssh_connections
+
     if interval is not None:
         os.environ["GPUSCHED_SCAN_INTERVAL"] = interval
     _start_logging()
-    client().migrate()
+    caller = new_caller()
+    caller.migrate()
     commands = [module_command("gpusched", "worker"), module_command("gpusched", "beat")]
     if with_flower:
         commands += _page_server("flower", "FLOWER_ADDRESS", flower_port)
@@ -113,7 +96,7 @@ def start(
         commands += _page_server("web", "GPUSCHED_WEB_ADDRESS", web_port)
     log.info("running; Ctrl-C stops the workers, and leaves jobs and rentals as they are")
     supervise(commands)
-    _hang_up()
+    close_ssh_connections(caller.unchecked)
 
 
 @click.command()

@@ -1,5 +1,7 @@
 """`run` and `queue`, which stay with their jobs to the end."""
 
+from __future__ import annotations
+
 import os
 import re
 import signal
@@ -14,11 +16,11 @@ import click
 
 from gpusched.cli import display
 from gpusched.cli.common import (
+    Fields,
     JobCommand,
-    View,
-    client,
     file_argument,
     json_option,
+    new_caller,
     remark,
     report,
     say,
@@ -27,7 +29,8 @@ from gpusched.errors import GpuschedError, InputError
 from gpusched.text import as_text
 
 if TYPE_CHECKING:
-    from gpusched.client import Client
+    from gpusched import results
+    from gpusched.services.caller import Caller
 
 NO_EXIT_CODE, INTERRUPTED = 125, 130
 SLOT_FLAGS = ("--available_gpus", "--available-gpus")
@@ -48,31 +51,33 @@ REHEARSAL_SETTINGS = {
 @file_argument
 @click.option("--sandbox", is_flag=True, help="Rehearse on a simulated market, on this machine.")
 @json_option
-def run(file: str | None, sandbox: bool, as_json: bool, fields: View) -> int:
+def run(file: str | None, sandbox: bool, as_json: bool, fields: Fields) -> int:
     """Add a job, follow its log, fetch its outputs and print the receipt.
 
     Exits with the job's exit code, or 125 if it ended without one.
     """
     from gpusched.cli.following import Follower
+    from gpusched.services import jobs, outputs, submit_local, workers
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with ExitStack() as stack:
-        ours = stack.enter_context(_rehearsal(file, fields)) if sandbox else client()
-        added = ours.add(file, **fields)
+        caller = stack.enter_context(_rehearsal(file, fields)) if sandbox else new_caller()
+        added = submit_local.add(caller, file, fields)
         remark(display.limits_line(added))
-        with ours.workers():
+        with workers.embedded(caller):
             try:
-                job = Follower(ours, added, log_to_stderr=as_json).follow()
+                job = Follower(caller.runtime, added, log_to_stderr=as_json).follow()
             except KeyboardInterrupt:
                 if not sandbox:
-                    return _detach(ours, added["id"])
+                    return _detach(caller, added["id"])
                 with suppress(OSError):  # the terminal may be gone
                     remark("cancelling the rehearsal")
-                ours.cancel(added["id"])
-                ours.wait(added["id"])
+                jobs.cancel(caller.runtime, added["id"])
+                jobs.wait(caller.runtime, [added["id"]])
                 return INTERRUPTED
         try:
-            files = ours.fetch(job["id"], Path(file).parent if file else ".")["files"]
+            destination = Path(file).parent if file else "."
+            files = outputs.fetch(caller.runtime, job["id"], destination)["files"]
         except GpuschedError as error:  # the job has run, and must not look as if it had not
             files = None
             mend = "" if sandbox else f"; `gpusched fetch {job['id']} DIR` tries again"
@@ -87,10 +92,11 @@ def run(file: str | None, sandbox: bool, as_json: bool, fields: View) -> int:
 
 
 @contextmanager
-def _rehearsal(file: str | None, fields: View) -> Iterator["Client"]:
-    """A client with a throwaway home, blind to every key, URL and pool that is set up here."""
-    from gpusched.client.submitting import read_spec
+def _rehearsal(file: str | None, fields: Fields) -> Iterator[Caller]:
+    """A caller with a temporary home, which ignores every configured key, URL and pool."""
     from gpusched.sandbox.rehearsal import rehearse
+    from gpusched.services import events
+    from gpusched.services.submit_local import read_spec
     from gpusched.settings import SECRET_PREFIX, is_ours, job_secrets
 
     # The market lives in this process, and its workers would wait for it for ever.
@@ -102,22 +108,24 @@ def _rehearsal(file: str | None, fields: View) -> Iterator["Client"]:
         del os.environ[name]
     with tempfile.TemporaryDirectory(prefix="gpusched-") as folder:
         os.environ.update(secrets | REHEARSAL_SETTINGS, GPUSCHED_HOME=f"{folder}/home")
-        observer = client()
+        observer = new_caller()
         observer.migrate()
 
         def checkpointed() -> bool:
-            return any(e["kind"] == "checkpoint" for e in observer.events(history=True, timeout=0))
+            so_far = events.follow(observer.runtime, history=True, timeout=0)
+            return any(event["kind"] == "checkpoint" for event in so_far)
 
         with rehearse(Path(folder, "market"), spec, checkpointed) as market:
             os.environ.update(market)
             remark("sandbox: the market is simulated, and the job runs on this machine")
-            yield client()
+            yield new_caller()
 
 
-def _detach(ours: "Client", target: str) -> int:
+def _detach(caller: Caller, target: str) -> int:
+    from gpusched.services import jobs
     from gpusched.services.views import counts_in_words
 
-    status = ours.status(target, statuses=["running"])
+    status = jobs.status(caller.runtime, [target], ["running"])
     remark(f"\ndetached; the work goes on ({counts_in_words(status['counts'])})")
     for job in status["jobs"]:
         remark(f"  still running: {job['id']} {job['name']}")
@@ -158,29 +166,25 @@ def queue(
     save_dir: str,
     resume: bool,
     as_json: bool,
-    fields: View,
+    fields: Fields,
 ) -> int:
     """Run many commands over this machine's GPU slots.
 
     With no COMMANDS, reads one per line from standard input.
     """
-    from gpusched.client.progress import wait_with_progress
+    from gpusched.progress import wait_with_progress
+    from gpusched.services import batches, workers
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    ours = client()
-    batch = ours.queue(
-        list(map(as_text, commands)) or _read_commands(),
-        available_gpus=available_gpus,
-        save_dir=save_dir,
-        resume=resume,
-        **fields,
-    )
+    caller = new_caller()
+    lines = list(map(as_text, commands)) or _read_commands()
+    batch = batches.queue(caller, lines, available_gpus, save_dir, fields, resume=resume)
     remark(f"batch {batch['id']}: {len(batch['jobs'])} jobs, with logs in {save_dir}")
-    with ours.workers():
+    with workers.embedded(caller):
         try:
-            ended = wait_with_progress(ours, batch["id"])
+            ended = wait_with_progress(caller.runtime, batch["id"])
         except KeyboardInterrupt:
-            return _detach(ours, batch["id"])
+            return _detach(caller, batch["id"])
     report(ended, as_json, _summary)
     return 0 if ended["status"] == "completed" else 1
 
@@ -195,8 +199,9 @@ def _read_commands() -> list[str]:
     return [line for line in map(str.strip, lines) if line and not line.startswith("#")]
 
 
-def _summary(batch: View) -> None:
-    say(batch["reason"])
+def _summary(batch: results.Details) -> None:
+    assert "jobs" in batch
+    say(batch["reason"] or "")
     for job in batch["jobs"]:
         if job["status"] != "completed":
             say(f"{job['status']}: {job['name']} ({job['reason']}); log: {job['log_file']}")

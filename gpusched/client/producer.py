@@ -11,12 +11,11 @@ from celery.backends.base import DisabledBackend
 from celery.exceptions import TimeoutError as CeleryTimeout
 from celery.result import AsyncResult
 
-from gpusched.client import Client
 from gpusched.errors import InputError, JobFailed
-from gpusched.services import views
-from gpusched.services.submit import job_id_for
-from gpusched.services.views import View
-from gpusched.store import jobs
+from gpusched.results import Details
+from gpusched.services import ids, jobs, submit_local, views
+from gpusched.services.caller import Caller
+from gpusched.services.ids import job_id_for
 
 _STATES = {
     "pending": states.PENDING,
@@ -47,14 +46,14 @@ class _NoChords(DisabledBackend):  # type: ignore[misc]
 _app = Celery("gpusched.producer", set_as_current=False, fixups=[], backend=f"{__name__}:_NoChords")
 
 
-def _client() -> Client:
+def _caller() -> Caller:
     """One for each process, since a forked producer must not share its parent's connections."""
-    return _client_of(os.getpid())
+    return _caller_of(os.getpid())
 
 
 @cache
-def _client_of(_pid: int) -> Client:
-    return Client()
+def _caller_of(_pid: int) -> Caller:
+    return Caller()
 
 
 class WaitTimeout(CeleryTimeout, TimeoutError):  # type: ignore[misc]
@@ -72,12 +71,11 @@ class JobResult(AsyncResult):  # type: ignore[misc]
 
     def _is_stored(self) -> bool:
         """One sent by send_task is not, at first; its id must then not pass for a prefix."""
-        with _client()._runtime.db.read() as session:
-            return jobs.exists(session, job_id_for(self.id))
+        return ids.was_used(_caller().runtime, job_id_for(self.id))
 
     def _job_id(self) -> str:
         job_id = job_id_for(self.id)
-        if not any(_client()._counts([job_id]).values()):
+        if not any(jobs.counts(_caller().runtime, [job_id]).values()):
             raise InputError(f"{job_id} {'was removed' if self._is_stored() else 'is not stored'}")
         return job_id
 
@@ -85,12 +83,14 @@ class JobResult(AsyncResult):  # type: ignore[misc]
     def state(self) -> str:
         if not self._is_stored():
             return str(states.PENDING)
-        return str(_STATES[views.overall_status(_client()._counts([job_id_for(self.id)]))])
+        return str(
+            _STATES[views.overall_status(jobs.counts(_caller().runtime, [job_id_for(self.id)]))]
+        )
 
     status = state
 
     @property
-    def result(self) -> View | JobFailed | None:
+    def result(self) -> Details | JobFailed | None:
         return self.get(propagate=False) if self.ready() else None
 
     info = result
@@ -100,14 +100,14 @@ class JobResult(AsyncResult):  # type: ignore[misc]
 
     def get(
         self, timeout: float | None = None, propagate: bool = True, **options: Any
-    ) -> View | JobFailed:
+    ) -> Details | JobFailed:
         """What `show` gives, once the job has completed."""
         while not self._is_stored():
             if timeout is not None and (timeout := timeout - _POLL_S) < 0:
                 raise WaitTimeout(f"{self.id} is not stored yet; is a worker up?")
             time.sleep(_POLL_S)
         try:
-            (job,) = _client().wait(self._job_id(), timeout=timeout)
+            (job,) = jobs.wait(_caller().runtime, [self._job_id()], timeout)
         except TimeoutError as error:
             raise WaitTimeout(str(error)) from None
         if job["status"] == "completed":
@@ -119,7 +119,7 @@ class JobResult(AsyncResult):  # type: ignore[misc]
     wait = get
 
     def revoke(self, *arguments: Any, **options: Any) -> None:
-        _client().cancel(self._job_id())
+        jobs.cancel(_caller().runtime, self._job_id())
 
     def forget(self) -> None:
         """Nothing is held for a result; `Client.remove` deletes a job."""
@@ -145,11 +145,11 @@ class Launch(Task):  # type: ignore[misc]
             )
         if args:
             raise InputError('launch takes only keywords, such as command="python train.py"')
-        client = _client()
-        submission = client._submission(None, kwargs or {})
+        caller = _caller()
+        submission = submit_local.prepare(caller, None, kwargs or {})
         if task_id:
             submission = replace(submission, id=job_id_for(task_id), may_repeat=True)
-        return JobResult(client._submit(submission)["id"])
+        return JobResult(submit_local.send(caller, submission)["id"])
 
     def AsyncResult(self, task_id: str, **options: Any) -> JobResult:
         return JobResult(task_id)

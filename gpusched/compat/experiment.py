@@ -7,12 +7,13 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from gpusched.client.progress import tell
 from gpusched.compat.places import Place
-from gpusched.compat.waiting import failures
+from gpusched.compat.waiting import failures, members
 from gpusched.errors import InputError
+from gpusched.progress import tell
+from gpusched.results import Added, Details
+from gpusched.services import logs
 from gpusched.services.submit import Entry
-from gpusched.services.views import View
 
 FileName = str | os.PathLike[str]
 DEBUG_LOG = "log.txt"
@@ -53,25 +54,25 @@ class Experiment:
 
     def submit(
         self, runs: list[Entry], configs: Iterable[FileName | None], at_once: int | None = None
-    ) -> View:
+    ) -> Added:
         files = [self.script, *(self.place.path("config_filename", c) for c in configs if c)]
         name = self.name if at_once else runs[0].name or self.name
         added = self.place.submit(name, runs, files, self.results, at_once)
         self.say(logging.INFO, f"queued {added['id']}: {len(runs)} runs of {self.script}")
         return added
 
-    def finish(self, ended: View, *, debug_mode: bool) -> None:
-        client = self.place.client
+    def finish(self, ended: Details, *, debug_mode: bool) -> None:
+        runtime = self.place.caller.runtime
         if debug_mode:
             with open(DEBUG_LOG, "a", encoding="utf-8") as log:
-                for job in ended.get("jobs", [ended]):
+                for job in members(ended):
                     log.write(f"# {job['name']} ({job['id']}): {job['reason']}\n")
-                    log.writelines(client.logs(job["id"]))
+                    log.writelines(logs.read(runtime, job["id"]))
         for number, job in enumerate(failures(ended)):
             what = f"{job['name']} {job['status']}: {job['reason']}"
             self.say(logging.ERROR, f"{what}; see `gpusched logs {job['id']}`")
             if number == 0:
-                last_words = client._runtime.artifacts.tail_log(job["id"], LAST_WORDS_BYTES)
+                last_words = logs.tail(runtime, job["id"], LAST_WORDS_BYTES)
                 self.say(logging.ERROR, last_words.decode(errors="replace").rstrip())
         self.place.collect(ended["id"], self.results)
         self.say(logging.INFO, f"{ended['id']} {ended['status']}: {ended['reason']}")

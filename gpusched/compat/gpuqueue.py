@@ -4,9 +4,10 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 
-from gpusched.client import Client
-from gpusched.client.progress import tell
-from gpusched.compat.waiting import exit_code, see_through
+from gpusched.compat.waiting import exit_code, members, wait_with_workers
+from gpusched.progress import tell
+from gpusched.services import batches
+from gpusched.services.caller import Caller
 from gpusched.text import printable
 
 
@@ -39,15 +40,13 @@ class JobSubmitter:
                     print(printable(f"  exit code {code}: {command}"))
 
     def _run(self) -> None:
-        client = Client()
-        batch = client.queue(
-            self.job_array, available_gpus=self.available_gpus, save_dir=self.save_dir
-        )
+        caller = Caller()
+        batch = batches.queue(caller, self.job_array, self.available_gpus, self.save_dir, {})
         self.id = batch["id"]
         tell(f"batch {self.id}: {len(self.job_array)} jobs, with logs in {self.save_dir}")
         runs: Counter[str] = Counter()
         for command, job in zip(
-            self.job_array, see_through(client, batch["id"])["jobs"], strict=True
+            self.job_array, members(wait_with_workers(caller, batch["id"])), strict=True
         ):
             key = command
             while key in self.result_dict:

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from gpusched.compat.experiment import Experiment, FileName
 from gpusched.compat.places import Table, open_place
-from gpusched.compat.waiting import exit_code, see_through
-from gpusched.services.views import View
-from gpusched.store.jobs import ENDED
+from gpusched.compat.waiting import exit_code, wait_with_workers
+from gpusched.results import Details
+from gpusched.services import jobs, workers
 
 
 class MLEJob:
@@ -49,14 +49,14 @@ class MLEJob:
 
     def schedule(self) -> str:
         """Returns the gpusched job's id, wherever it runs."""
-        job_id: str = self._experiment.submit([self._entry], [self.config_filename])["id"]
+        job_id = self._experiment.submit([self._entry], [self.config_filename])["id"]
         self._look(job_id)
         return job_id
 
     def monitor(self, job_id: str, continuous: bool = True) -> int:
         """Waits and returns as `run` does; or looks once: 1 until the job has ended, then 0."""
-        job = see_through(self._place.client, job_id) if continuous else self._look(job_id)
-        if job["status"] not in ENDED:
+        job = wait_with_workers(self._place.caller, job_id) if continuous else self._look(job_id)
+        if not jobs.has_ended(job):
             return 1
         self.exit_code = exit_code(job)
         if job_id not in self._finished:
@@ -66,15 +66,15 @@ class MLEJob:
 
     def clean_up(self, job_id: str) -> None:
         """Ends a VM that is still up, and deletes the config of a run that has succeeded."""
-        client = self._place.client
-        status = client.show(job_id)["status"]
-        if status not in ENDED and self._place.bills:
-            client.cancel(job_id)
-            see_through(client, job_id)
-        if self.delete_config and self.config_filename and status == "completed":
+        caller = self._place.caller
+        job = jobs.show(caller.runtime, job_id)
+        if not jobs.has_ended(job) and self._place.bills:
+            jobs.cancel(caller.runtime, job_id)
+            wait_with_workers(caller, job_id)
+        if self.delete_config and self.config_filename and job["status"] == "completed":
             Path(self.config_filename).unlink(missing_ok=True)
 
-    def _look(self, job_id: str) -> View:
+    def _look(self, job_id: str) -> Details:
         """Also starts the embedded workers, which stay for as long as the job needs them."""
-        with self._place.client.workers():
-            return self._place.client.show(job_id)
+        with workers.embedded(self._place.caller):
+            return jobs.show(self._place.caller.runtime, job_id)

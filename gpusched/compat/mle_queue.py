@@ -9,11 +9,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from gpusched.client.progress import tell
 from gpusched.compat.experiment import Experiment, FileName
 from gpusched.compat.places import Table, open_place
-from gpusched.compat.waiting import exit_code, failures, see_through
+from gpusched.compat.waiting import exit_code, failures, members, wait_with_workers
 from gpusched.errors import InputError, JobFailed
+from gpusched.progress import tell
 from gpusched.spec.sweep import MAX_JOBS
 
 NOT_STARTED, COMPLETED, RUNNING, FAILED = -1, 0, 1, 2
@@ -101,8 +101,8 @@ class MLEQueue:
 
     def run(self) -> None:
         """Raises JobFailed unless every run succeeded, after fetching what there is."""
-        ended = see_through(self._place.client, self._submit())
-        for run, job in zip(self.queue, ended["jobs"], strict=True):
+        ended = wait_with_workers(self._place.caller, self._submit())
+        for run, job in zip(self.queue, members(ended), strict=True):
             run["exit_code"] = exit_code(job)
             run["status"] = FAILED if run["exit_code"] else COMPLETED
         self.num_failed_jobs = len(failures(ended))
@@ -128,8 +128,7 @@ class MLEQueue:
             for n, run in enumerate(self.queue)
         ]
         added = self._experiment.submit(entries, self.config_filenames, at_once)
-        group_id: str = added["id"]
-        self.id = group_id
+        self.id = group_id = added["id"]
         for run, job in zip(self.queue, added["jobs"], strict=True):
             run["status"], run["job_id"] = RUNNING, job["id"]
         tell(f"group {group_id}: {len(entries)} runs on {self.resource_to_run}")

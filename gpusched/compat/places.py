@@ -6,25 +6,27 @@ import sys
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from shlex import quote
 from typing import Any
 
-from gpusched.client import Client, batches
-from gpusched.client.progress import tell
 from gpusched.compat import arguments
 from gpusched.compat.arguments import read
 from gpusched.errors import InputError, JobFailed
+from gpusched.progress import tell
 from gpusched.providers.local import AUTO
 from gpusched.providers.pool_base import CALL_TIMEOUT_S, ssh_target
 from gpusched.remote.errors import RemoteError
 from gpusched.remote.run import path_word
 from gpusched.remote.shell import Shell
-from gpusched.scheduler.submit_context import SubmitContext, private_pool_name
+from gpusched.results import Added
+from gpusched.services import batches, jobs, outputs, submit_local, workers
+from gpusched.services.caller import Caller
 from gpusched.services.submit import Entry, Submission
 from gpusched.settings import load_settings
-from gpusched.spec import parse_job
+from gpusched.spec import JobSpec, parse_job
 from gpusched.spec.pools import FOLDER, MAX_SLOTS, GridEnginePool, Pool, SlurmPool, SshPool
 
 Table = Mapping[str, Any]
@@ -55,14 +57,14 @@ class Place(ABC):
     bills = False
 
     @cached_property
-    def client(self) -> Client:
-        return Client()
+    def caller(self) -> Caller:
+        return Caller()
 
     @abstractmethod
     def fields(self) -> Fields: ...
 
     @abstractmethod
-    def origin(self, slots: int) -> tuple[SubmitContext, Pool | None]: ...
+    def submission(self, spec: JobSpec, slots: int) -> Submission: ...
 
     def path(self, argument: str, given: str | os.PathLike[str]) -> str:
         """A path of the caller's, as the job must spell it."""
@@ -86,7 +88,7 @@ class Place(ABC):
         files: Sequence[str],
         results: str | None,
         at_once: int | None = None,
-    ) -> dict[str, Any]:
+    ) -> Added:
         """One job, or with `at_once` a group. The runs need `files` and write in `results`."""
         for run in runs:
             parse_job({"command": run.command})
@@ -101,27 +103,19 @@ class Place(ABC):
                 tell("WARNING: without experiment_dir, no file that the run writes comes back")
         return self._submit(fields, runs if at_once else None, at_once or 1)
 
-    def _submit(
-        self, fields: Fields, batch: Sequence[Entry] | None, at_once: int
-    ) -> dict[str, Any]:
-        spec = parse_job(fields)
-        origin, pool = self.origin(min(max(at_once, FEWEST_SLOTS), MAX_SLOTS))
-        return self.client._submit(Submission(spec, origin, batch=batch, pool=pool), advise=False)
+    def _submit(self, fields: Fields, batch: Sequence[Entry] | None, at_once: int) -> Added:
+        submission = self.submission(parse_job(fields), min(max(at_once, FEWEST_SLOTS), MAX_SLOTS))
+        return submit_local.send(self.caller, replace(submission, batch=batch), advise=False)
 
     def collect(self, target: str, results: str | None) -> None:
         """Bring the results of ended runs into the working folder."""
         if self.copies:
-            written: Counter[str] = Counter(self.client.fetch(target)["files"])
+            written = Counter(outputs.fetch(self.caller.runtime, target, ".")["files"])
             if shared := [path for path, runs in written.items() if runs > 1]:
                 tell(
                     f"WARNING: several runs wrote {shared[0]} ({len(shared)} in all), and the "
                     "last one's is kept; `gpusched fetch JOB FOLDER` has each run's own"
                 )
-
-    def _on_pool(self, pool: Pool, environment: Mapping[str, str]) -> tuple[SubmitContext, Pool]:
-        runtime = self.client._runtime
-        name = private_pool_name(pool, runtime.host)
-        return batches.callers_origin(runtime, environment, pool=name), pool
 
 
 class Local(Place):
@@ -135,11 +129,11 @@ class Local(Place):
     def fields(self) -> Fields:
         return {"gpu_count": self.args.num_gpus, "cluster": self.args.activation}
 
-    def origin(self, slots: int) -> tuple[SubmitContext, None]:
-        runtime, count = self.client._runtime, self.args.num_gpus
+    def submission(self, spec: JobSpec, slots: int) -> Submission:
+        runtime, count = self.caller.runtime, self.args.num_gpus
         if gpus := runtime.settings.local_gpus or ([AUTO] if count else []):
-            return batches.on_local_gpus(runtime, gpus, count, "GPUSCHED_LOCAL_GPUS"), None
-        return batches.callers_origin(runtime, os.environ, slots=("",) * slots), None
+            return batches.on_local_gpus(runtime, spec, gpus, "GPUSCHED_LOCAL_GPUS")
+        return batches.in_place(runtime, spec, os.environ, slots=("",) * slots)
 
 
 class SshNode(Place):
@@ -155,7 +149,7 @@ class SshNode(Place):
     def fields(self) -> Fields:
         return {"gpu_count": 0, "cluster": self.args.activation}
 
-    def origin(self, slots: int) -> tuple[SubmitContext, Pool]:
+    def submission(self, spec: JobSpec, slots: int) -> Submission:
         given = self._settings
         hop = f"[{given.jump_server}]" if ":" in (given.jump_server or "") else given.jump_server
         pool = SshPool.model_validate(
@@ -178,7 +172,7 @@ class SshNode(Place):
             raise InputError(f"ssh_settings: {given.main_server}: {error}") from None
         finally:
             shell.close()
-        return self._on_pool(pool, {})
+        return batches.in_place(self.caller.runtime, spec, {}, pool)
 
     def collect(self, target: str, results: str | None) -> None:
         if self.copies or results is None:
@@ -195,11 +189,11 @@ class SshNode(Place):
             "outputs": [{"src": "results", "dst": landing}],
         }
         job_id = self._submit(fields, None, 1)["id"]
-        with self.client.workers():
-            (job,) = self.client.wait(job_id)
+        with workers.embedded(self.caller):
+            (job,) = jobs.wait(self.caller.runtime, [job_id])
         if job["status"] != "completed":
             raise JobFailed(job)
-        self.client.fetch(job_id)
+        outputs.fetch(self.caller.runtime, job_id, ".")
 
 
 class _Cluster(Place):
@@ -220,9 +214,9 @@ class _Cluster(Place):
     @abstractmethod
     def pool(self, slots: int) -> Pool: ...
 
-    def origin(self, slots: int) -> tuple[SubmitContext, Pool]:
+    def submission(self, spec: JobSpec, slots: int) -> Submission:
         kept = {k: v for k, v in os.environ.items() if not k.startswith(_SET_BY_SCHEDULERS)}
-        return self._on_pool(self.pool(slots), kept)
+        return batches.in_place(self.caller.runtime, spec, kept, self.pool(slots))
 
 
 class Slurm(_Cluster):
@@ -287,8 +281,8 @@ class Cloud(Place):
         self._extra = [self.path("extra_install_fname", extra)] if extra else []
 
     @cached_property
-    def client(self) -> Client:
-        return Client(gcp_project=self._settings.project_name)
+    def caller(self) -> Caller:
+        return Caller(gcp_project=self._settings.project_name)
 
     def fields(self) -> Fields:
         args = self.args
@@ -310,9 +304,9 @@ class Cloud(Place):
             return [folder, *named, *self._extra]
         return [folder | {"src": f"gs://{given.bucket_name}/{given.remote_dir}", "dst": "."}]
 
-    def origin(self, slots: int) -> tuple[SubmitContext, None]:
+    def submission(self, spec: JobSpec, slots: int) -> Submission:
         project = self._settings.project_name
-        return batches.callers_origin(self.client._runtime, {}, gcp_project=project), None
+        return batches.in_place(self.caller.runtime, spec, {}, gcp_project=project)
 
 
 def open_place(

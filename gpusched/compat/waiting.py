@@ -1,24 +1,29 @@
 """Staying with queued jobs, on the embedded workers if no others are up."""
 
-from gpusched.client import Client
-from gpusched.client.progress import tell, wait_with_progress
-from gpusched.services.views import View
+from gpusched.progress import tell, wait_with_progress
+from gpusched.results import Details, JobSummary, Summary
+from gpusched.services import workers
+from gpusched.services.caller import Caller
 
 
-def see_through(client: Client, target: str) -> View:
+def wait_with_workers(caller: Caller, target: str) -> Details:
     """What `show` gives at the end. The jobs outlive an interruption."""
-    with client.workers():
+    with workers.embedded(caller):
         try:
-            return wait_with_progress(client, target)
+            return wait_with_progress(caller.runtime, target)
         except KeyboardInterrupt:
             tell(f"\ndetached; the work goes on. To stop it: gpusched cancel {target}")
             raise
 
 
-def failures(ended: View) -> list[View]:
-    return [job for job in ended.get("jobs", [ended]) if job["status"] != "completed"]
+def members(ended: Details) -> list[JobSummary]:
+    return [ended] if "events" in ended else ended["jobs"]
 
 
-def exit_code(job: View) -> int:
+def failures(ended: Details) -> list[JobSummary]:
+    return [job for job in members(ended) if job["status"] != "completed"]
+
+
+def exit_code(job: Summary) -> int:
     """-1 for a job that ended without success and without a code of its own."""
     return 0 if job["status"] == "completed" else job["exit_code"] or -1

@@ -1,21 +1,22 @@
 """Spending by job, group, provider or day."""
 
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from decimal import Decimal
 
 from gpusched.billing import metering
 from gpusched.billing.budgets import DAY_S
 from gpusched.errors import InputError
+from gpusched.results import CostRow, Costs
 from gpusched.runtime import Runtime
-from gpusched.services.views import View
+from gpusched.spec.units import named_duration
 from gpusched.store import spending
 from gpusched.store.models import Order
 from gpusched.text import plain
 
 GROUPINGS = ("job", "group", "provider", "day")
-AMOUNTS = ("rent_usd", "disk_usd", "traffic_usd", "fees_usd", "cost_usd", "billed_usd")
 
 
 def _days(order: Order, since: float, now: float) -> Iterator[tuple[str, float, float]]:
@@ -25,36 +26,60 @@ def _days(order: Order, since: float, now: float) -> Iterator[tuple[str, float, 
         yield name, max(day * DAY_S, since), (day + 1) * DAY_S
 
 
-def report(runtime: Runtime, by: str, since: float) -> View:
-    """`billed_usd` sums the orders that the provider has billed; `unbilled` counts the rest."""
+def report(runtime: Runtime, by: str, since: object) -> Costs:
+    """`since` is a duration back from now, or None for all time."""
+    now = runtime.now()
+    first = 0 if since is None else now - named_duration("since", since)
     if by not in GROUPINGS:
         raise InputError(f"by: choose from {', '.join(GROUPINGS)}, not {by!r}")
-    rows: dict[str, View] = {}
-    now = runtime.now()
+    totals: dict[str, _Total] = {}
     with runtime.db.read() as session:
-        for order, job_name, group_name in spending.ledger(session, since):
+        for order, job_name, group_name in spending.ledger(session, first):
             key, name = {
                 "job": (order.job_id, job_name),
                 "group": (order.group_id or "", group_name or "(no group)"),
             }.get(by, (order.provider, order.provider))
-            periods = _days(order, since, now) if by == "day" else [(key, since, float("inf"))]
+            periods = _days(order, first, now) if by == "day" else [(key, first, float("inf"))]
             for key, start, end in periods:
                 if share := metering.share_between(order, start, end, now):
-                    blank = {"id": key, "name": key if by == "day" else plain(name), "orders": 0}
-                    blank |= dict.fromkeys(AMOUNTS, Decimal(0)) | {"billed_usd": None}
-                    _add(rows.setdefault(key, blank | {"unbilled": 0}), order, share, now)
-    total = sum(row["cost_usd"] for row in rows.values())
-    for row in rows.values():
-        row |= {k: round(float(row[k]), 6) for k in AMOUNTS if row[k] is not None}
-    return {"by": by, "rows": list(rows.values()), "total_usd": round(float(total), 6)}
+                    blank = _Total(key, key if by == "day" else plain(name))
+                    totals.setdefault(key, blank).add(order, share, now)
+    total = sum((each.usd["total"] for each in totals.values()), Decimal(0))
+    return {"by": by, "rows": [each.row() for each in totals.values()], "total_usd": _usd(total)}
 
 
-def _add(row: View, order: Order, share: Decimal, now: float) -> None:
-    cost = metering.cost(order, now)
-    for part, amount in (asdict(cost) | {"cost": cost.total}).items():
-        row[f"{part}_usd"] += amount * share
-    row["orders"] += 1
-    if order.billed_usd is not None:
-        row["billed_usd"] = (row["billed_usd"] or 0) + order.billed_usd * share
-    elif order.rental:
-        row["unbilled"] += 1
+def _usd(amount: Decimal) -> float:
+    return round(float(amount), 6)
+
+
+@dataclass
+class _Total:
+    id: str
+    name: str
+    orders: int = 0
+    unbilled: int = 0
+    usd: dict[str, Decimal] = field(default_factory=lambda: defaultdict(Decimal))
+
+    def add(self, order: Order, share: Decimal, now: float) -> None:
+        cost = metering.cost(order, now)
+        for part in ("rent", "disk", "traffic", "fees", "total"):
+            self.usd[part] += getattr(cost, part) * share
+        self.orders += 1
+        if order.billed_usd is not None:
+            self.usd["billed"] += order.billed_usd * share
+        elif order.rental:
+            self.unbilled += 1
+
+    def row(self) -> CostRow:
+        return {
+            "id": self.id,
+            "name": self.name,
+            "orders": self.orders,
+            "rent_usd": _usd(self.usd["rent"]),
+            "disk_usd": _usd(self.usd["disk"]),
+            "traffic_usd": _usd(self.usd["traffic"]),
+            "fees_usd": _usd(self.usd["fees"]),
+            "cost_usd": _usd(self.usd["total"]),
+            "billed_usd": _usd(self.usd["billed"]) if "billed" in self.usd else None,
+            "unbilled": self.unbilled,
+        }

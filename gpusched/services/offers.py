@@ -1,112 +1,38 @@
-"""Prices and dry runs. These ask the providers now, need no worker, and buy nothing."""
+"""Dry runs: ranks the providers' current offers for a job. Needs no worker, and rents nothing."""
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextvars import copy_context
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, cast
 
+from gpusched import results
 from gpusched.placement import gpus
 from gpusched.placement.memory import Memory
 from gpusched.placement.offer import Offer
-from gpusched.placement.timing import History, limit_outlook
-from gpusched.providers import registry
+from gpusched.placement.timing import limit_outlook
 from gpusched.providers.base import ProviderError, Scan, Want
 from gpusched.runtime import Runtime
 from gpusched.scheduler import capacity, scan
 from gpusched.scheduler.offer_cache import make_ranker
-from gpusched.scheduler.offer_queries import current_wants, unfinished_specs, want_of
-from gpusched.services.submit import with_upload_size
-from gpusched.services.views import View, moment, usd
+from gpusched.scheduler.offer_queries import want_of
+from gpusched.services.prices import keyless_notes, product_of, steps_since
+from gpusched.services.provider_calls import in_parallel
+from gpusched.services.submit import check, with_upload_size
+from gpusched.services.submit_local import JobFile, read_spec
+from gpusched.services.views import usd
 from gpusched.settings import MARKETS
 from gpusched.spec import JobSpec
 from gpusched.store import Session, markets, prices
-from gpusched.store.models import PriceSeries
 
-Result = TypeVar("Result")
 LATELY_S = 7 * 86400
 
 
-def at_once(names: Sequence[str], ask: Callable[[str], Result]) -> list[Result]:
-    with ThreadPoolExecutor(max(len(names), 1)) as threads:
-        asked = [threads.submit(copy_context().run, ask, name) for name in names]
-        return [each.result() for each in asked]
+def for_job(runtime: Runtime, file: JobFile, fields: Mapping[str, Any]) -> results.Offers:
+    spec, folder = read_spec(file, fields if file else {"command": ":", **fields})
+    check(runtime, spec)
+    return dry_run(runtime, spec, folder)
 
 
-def _keyless_notes(runtime: Runtime, wanted: Sequence[str]) -> list[str]:
-    return [
-        f"{market}: skipped, since {registry.credential_name(market)} is not set"
-        for market in MARKETS
-        if market in wanted
-        and runtime.settings.uses(market)
-        and market not in runtime.markets_in_use()
-    ]
-
-
-def _steps(session: Session, series: PriceSeries, since: float) -> History:
-    return [(at, usd(price)) for at, price in prices.history(session, series.id, since)]
-
-
-def _title(series: PriceSeries) -> View:
-    return {"provider": series.provider, "gpu": series.gpu, "gpu_count": series.gpu_count}
-
-
-def price_list(runtime: Runtime, gpu: str | None) -> View:
-    """Scans the markets whose stored prices are stale, or did not cover this GPU."""
-
-    def of_this_gpu(session: Session) -> list[PriceSeries]:
-        return [s for s in prices.series(session) if gpu is None or gpus.matches(gpu, s.gpu)]
-
-    settings, now = runtime.settings, runtime.now()
-    recent = now - 2 * max(settings.scan_interval, settings.poll_interval) - 5
-    with runtime.db.read() as session:
-        covered = {series.provider for series in of_this_gpu(session) if series.seen_at > recent}
-        # Where searches are rationed, scans see only the cheapest offers that jobs could use.
-        covered -= {state.name for state in markets.states(session) if state.searches}
-        specs = unfinished_specs(session)
-        wants = {
-            market: current_wants(session, specs, market)
-            for market in runtime.markets_in_use()
-            if market not in covered
-        }
-    asked = Want(gpus=(gpu,) if gpu else ())
-    at_once(list(wants), lambda market: scan.refresh(runtime, market, wants[market], asked))
-
-    rows: dict[tuple[str, int, str], View] = {}
-    with runtime.db.read() as session:
-        for series in of_this_gpu(session):
-            blank = {"spot_usd_per_hour": None, "on_demand_usd_per_hour": None}
-            blank_stock = {"spot_stock": 0, "on_demand_stock": 0}
-            key = (series.gpu, series.gpu_count, series.provider)
-            row = rows.setdefault(key, _title(series) | blank | blank_stock)
-            kind = series.kind.replace("-", "_")
-            row[f"{kind}_usd_per_hour"], row[f"{kind}_stock"] = (
-                usd(series.usd_per_hour),
-                series.stock,
-            )
-            row["seen_at"] = max(row.get("seen_at") or "", moment(series.seen_at) or "")
-        notes = [s.scan_note for s in markets.states(session) if s.scan_note and s.name in MARKETS]
-    return {
-        "prices": [rows[key] for key in sorted(rows)],
-        "notes": notes + _keyless_notes(runtime, MARKETS),
-    }
-
-
-def price_history(runtime: Runtime, gpu: str | None, span_s: float) -> list[View]:
-    with runtime.db.read() as session:
-        return [
-            _title(series)
-            | {
-                "kind": series.kind,
-                "points": _steps(session, series, runtime.now() - span_s),
-                "seen_until": series.seen_at,
-            }
-            for series in prices.series(session)
-            if gpu is None or gpus.matches(gpu, series.gpu)
-        ]
-
-
-def dry_run(runtime: Runtime, spec: JobSpec, folder: Path) -> View:
+def dry_run(runtime: Runtime, spec: JobSpec, folder: Path) -> results.Offers:
     settings = runtime.settings
     if spec.inputs:
         spec = with_upload_size(spec, runtime.artifacts.measure(folder, spec.inputs, settings.home))
@@ -122,10 +48,10 @@ def dry_run(runtime: Runtime, spec: JobSpec, folder: Path) -> View:
             return Scan([], [str(error)])
         return Scan(found.offers, [f"{name}: {note}" for note in found.notes])
 
-    scans = at_once(names, ask)
+    scans = in_parallel(names, ask)
     offers = [offer for each in scans for offer in each.offers]
     notes = [note for each in scans for note in each.notes]
-    notes += _keyless_notes(runtime, spec.providers or MARKETS)
+    notes += keyless_notes(runtime, spec.providers or MARKETS)
     with runtime.db.read() as session:
         now = runtime.now()
         known = markets.observations(session)
@@ -136,20 +62,27 @@ def dry_run(runtime: Runtime, spec: JobSpec, folder: Path) -> View:
         ranker = make_ranker(settings, offers, Memory([*known, *measured], now))
     ranked, refused = ranker.explain(spec, room.busy_hosts)
 
-    admitted, rejected = [], []
+    admitted: list[results.AdmittedOffer] = []
+    rejected: list[results.RejectedOffer] = []
     for each in ranked:
         if obstacle := room.obstacle(each.offer, spec):
-            rejected.append(_offer_view(each.offer) | {"reason": obstacle})
+            rejected.append({**_offer_view(each.offer), "reason": obstacle})
         else:
-            terms = {"gpu_count": each.gpu_count, "usd_per_hour": usd(each.usd_per_hour)}
-            admitted.append(_offer_view(each.offer) | terms | {"estimate": each.record()})
-    rejected += [_offer_view(offer) | {"reason": reason} for offer, reason in refused]
+            admitted.append(
+                {
+                    **_offer_view(each.offer),
+                    "gpu_count": each.gpu_count,
+                    "usd_per_hour": usd(each.usd_per_hour),
+                    "estimate": cast(results.Estimate, each.record()),
+                }
+            )
+    rejected += [{**_offer_view(offer), "reason": reason} for offer, reason in refused]
     if not admitted:
         notes.insert(0, ranker.why_none(spec))
     return {"admitted": admitted, "rejected": rejected, "notes": notes, "outlook": outlook}
 
 
-def _offer_view(offer: Offer) -> View:
+def _offer_view(offer: Offer) -> results.ListedOffer:
     return {
         "provider": offer.provider,
         "offer_id": offer.id,
@@ -160,9 +93,9 @@ def _offer_view(offer: Offer) -> View:
     }
 
 
-def _outlook(session: Session, spec: JobSpec, now: float) -> list[View]:
+def _outlook(session: Session, spec: JobSpec, now: float) -> list[results.Outlook]:
     """How often each market's lowest rent was within the limit lately, and the likely wait."""
-    found = []
+    found: list[results.Outlook] = []
     for series in prices.series(session) if spec.max_price is not None else ():
         fits = (
             series.gpu_count == spec.gpu_count
@@ -170,7 +103,15 @@ def _outlook(session: Session, spec: JobSpec, now: float) -> list[View]:
             and series.provider in (spec.providers or MARKETS)
             and any(gpus.matches(gpu, series.gpu) for gpu in spec.gpu or [series.gpu])
         )
-        steps = _steps(session, series, now - LATELY_S) if fits else []
+        steps = steps_since(session, series, now - LATELY_S) if fits else []
         if steps and (seen := limit_outlook(steps, float(spec.max_price or 0), series.seen_at)):
-            found.append(_title(series) | {"kind": series.kind} | seen._asdict())
+            found.append(
+                {
+                    **product_of(series),
+                    "kind": series.kind,
+                    "share_met": seen.share_met,
+                    "typical_wait_s": seen.typical_wait_s,
+                    "span_s": seen.span_s,
+                }
+            )
     return sorted(found, key=lambda row: -row["share_met"])

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import re
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -19,10 +18,12 @@ from gpusched.errors import InputError, ServiceError
 from gpusched.lifecycle import endings
 from gpusched.placement import gpus
 from gpusched.placement.memory import work_digest
+from gpusched.results import QueuedJob
 from gpusched.runtime import Runtime
 from gpusched.scheduler.offer_cache import OFFERS
 from gpusched.scheduler.submit_context import SubmitContext
 from gpusched.services import submit_warnings
+from gpusched.services.ids import UnknownId, job_id_for, resolve
 from gpusched.settings import MARKETS
 from gpusched.spec import JobSpec, Variant, commands, expand_sweep, parse_job
 from gpusched.spec.pools import Pool, SshPool
@@ -37,16 +38,12 @@ _FOR_THE_GROUP = {"sweep", "max_running", "group_max_cost"}
 _NOT_FOR_PLACEMENT = {"name", "command", "env", "secrets", "inputs", "outputs", "after", "retries"}
 
 
-class UnknownId(InputError):
-    pass
-
-
 class _InputsRetired(Exception):
     """The last job that shared the stored inputs has just been pruned."""
 
 
 class Submitted(NamedTuple):
-    jobs: list[dict[str, str]]  # the id and name of each
+    jobs: list[QueuedJob]
     notes: Sequence[str]  # on its inputs
 
 
@@ -78,20 +75,6 @@ class Submission:
         if not self.spec.sweep:
             return [Entry(self.spec.name, self.spec.command)]
         return [Entry(v.name, v.command, {"subfolder": v.folder}) for v in expand_sweep(self.spec)]
-
-
-def resolve(session: Session, prefix: str) -> str:
-    """The id of the one job or group that begins so."""
-    found = jobs.ids_starting(session, prefix, 4) if prefix and prefix.isprintable() else []
-    # A removed group keeps its row for its costs; with no jobs left it would pass for a success.
-    for group in jobs.groups(session, found):
-        if not any(jobs.counts(session, [group.id]).values()):
-            found.remove(group.id)
-    if not found:
-        raise UnknownId(f"no job or group has the id {prefix!r}; `gpusched status` lists them")
-    if len(found) > 1:
-        raise InputError(f"{prefix!r} begins several ids ({', '.join(found)}); give more of it")
-    return found[0]
 
 
 def check(
@@ -183,7 +166,7 @@ def _snapshot(runtime: Runtime, submission: Submission) -> inputs.Snapshot:
     return take()
 
 
-def _queue(runtime: Runtime, submission: Submission, pointer: str | None) -> list[dict[str, str]]:
+def _queue(runtime: Runtime, submission: Submission, pointer: str | None) -> list[QueuedJob]:
     spec, origin = submission.spec, submission.origin
     stored = spec.model_dump(mode="json", exclude_defaults=True, exclude=_FOR_THE_GROUP)
     group_id = submission.id if submission.is_group else None
@@ -215,7 +198,7 @@ def _queue(runtime: Runtime, submission: Submission, pointer: str | None) -> lis
 
 def _store(
     runtime: Runtime, submission: Submission, rows: Sequence[dict[str, Any]], now: float
-) -> list[dict[str, str]]:
+) -> list[QueuedJob]:
     spec, origin = submission.spec, submission.origin
     with runtime.db.write() as session:
         if spec.after or spec.inputs:
@@ -288,11 +271,6 @@ def _add_jobs(
         row["unfinished_parents"] = sum(parent.status != "completed" for parent in parents)
     jobs.add(session, rows, [parent.id for parent in parents])
     events.record_for_each(session, now, "queued", "queued", (row["id"] for row in rows))
-
-
-def job_id_for(task_id: str) -> str:
-    is_plain = re.fullmatch(r"\w[\w.-]{0,99}", task_id, re.ASCII)
-    return task_id if is_plain else hashlib.sha256(task_id.encode()).hexdigest()[:32]
 
 
 def submit_message(

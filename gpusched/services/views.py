@@ -1,11 +1,12 @@
-"""Jobs, orders and events as plain data, which is what `--json` prints."""
+"""Turns the rows of jobs, orders and events into the types of `gpusched.results`."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from decimal import Decimal
-from typing import Any
+from typing import cast, overload
 
+from gpusched import results
 from gpusched.billing import metering
 from gpusched.lifecycle.allocations import checkpoints
 from gpusched.lifecycle.engine import LAUNCH, MONITOR, PROBE, READY, SETTLE
@@ -16,9 +17,7 @@ from gpusched.scheduler import disk_space
 from gpusched.settings import MARKETS
 from gpusched.store import Session, events, jobs, markets, orders
 from gpusched.store.checkpoints import overdue
-from gpusched.store.models import Alert, Event, Job, Order
-
-View = dict[str, Any]
+from gpusched.store.models import Event, Job, Order
 
 NO_WORKER = "no worker is up; run `gpusched start`"
 WAITING_ITS_TURN = "waiting for its turn"
@@ -32,15 +31,23 @@ _DOING = {
 }
 
 
+@overload
+def usd(amount: Decimal) -> float: ...
+@overload
+def usd(amount: None) -> None: ...
 def usd(amount: Decimal | None) -> float | None:
     return None if amount is None else float(amount)
 
 
+@overload
+def moment(at: float) -> str: ...
+@overload
+def moment(at: None) -> None: ...
 def moment(at: float | None) -> str | None:
     return None if at is None else datetime.fromtimestamp(at, UTC).isoformat("T", "milliseconds")
 
 
-def event_view(event: Event) -> View:
+def event_view(event: Event) -> results.Event:
     return {
         "id": str(event.id),
         "at": moment(event.at),
@@ -51,7 +58,7 @@ def event_view(event: Event) -> View:
     }
 
 
-def order_view(order: Order, now: float) -> View:
+def order_view(order: Order, now: float) -> results.Order:
     cost = metering.cost(order, now)
     held_s = (order.held_until or now) - order.held_from if order.held_from else 0
     return {
@@ -78,8 +85,8 @@ def order_view(order: Order, now: float) -> View:
         "fees_usd": usd(cost.fees),
         "billed_usd": usd(order.billed_usd),
         "ports": order.ports or {},
-        "probe": order.probe,
-        "placement": order.placement,
+        "probe": cast("results.Probe | None", order.probe),
+        "placement": cast("results.RentalPlacement | results.PoolPlacement", order.placement),
     }
 
 
@@ -90,7 +97,7 @@ def _running_reason(order: Order) -> str:
     return "; ".join(filter(None, [f"{doing} {order.provider} {order.offer_id}{price}", *remarks]))
 
 
-def summaries(runtime: Runtime, session: Session, found: Sequence[Job]) -> list[View]:
+def summaries(runtime: Runtime, session: Session, found: Sequence[Job]) -> list[results.JobSummary]:
     now = runtime.now()
     by_job: dict[str, list[Order]] = defaultdict(list)
     tried = [job.id for job in found if job.status != "pending" or ":" in job.shape]
@@ -126,7 +133,7 @@ def summaries(runtime: Runtime, session: Session, found: Sequence[Job]) -> list[
     ]
 
 
-def show(runtime: Runtime, session: Session, target: str) -> View:
+def show(runtime: Runtime, session: Session, target: str) -> results.Details:
     for group in jobs.groups(session, [target]):
         members = summaries(runtime, session, jobs.members(session, [target]))
         counts = jobs.counts(session, [target])
@@ -150,10 +157,11 @@ def show(runtime: Runtime, session: Session, target: str) -> View:
     at_risk_s = checkpoints.work_at_risk_s(job, placed[-1], now) if placed else None
     if placed and (unsaved := checkpoints.unsaved_warning(job, placed[-1], now)):
         warnings.append(unsaved)
-    return summaries(runtime, session, [job])[0] | {
+    return {
+        **summaries(runtime, session, [job])[0],
         "spec": job.spec | ({"env": sorted(job.spec["env"])} if "env" in job.spec else {}),
         "has_checkpoint": job.checkpoint is not None,
-        "last_save": save and {"name": save.name, "saved_at": moment(save.saved_at)},
+        "last_save": {"name": save.name, "saved_at": moment(save.saved_at)} if save else None,
         "work_at_risk_s": None if at_risk_s is None else round(at_risk_s, 1),
         "warnings": list(dict.fromkeys(warnings)),
         "ports": (placed[-1].ports or {}) if job.status == "running" else {},
@@ -162,30 +170,14 @@ def show(runtime: Runtime, session: Session, target: str) -> View:
     }
 
 
-def overall_status(counts: dict[str, int]) -> str:
+def overall_status(counts: results.Counts) -> str:
     """Jobs that were all removed count as cancelled."""
     ranked = ("running", "pending", "failed", "cancelled", "completed")
     return next((status for status in ranked if counts[status]), "cancelled")
 
 
-def counts_in_words(counts: dict[str, int]) -> str:
+def counts_in_words(counts: results.Counts) -> str:
     return ", ".join(f"{count} {status}" for status, count in counts.items() if count) or "no jobs"
-
-
-def status(
-    runtime: Runtime,
-    session: Session,
-    ids: Collection[str] | None,
-    statuses: Collection[str],
-    limit: int | None,
-    offset: int,
-) -> View:
-    found = jobs.newest(session, ids, statuses, limit, offset)
-    return {
-        "jobs": summaries(runtime, session, found[::-1]),
-        "counts": jobs.counts(session, ids),
-        "notes": notes(runtime, session),
-    }
 
 
 def notes(runtime: Runtime, session: Session) -> list[str]:
@@ -222,14 +214,3 @@ def _unsaved_notes(session: Session, now: float, group_id: str | None = None) ->
         for order, job in overdue(session, now, group_id, MOST_UNSAVED_NOTES)
         if (warning := checkpoints.unsaved_warning(job, order, now))
     ]
-
-
-def alert_view(alert: Alert) -> View:
-    return {
-        "id": alert.id,
-        "gpu": alert.gpu,
-        "gpu_count": alert.gpu_count,
-        "kind": alert.kind,
-        "max_price": usd(alert.max_price),
-        "met": alert.below,
-    }

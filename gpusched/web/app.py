@@ -12,9 +12,9 @@ from werkzeug.exceptions import HTTPException, ServiceUnavailable, Unauthorized
 
 from gpusched.errors import ServiceError
 from gpusched.runtime import Runtime
+from gpusched.services.metrics import Metrics
 from gpusched.web import formats, pages
 from gpusched.web.listening import is_loopback
-from gpusched.web.metrics import Metrics
 
 log = logging.getLogger(__name__)
 

@@ -8,9 +8,8 @@ from decimal import Decimal
 from itertools import groupby
 from typing import NamedTuple
 
-from gpusched.billing.budgets import DAY_S
-
 Step = tuple[float, Decimal | None]  # a time, and the price from then on; None is out of stock
+DAY_S = 86400
 HEIGHT, LEFT, RIGHT_MARGIN, TOP, BOTTOM = 220, 50, 124, 10, 196
 LABEL_HEIGHT = 14
 

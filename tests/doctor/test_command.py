@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from gpusched.client.trials import renting
+from gpusched.services.trials import renting
 from tests.doctor.scene import CALM, Scene
 from tests.interface.conftest import command, here  # noqa: F401
 from tests.support.waiting import until

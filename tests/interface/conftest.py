@@ -15,11 +15,11 @@ def here(make_stack, monkeypatch):
         for name, value in stack.own_env.items():
             monkeypatch.setenv(name, value)
         monkeypatch.chdir(stack.work)
-        producer._client_of.cache_clear()
+        producer._caller_of.cache_clear()
         return stack
 
     yield enter
-    producer._client_of.cache_clear()
+    producer._caller_of.cache_clear()
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ from functools import partial
 import pytest
 
 from gpusched import Client, InputError
-from gpusched.client.submitting import read_spec
 from gpusched.periodic.retention import prune_environments
+from gpusched.services.submit_local import read_spec
 from gpusched.settings import load_settings
 from tests.support.sshd import ssh_servers
 from tests.support.waiting import until

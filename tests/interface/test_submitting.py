@@ -13,9 +13,9 @@ from pydantic import SecretStr
 
 from gpusched import Client, InputError, launch
 from gpusched.artifacts import trees
-from gpusched.client.submitting import fingerprints
 from gpusched.periodic import notifications
 from gpusched.services import submit
+from gpusched.services.caller import fingerprints
 from gpusched.settings import load_settings, worker_environment
 from gpusched.store import events, jobs
 from tests.support.needs import need
@@ -190,8 +190,8 @@ def test_a_clients_settings_reach_a_worker_intact(here):
     }
     settings = load_settings(**given)
     code = (
-        "import json; from gpusched import settings; from gpusched.client import submitting;"
-        "print(json.dumps(submitting.fingerprints(settings.load_settings())))"
+        "import json; from gpusched import settings; from gpusched.services import caller;"
+        "print(json.dumps(caller.fingerprints(settings.load_settings())))"
     )
     environment = worker_environment(settings, given)
 

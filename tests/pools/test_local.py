@@ -5,11 +5,11 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from gpusched.client import batches
 from gpusched.errors import InputError
 from gpusched.providers import local, nvml
 from gpusched.providers.base import OfferGone
 from gpusched.providers.local import Local, slot_offers
+from gpusched.services import batches
 
 GIB = 2**30
 

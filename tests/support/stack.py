@@ -184,4 +184,4 @@ class Stack:
         if self._attached:
             self._attached.close()
         if "client" in self.__dict__:
-            self.client._unchecked.db.engine.dispose()
+            self.client._caller.unchecked.db.engine.dispose()

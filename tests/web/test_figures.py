@@ -10,11 +10,11 @@ import pytest
 from sqlalchemy import event
 
 from gpusched.runtime import Runtime
+from gpusched.services import spend
 from gpusched.services.submit import submit_message
 from gpusched.settings import load_settings
 from gpusched.store import markets
 from gpusched.store.models import Job, Orphan
-from gpusched.web import spend
 from gpusched.web.app import make_app
 from gpusched.web.charts import Frame
 from tests.web.records import samples, store_order

@@ -1,22 +1,24 @@
 """Choosing a machine on each market, queueing the trials and waiting for them."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from decimal import Decimal
 from pathlib import Path
+from typing import Any
 
-from gpusched.client.trials.command import COMMAND
 from gpusched.errors import InputError, ServiceError
 from gpusched.lifecycle import control
 from gpusched.lifecycle.instances import transcripts
 from gpusched.placement.offer import MICRO
 from gpusched.providers import recording, registry
+from gpusched.results import AdmittedOffer
 from gpusched.runtime import Runtime
 from gpusched.scheduler.submit_context import SubmitContext
 from gpusched.services import offers, submit
-from gpusched.services.views import NO_WORKER, WAITING_ITS_TURN, View, show
+from gpusched.services.trials.command import COMMAND
+from gpusched.services.views import NO_WORKER, WAITING_ITS_TURN, show
 from gpusched.settings import MARKETS
 from gpusched.spec import JobSpec, parse_job
 from gpusched.spec.job import DEFAULT_IMAGE
@@ -32,7 +34,7 @@ class Trial:
     market: str
     spec: JobSpec | None = None  # None: there is nothing to rent, for the reason in `problem`
     problem: str = ""
-    offer: View = field(default_factory=dict)  # the cheapest, as `offers` shows it
+    offer: AdmittedOffer | None = None  # the cheapest
     calls: list[transcripts.Call] = field(default_factory=list)  # those not stored with the job
     job_id: str | None = None
 
@@ -62,16 +64,16 @@ def plan(runtime: Runtime, market: str, max_cost: Decimal) -> Trial:
     if not found["admitted"]:
         trial.problem = f"nothing to rent for ${max_cost}: {'; '.join(found['notes'])}"
         return trial
-    trial.offer = found["admitted"][0]
-    if (expected := trial.offer["estimate"]["score_usd"]) > max_cost:
+    trial.offer = offer = found["admitted"][0]
+    if (expected := offer["estimate"]["score_usd"]) > max_cost:
         trial.problem = f"the cheapest rental would cost about ${expected:.4f}; raise --max-cost"
         return trial
-    max_price = min(Decimal(str(trial.offer["usd_per_hour"])) * PRICE_MARGIN, highest_rate)
-    trial.spec = _spec(market, max_price, max_cost - image_traffic_usd(trial.offer["estimate"]))
+    max_price = min(Decimal(str(offer["usd_per_hour"])) * PRICE_MARGIN, highest_rate)
+    trial.spec = _spec(market, max_price, max_cost - image_traffic_usd(offer["estimate"]))
     return trial
 
 
-def image_traffic_usd(estimate: View) -> Decimal:
+def image_traffic_usd(estimate: Mapping[str, Any]) -> Decimal:
     """What pulling the image may cost. The market bills it, but no meter of ours sees it."""
     parts = estimate.get("parts", ())
     return Decimal(str(sum(part["usd"] for part in parts if part["name"] == "traffic")))

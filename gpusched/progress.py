@@ -4,8 +4,10 @@ import sys
 import time
 from contextlib import ExitStack
 
-from gpusched.client import Client
-from gpusched.services.views import NO_WORKER, WAITING_ITS_TURN, View, counts_in_words
+from gpusched.results import Counts, Details
+from gpusched.runtime import Runtime
+from gpusched.services import jobs
+from gpusched.services.views import NO_WORKER, WAITING_ITS_TURN, counts_in_words
 from gpusched.text import printable
 
 STALLED_AFTER_S = 2
@@ -18,23 +20,23 @@ def tell(text: str) -> None:
 class _Stall:
     """Says why a group waits, once none of its jobs has run for a while."""
 
-    def __init__(self, client: Client, target: str) -> None:
-        self._client, self._target = client, target
+    def __init__(self, runtime: Runtime, target: str) -> None:
+        self._runtime, self._target = runtime, target
         self._since = time.monotonic()
-        self._said = ""
+        self._said: str | None = None
 
-    def notice(self, counts: dict[str, int]) -> None:
+    def notice(self, counts: Counts) -> None:
         if counts["running"]:
             self._since = time.monotonic()
         elif time.monotonic() - self._since > STALLED_AFTER_S:
             self._since = time.monotonic()
-            for job in self._client.status(self._target, statuses=["pending"], limit=1)["jobs"]:
+            for job in jobs.status(self._runtime, [self._target], ["pending"], limit=1)["jobs"]:
                 if job["reason"] not in (self._said, NO_WORKER, WAITING_ITS_TURN):
                     self._said = job["reason"]
                     tell(f"waiting: {self._said}")
 
 
-def wait_with_progress(client: Client, target: str) -> View:
+def wait_with_progress(runtime: Runtime, target: str) -> Details:
     """Returns what `show` gives, once all its jobs have ended."""
     with ExitStack() as stack:
         if on_terminal := sys.stderr.isatty():
@@ -43,9 +45,9 @@ def wait_with_progress(client: Client, target: str) -> View:
 
             bar = stack.enter_context(Progress(console=Console(stderr=True)))
             task = bar.add_task("starting")
-        tenths_shown, stall = -1, _Stall(client, target)
+        tenths_shown, stall = -1, _Stall(runtime, target)
 
-        def show(counts: dict[str, int]) -> None:
+        def show(counts: Counts) -> None:
             nonlocal tenths_shown
             total, words = sum(counts.values()), counts_in_words(counts)
             ended = total - counts["pending"] - counts["running"]
@@ -56,4 +58,4 @@ def wait_with_progress(client: Client, target: str) -> View:
                 tell(f"[{'#' * tenths_shown:<10}] {ended}/{total}: {words}")
             stall.notice(counts)
 
-        return client.wait(target, on_progress=show)[0]
+        return jobs.wait(runtime, [target], on_progress=show)[0]

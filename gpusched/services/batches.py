@@ -10,17 +10,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gpusched.client.submitting import origin_in
 from gpusched.errors import InputError
 from gpusched.providers import nvml
 from gpusched.providers.base import ProviderError
 from gpusched.providers.local import AUTO, Local, busy_gpus, slot_offers
+from gpusched.results import Added
 from gpusched.runtime import Runtime
-from gpusched.scheduler.submit_context import SubmitContext
+from gpusched.scheduler.submit_context import private_pool_name
+from gpusched.services.caller import Caller
 from gpusched.services.submit import Entry, Submission
-from gpusched.spec import parse_job
-from gpusched.spec.pools import slot_devices
+from gpusched.services.submit_local import context_in, send
+from gpusched.spec import JobSpec, parse_job
+from gpusched.spec.pools import Pool, slot_devices
 from gpusched.spec.sweep import MAX_JOBS
+from gpusched.store import jobs
 from gpusched.text import one_line, portable
 
 log = logging.getLogger(__name__)
@@ -33,6 +36,30 @@ _NOT_FOR_BATCHES = (
 )
 
 
+def queue(
+    caller: Caller,
+    commands: Sequence[str],
+    available_gpus: Sequence[str | int] | None,
+    save_dir: str | os.PathLike[str],
+    fields: Mapping[str, Any],
+    *,
+    resume: bool = False,
+) -> Added:
+    """Queue a batch, or with `resume` find the latest one that the same call queued."""
+    if isinstance(commands, str) or isinstance(available_gpus, str):
+        raise InputError("commands and available_gpus: give lists, not one string")
+    slots = [str(slot) for slot in available_gpus] if available_gpus else None
+    folder = Path(save_dir).absolute()
+    if not resume:
+        return send(caller, batch(caller.runtime, commands, slots, folder, fields))
+    with caller.runtime.db.read() as session:
+        group = jobs.latest_batch(session, batch_key(commands, slots, folder, fields))
+        members = jobs.members(session, [group.id]) if group else []
+    if group is None or not members:
+        raise InputError("resume: no batch has these commands, slots, fields and folders")
+    return {"id": group.id, "jobs": [{"id": job.id, "name": job.name} for job in members]}
+
+
 def batch_key(
     commands: Sequence[str], slots: Sequence[str] | None, save_dir: Path, fields: Mapping[str, Any]
 ) -> str:
@@ -40,27 +67,35 @@ def batch_key(
     return hashlib.sha256(json.dumps(call, default=str).encode()).hexdigest()
 
 
-def callers_origin(runtime: Runtime, environment: Mapping[str, str], **place: Any) -> SubmitContext:
-    """For jobs that run in the caller's folder, with this environment."""
-    return origin_in(runtime, Path.cwd(), environment, **place)
+def in_place(
+    runtime: Runtime,
+    spec: JobSpec,
+    environment: Mapping[str, str],
+    pool: Pool | None = None,
+    **place: Any,
+) -> Submission:
+    """A submission from the caller's working folder, optionally to a pool of its own."""
+    name = private_pool_name(pool, runtime.host) if pool else None
+    context = context_in(runtime, Path.cwd(), environment, pool=name, **place)
+    return Submission(spec, context, pool=pool)
 
 
-def on_local_gpus(
-    runtime: Runtime, words: Sequence[str], gpu_count: int, field: str
-) -> SubmitContext:
+def on_local_gpus(runtime: Runtime, spec: JobSpec, words: Sequence[str], field: str) -> Submission:
     """`words` are slots, or `auto`. A mistake in them is reported as one in `field`."""
     slots = tuple(slot for word in words for slot in word.split() or [""])
     if detected := slots == (AUTO,):
-        slots = _idle_slots(runtime, max(gpu_count, 1), field)
+        slots = _idle_slots(runtime, max(spec.gpu_count, 1), field)
     try:
         offers = slot_offers(runtime.host, slots)
     except InputError as error:
         raise InputError(f"{field}: {error}") from None
-    if all((offer.gpu_count or 0) < gpu_count for offer in offers):
-        raise InputError(f"{field}: no slot has {gpu_count} GPUs; join them by commas, as in 0,1")
+    if all((offer.gpu_count or 0) < spec.gpu_count for offer in offers):
+        raise InputError(
+            f"{field}: no slot has {spec.gpu_count} GPUs; join them by commas, as in 0,1"
+        )
     if not detected:
         _warn_of_others(runtime, {device for slot in slots for device in slot_devices(slot)})
-    return callers_origin(runtime, os.environ, slots=slots, detected=detected)
+    return in_place(runtime, spec, os.environ, slots=slots, detected=detected)
 
 
 def _idle_slots(runtime: Runtime, size: int, field: str) -> tuple[str, ...]:
@@ -104,7 +139,7 @@ def batch(
             raise InputError(f"{field}: is not for a batch of commands; use `gpusched run`")
     spec = parse_job({"name": "queue", "gpu_count": 0, **fields, "command": commands[0]})
     slots = given_slots or _default_slots(runtime)
-    origin = on_local_gpus(runtime, slots, spec.gpu_count, "available_gpus")
+    submission = on_local_gpus(runtime, spec, slots, "available_gpus")
     try:
         save_dir.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -112,7 +147,6 @@ def batch(
     if not os.access(save_dir, os.W_OK):
         raise InputError(f"save_dir: {save_dir} cannot be written; choose another")
     key = batch_key(commands, given_slots, save_dir, fields)
-    submission = Submission(spec, origin, batch_key=key)
     digits = len(str(len(commands)))
     entries = [
         # The end of a long command, since that is where the commands of a batch tend to differ.
@@ -123,4 +157,4 @@ def batch(
         )
         for n, command in enumerate(commands, 1)
     ]
-    return replace(submission, batch=entries)
+    return replace(submission, batch=entries, batch_key=key)

@@ -15,8 +15,8 @@ from prometheus_client.registry import Collector
 from gpusched.lifecycle.engine import LAUNCH, MONITOR, PROBE, READY, SETTLE
 from gpusched.messaging import broker
 from gpusched.runtime import Runtime
+from gpusched.services import spend
 from gpusched.store import Session, coordination, jobs, markets, orders, statistics
-from gpusched.web import spend
 
 STEPS = (LAUNCH, READY, PROBE, MONITOR, SETTLE)
 

@@ -1,59 +1,28 @@
-"""Logs and outputs, from the artifact store to the user."""
+"""Fetching outputs and checkpoints from the artifact store."""
 
+import os
 import shutil
-import time
-from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from gpusched.artifacts.store import LogCursor
 from gpusched.errors import InputError
 from gpusched.lifecycle.allocations import checkpoints
-from gpusched.lifecycle.engine import MONITOR
+from gpusched.results import Fetched
 from gpusched.runtime import Runtime
 from gpusched.scheduler.submit_context import SubmitContext
-from gpusched.services.views import View, moment
+from gpusched.services import ids
+from gpusched.services.views import moment
 from gpusched.spec import JobSpec
 from gpusched.store import jobs, orders
 from gpusched.store.models import Job
-from gpusched.text import PrintableStream, native, one_line
+from gpusched.text import native, one_line
 
-FOLLOW_S = 60
 MOST_NOTES = 20
 
 
-class LogReader:
-    """Reads a job's log in pieces, each time from where the last read ended."""
-
-    def __init__(self, runtime: Runtime, job_id: str) -> None:
-        self._runtime, self._job_id = runtime, job_id
-        self._cursor: LogCursor | None = None
-        self._text = PrintableStream()
-
-    def read(self) -> Iterator[str]:
-        for cursor, data in self._runtime.artifacts.read_log(self._job_id, self._cursor):
-            self._cursor = cursor
-            yield self._text.feed(data)
-
-    def hurry(self) -> None:
-        """Ask for frequent looks at the machine, since someone is watching."""
-        runtime, now = self._runtime, self._runtime.now()
-        with runtime.db.read() as session:
-            live = orders.of_jobs(session, [self._job_id], only_live=True)
-        for order in live:
-            if order.step == MONITOR and order.followed_until < now + FOLLOW_S / 2:
-                with runtime.db.write() as session:
-                    hints = orders.wake(session, [order.id], now, followed_until=now + FOLLOW_S)
-                runtime.send_steps(hints)
-
-    def follow(self, has_ended: Callable[[], bool]) -> Iterator[str]:
-        while not has_ended():
-            self.hurry()
-            yield from self.read()
-            time.sleep(0.3)
-        yield from self.read()
-
-
-def fetch(runtime: Runtime, target: str, destination: Path, *, checkpoint: bool) -> View:
+def fetch(
+    runtime: Runtime, id: str, to: str | os.PathLike[str], *, checkpoint: bool = False
+) -> Fetched:
+    target, destination = ids.find(runtime, id), Path(to).absolute()
     with runtime.db.read() as session:
         members = jobs.members(session, [target])
     if len(members) == 1 and members[0].pruned:

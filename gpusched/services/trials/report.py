@@ -5,19 +5,21 @@ from collections.abc import Collection, Sequence
 from importlib.metadata import version
 from typing import Any
 
+from gpusched import results
 from gpusched.billing import metering
-from gpusched.client.trials.checks import CHECKS, Evidence, Verdict, judge
-from gpusched.client.trials.command import read_answers
-from gpusched.client.trials.renting import Trial
 from gpusched.errors import InputError
 from gpusched.lifecycle.instances import transcripts
 from gpusched.runtime import Runtime
-from gpusched.services.offers import at_once
-from gpusched.services.views import View
+from gpusched.services.provider_calls import in_parallel
+from gpusched.services.trials.checks import CHECKS, Evidence, Verdict, judge
+from gpusched.services.trials.command import read_answers
+from gpusched.services.trials.renting import Trial
 from gpusched.spec import JobSpec
 from gpusched.store import jobs, orders, trials
 from gpusched.store.models import Job, Order
 from gpusched.text import printable
+
+Transcript = dict[str, Any]  # mostly the markets' own JSON; its format is not public
 
 MOST_LOG_BYTES = 1 << 16
 MOST_ROWS = 200  # of one catalogue, besides those about the offer that was rented
@@ -33,23 +35,24 @@ def latest_trials(runtime: Runtime, markets: Sequence[str]) -> list[Trial]:
     return found
 
 
-def report(runtime: Runtime, tried: Sequence[Trial]) -> tuple[View, View]:
+def report(runtime: Runtime, tried: Sequence[Trial]) -> tuple[results.Trials, Transcript]:
     """The results and the transcript. Asks each market for its listing and its bill."""
     by_market = {trial.market: trial for trial in tried}
-    parts = at_once(list(by_market), lambda market: _report_on(runtime, by_market[market]))
-    results = [result for result, _ in parts]
-    outcomes = {check["result"] for result in results for check in result["checks"]}
+    parts = in_parallel(list(by_market), lambda market: _report_on(runtime, by_market[market]))
+    found = [result for result, _ in parts]
+    outcomes = {check["result"] for result in found for check in result["checks"]}
     return (
         {
             "ok": not outcomes & {"failed", "not run"},
-            "cost_usd": round(sum(result["cost_usd"] for result in results), 6),
-            "markets": results,
+            "cost_usd": round(sum(result["cost_usd"] for result in found), 6),
+            "markets": found,
+            "transcript": None,
         },
         {"gpusched": version("gpusched"), "markets": [transcript for _, transcript in parts]},
     )
 
 
-def _report_on(runtime: Runtime, trial: Trial) -> tuple[View, View]:
+def _report_on(runtime: Runtime, trial: Trial) -> tuple[results.Trial, Transcript]:
     job, placed = None, []
     if trial.job_id:
         with runtime.db.read() as session:
@@ -61,11 +64,13 @@ def _report_on(runtime: Runtime, trial: Trial) -> tuple[View, View]:
     else:
         verdicts = {"rental": _not_rented(trial, job, order)}
         verdicts |= dict.fromkeys(CHECKS, Verdict("not run", "there was no machine"))
-    result = {
+    result: results.Trial = {
         "provider": trial.market,
         "job_id": trial.job_id,
         "cost_usd": float(sum(metering.cost(each, runtime.now()).total for each in placed)),
-        "checks": [{"name": name, **verdict._asdict()} for name, verdict in verdicts.items()],
+        "checks": [
+            {"name": n, "result": v.result, "detail": v.detail} for n, v in verdicts.items()
+        ],
     }
     calls = transcripts.read(runtime, job.id) if job else trial.calls
     return result, _transcript(trial.market, order, verdicts, calls)
@@ -93,7 +98,7 @@ def _not_rented(trial: Trial, job: Job | None, order: Order | None) -> Verdict:
 
 def _transcript(
     market: str, order: Order | None, verdicts: dict[str, Verdict], calls: list[transcripts.Call]
-) -> View:
+) -> Transcript:
     """Without the checks' details, which may quote an address."""
     return {
         "provider": market,

@@ -1,23 +1,20 @@
-"""From a caller's file and fields to a submission."""
+"""Submitting from the caller's machine: its job file, working folder and environment."""
 
-import hashlib
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from ipaddress import ip_address
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from gpusched.errors import InputError, ServiceError
-from gpusched.messaging.broker import split_url
+from gpusched.errors import InputError
 from gpusched.placement.budgets import max_runtime_s
+from gpusched.results import Added, Limits
 from gpusched.runtime import Runtime
 from gpusched.scheduler.submit_context import TOOLCHAIN, SubmitContext, store_environment
 from gpusched.services import submit_warnings
+from gpusched.services.caller import Caller, writing_in
 from gpusched.services.submit import Submission, submit
-from gpusched.services.views import View, usd
-from gpusched.settings import SECRET_PREFIX, Settings, job_secrets, revealed, variable_of
+from gpusched.services.views import usd
 from gpusched.spec import JobSpec, parse_job, read_job_file
 from gpusched.spec.fields import pairs, respelled
 from gpusched.spec.sweep import sweep_lists
@@ -26,7 +23,6 @@ from gpusched.text import portable, printable
 log = logging.getLogger(__name__)
 
 JobFile = str | os.PathLike[str] | None
-_NOT_FOR_WORKERS = {"home", "gcp_max_price", "web_basic_auth"}
 _TABLES: dict[str, Callable[[Any], Mapping[str, Any]]] = {
     "placement": respelled,
     "cluster": respelled,
@@ -50,17 +46,19 @@ def read_spec(file: JobFile, fields: Mapping[str, Any]) -> tuple[JobSpec, Path]:
     return parse_job(merged), Path(file).absolute().parent
 
 
-def origin_of(runtime: Runtime, spec: JobSpec, folder: Path) -> SubmitContext:
+def prepare(caller: Caller, file: JobFile, fields: Mapping[str, Any]) -> Submission:
+    """Parse a job and give it an id. Nothing is queued until `send`."""
+    spec, folder = read_spec(file, fields)
     toolchain = {name: os.environ[name] for name in TOOLCHAIN if name in os.environ}
     needs_no_gpu_here = spec.providers == ("local",) and spec.gpu_count == 0
     slots = ("",) * (os.cpu_count() or 1) if needs_no_gpu_here else ()
-    return origin_in(runtime, folder, toolchain, slots=slots)
+    return Submission(spec, context_in(caller.unchecked, folder, toolchain, slots=slots))
 
 
-def origin_in(
+def context_in(
     runtime: Runtime, folder: Path, environment: Mapping[str, str], **place: Any
 ) -> SubmitContext:
-    """For jobs that come from this folder of this host, with this environment."""
+    """The context of jobs that are submitted from this folder, with this environment."""
     variables = {name: portable(value) for name, value in environment.items()}
     with writing_in(runtime.settings.home):
         file = store_environment(runtime.settings.home, variables)
@@ -69,64 +67,31 @@ def origin_in(
     )
 
 
-@contextmanager
-def writing_in(home: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ServiceError(
-            f"cannot write in {home}: {error.strerror}; mend that, or set GPUSCHED_HOME to"
-            " another folder"
-        ) from None
+def add(caller: Caller, file: JobFile, fields: Mapping[str, Any]) -> Added:
+    return send(caller, prepare(caller, file, fields))
 
 
-def submit_and_warn(runtime: Runtime, submission: Submission, *, advise: bool) -> View:
+def send(caller: Caller, submission: Submission, *, advise: bool = True) -> Added:
+    """Queue the jobs and log warnings. Turn `advise` off if the user did not write the fields."""
+    caller.require_shared_stores()
+    with writing_in(caller.settings.home):
+        runtime = caller.runtime
+        runtime.celery  # noqa: B018  (rejects a bad broker URL before the job is stored)
+        caller.warn_if_workers_differ()
     spec, origin, pool = submission.spec, submission.origin, submission.pool
     advised = submit_warnings.warnings(runtime, spec, origin, pool) if advise else []
     submitted = submit(runtime, submission)
     warnings = [printable(warning) for warning in (*advised, *submitted.notes)]
     for warning in warnings:
         log.warning("note: %s", warning)
-    limits = limits_view(spec, runtime.now())
+    limits = _limits(spec, runtime.now())
     return {"id": submission.id, "jobs": submitted.jobs, "limits": limits, "warnings": warnings}
 
 
-def require_shared_stores(settings: Settings) -> None:
-    """Workers behind a broker would never see a job, or its inputs, in this machine's files."""
-    if settings.broker_url is None or settings.broker.startswith("filesystem"):
-        return
-    broker = split_url(settings.broker)
-    missing = None
-    if settings.database_url is None:
-        missing = "GPUSCHED_DATABASE_URL"
-    elif settings.storage_url is None and not _is_this_machine(broker.hostname):
-        missing = "GPUSCHED_STORAGE_URL"
-    if missing:
-        raise InputError(
-            f"GPUSCHED_BROKER_URL is set and {missing} is not: set it as the workers have it, "
-            'or use send_task("gpusched.launch"), which needs only the broker'
-        )
-
-
-def _is_this_machine(host: str | None) -> bool:
-    try:
-        return host in (None, "localhost") or ip_address(host or "").is_loopback
-    except ValueError:
-        return False
-
-
-def limits_view(spec: JobSpec, now: float) -> View:
+def _limits(spec: JobSpec, now: float) -> Limits:
     return {
         "max_price": usd(spec.max_price),
         "max_cost": usd(spec.max_cost),
         "group_max_cost": usd(spec.group_max_cost),
         "max_runtime_s": max_runtime_s(spec, now, rental=spec.max_price is not None),
     }
-
-
-def fingerprints(settings: Settings) -> dict[str, str]:
-    """16 bits for each setting and secret: enough to notice a change, and no way back to a key."""
-    values = {SECRET_PREFIX + name: value for name, value in job_secrets().items()}
-    for name, value in settings.model_dump(exclude=_NOT_FOR_WORKERS).items():
-        values[variable_of(name)] = revealed(value)
-    return {name: hashlib.sha256(ascii(v).encode()).hexdigest()[:4] for name, v in values.items()}

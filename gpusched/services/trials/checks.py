@@ -7,8 +7,6 @@ from decimal import Decimal
 from typing import Literal, NamedTuple
 
 from gpusched.billing import metering
-from gpusched.client.trials.command import CUDA_ANSWER
-from gpusched.client.trials.renting import image_traffic_usd
 from gpusched.lifecycle.endings import EndReason
 from gpusched.lifecycle.engine import ACCESS
 from gpusched.lifecycle.instances import trial
@@ -17,7 +15,9 @@ from gpusched.placement import images
 from gpusched.providers.base import Provider, ProviderError
 from gpusched.runtime import Runtime
 from gpusched.scheduler.offer_cache import OFFER
-from gpusched.services.doctor import patiently
+from gpusched.services.provider_calls import retry_rate_limited
+from gpusched.services.trials.command import CUDA_ANSWER
+from gpusched.services.trials.renting import image_traffic_usd
 from gpusched.spec import JobSpec
 from gpusched.store.models import Order
 from gpusched.text import one_line
@@ -165,7 +165,7 @@ def _gone(seen: Evidence) -> Verdict:
         return Verdict("failed", f"{order.trouble}; {by_hand}")
     while any(
         machine.state != "gone" and (machine.id == order.machine_id or machine.label == order.label)
-        for machine in patiently(seen.provider.machines)
+        for machine in retry_rate_limited(seen.provider.machines)
     ):
         if runtime.now() > order.closed_at + runtime.settings.listing_grace:
             return Verdict("failed", f"said to be gone, but still listed; {by_hand}")
@@ -180,7 +180,7 @@ def _bill(seen: Evidence) -> Verdict:
     if order.closed_at is None:
         return seen.not_run("the rental has not ended yet")
     machine_id, booked = order.machine_id or "", metering.cost(order, now).total
-    bills = patiently(lambda: provider.billed([machine_id], order.created_at))
+    bills = retry_rate_limited(lambda: provider.billed([machine_id], order.created_at))
     if (billed := bills.get(machine_id)) is None:
         return Verdict("pending", f"booked ${booked:.4f}, and no bill is shown yet; {LATER}")
     # A rental's start and end are known to within a poll, and a self-destruct's to within its wait.

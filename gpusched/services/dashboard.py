@@ -1,0 +1,192 @@
+"""The queries behind the dashboard's pages. These results are not part of the public API."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import NamedTuple
+
+from gpusched.billing.budgets import daily_left
+from gpusched.placement import gpus
+from gpusched.results import JobSummary
+from gpusched.runtime import Runtime
+from gpusched.scheduler.offer_cache import is_fresh
+from gpusched.services import spend, views
+from gpusched.store import Session, coordination, jobs, markets, prices, statistics
+from gpusched.store.models import Group, Job, Orphan, PriceSeries, ProviderState, Worker
+
+LINES_SHOWN, LINES_CHARTED = 5, 200  # a line is the waiting jobs that have the same requirements
+
+Histories = list[tuple[PriceSeries, Sequence[tuple[float, Decimal | None]]]]
+
+
+@dataclass(frozen=True)
+class Machine:
+    """A GPU and count: its price series, and how many jobs and alerts wait at each limit."""
+
+    gpu: str
+    gpu_count: int
+    series: list[PriceSeries]
+    waiting: Counter[Decimal]
+    alerts: set[Decimal]
+
+
+def machines(runtime: Runtime) -> list[Machine]:
+    with runtime.db.read() as session:
+        return _machines(session, statistics.longest_lines(session, LINES_CHARTED))
+
+
+def _machines(session: Session, lines: Sequence[tuple[Job, int]]) -> list[Machine]:
+    """Those that most jobs wait for come first, then those with alerts."""
+    series = defaultdict(list)
+    for each in prices.series(session):
+        series[each.gpu, each.gpu_count].append(each)
+    alerts = prices.alerts(session)
+    renting = [(job.spec, length) for job, length in lines if job.spec.get("max_price")]
+    found = []
+    for (gpu, count), its_series in series.items():
+        waiting: Counter[Decimal] = Counter()
+        for spec, length in renting:
+            names = spec.get("gpu") or [gpu]
+            if spec.get("gpu_count", 1) == count and any(gpus.matches(n, gpu) for n in names):
+                waiting[Decimal(str(spec["max_price"]))] += length
+        alerted = {a.max_price for a in alerts if a.gpu_count == count and gpus.matches(a.gpu, gpu)}
+        its_series.sort(key=lambda each: (each.provider, each.kind))
+        found.append(Machine(gpu, count, its_series, waiting, alerted))
+    return sorted(found, key=lambda each: (-each.waiting.total(), not each.alerts, each.gpu_count))
+
+
+def histories(runtime: Runtime, machine: Machine, since: float) -> Histories:
+    recent = [series for series in machine.series if series.seen_at > since]
+    with runtime.db.read() as session:
+        return [(series, prices.history(session, series.id, since)) for series in recent]
+
+
+class Money(NamedTuple):
+    usd_per_hour: Decimal
+    spent_today: Decimal
+    budget: Decimal | None
+
+
+def _money(runtime: Runtime, session: Session, today: dict[str, Decimal]) -> Money:
+    rate = sum((each.usd_per_hour for each in statistics.holdings(session).values()), Decimal(0))
+    return Money(rate, sum(today.values(), Decimal(0)), runtime.settings.daily_budget_usd)
+
+
+def spending(
+    runtime: Runtime, days: int
+) -> tuple[dict[float, dict[str, Decimal]], Money, Decimal | None]:
+    """`spend.by_day`, today's figures, and the part of the daily budget that is not reserved."""
+    now = runtime.now()
+    with runtime.db.read() as session:
+        spent = spend.by_day(session, now, days)
+        return spent, _money(runtime, session, spent[max(spent)]), daily_left(runtime, session, now)
+
+
+class Overview(NamedTuple):
+    money: Money
+    notes: list[str]
+    workers: int
+    lines: list[tuple[JobSummary, int]]  # the first job and the length of each of the longest
+    most_awaited: list[Machine]  # one, or none if no job waits to rent
+
+
+def overview(runtime: Runtime) -> Overview:
+    now = runtime.now()
+    with runtime.db.read() as session:
+        lines = statistics.longest_lines(session, LINES_CHARTED)
+        heads = views.summaries(runtime, session, [job for job, _ in lines[:LINES_SHOWN]])
+        return Overview(
+            _money(runtime, session, spend.today(session, now)),
+            views.notes(runtime, session),
+            len(coordination.workers(session, now)),
+            [(head, length) for head, (_, length) in zip(heads, lines, strict=False)],
+            [each for each in _machines(session, lines)[:1] if each.waiting],
+        )
+
+
+def job_page(
+    runtime: Runtime, group_id: str | None, status: str | None, limit: int, offset: int
+) -> tuple[list[JobSummary], dict[str, str]]:
+    """Jobs, newest first, and the names of their groups by id."""
+    ids = [group_id] if group_id else None
+    with runtime.db.read() as session:
+        found = jobs.newest(session, ids, [status] if status else (), limit, offset)
+        groups = jobs.groups(session, {job.group_id for job in found if job.group_id} - {group_id})
+        return views.summaries(runtime, session, found), {each.id: each.name for each in groups}
+
+
+class GroupRow(NamedTuple):
+    id: str
+    name: str
+    status: str
+    summary: str
+    spent: Decimal
+    max_cost: Decimal | None
+    max_running: int | None
+    created_at: float
+
+
+def _group_rows(session: Session, now: float, found: Sequence[Group]) -> list[GroupRow]:
+    spent = spend.by_group(session, now, [group.id for group in found]) if found else {}
+    counts = statistics.counts_by_group(session, [group.id for group in found]) if found else {}
+    return [
+        GroupRow(
+            group.id,
+            group.name,
+            views.overall_status(counts[group.id]),
+            views.counts_in_words(counts[group.id]),
+            spent[group.id],
+            group.max_cost,
+            group.max_running,
+            group.created_at,
+        )
+        for group in found
+    ]
+
+
+def group(runtime: Runtime, id: str) -> GroupRow | None:
+    with runtime.db.read() as session:
+        return next(iter(_group_rows(session, runtime.now(), jobs.groups(session, [id]))), None)
+
+
+def count_groups(runtime: Runtime) -> int:
+    with runtime.db.read() as session:
+        return statistics.count_groups(session)
+
+
+def group_page(runtime: Runtime, limit: int, offset: int) -> list[GroupRow]:
+    with runtime.db.read() as session:
+        return _group_rows(session, runtime.now(), statistics.newest_groups(session, limit, offset))
+
+
+class Providers(NamedTuple):
+    providers: list[tuple[ProviderState, str]]  # each with its health
+    holdings: dict[str, statistics.Holding]
+    orphans: Sequence[Orphan]
+    workers: Sequence[Worker]
+    notes: list[str]
+    now: float
+
+
+def providers(runtime: Runtime) -> Providers:
+    now = runtime.now()
+    with runtime.db.read() as session:
+        orphans = markets.orphans(session)
+        halted = {orphan.provider for orphan in orphans if orphan.label}
+
+        def health(state: ProviderState) -> str:
+            if state.paused_until > now or state.name in halted:
+                return "paused"
+            if not is_fresh(state, runtime.settings, now):
+                return "failing" if state.scan_note else "stale"
+            return "failing" if state.list_note else "healthy"
+
+        return Providers(
+            [(each, health(each)) for each in markets.states(session) if each.private_pool is None],
+            statistics.holdings(session),
+            orphans,
+            coordination.workers(session, now),
+            views.notes(runtime, session),
+            now,
+        )

@@ -1,0 +1,51 @@
+"""Finding a job or a group by its id, or by a unique prefix of it."""
+
+import hashlib
+import re
+
+from gpusched.errors import InputError
+from gpusched.runtime import Runtime
+from gpusched.store import Session, jobs
+
+
+class UnknownId(InputError):
+    pass
+
+
+def resolve(session: Session, prefix: str) -> str:
+    """The id of the one job or group that begins so."""
+    found = jobs.ids_starting(session, prefix, 4) if prefix and prefix.isprintable() else []
+    # A removed group keeps its row for its costs; with no jobs left it would pass for a success.
+    for group in jobs.groups(session, found):
+        if not any(jobs.counts(session, [group.id]).values()):
+            found.remove(group.id)
+    if not found:
+        raise UnknownId(f"no job or group has the id {prefix!r}; `gpusched status` lists them")
+    if len(found) > 1:
+        raise InputError(f"{prefix!r} begins several ids ({', '.join(found)}); give more of it")
+    return found[0]
+
+
+def find(runtime: Runtime, prefix: str) -> str:
+    """`resolve`, in a transaction of its own."""
+    with runtime.db.read() as session:
+        return resolve(session, prefix)
+
+
+def find_job(runtime: Runtime, prefix: str) -> str:
+    """Like `find`, but a group is an error."""
+    with runtime.db.read() as session:
+        if jobs.groups(session, [target := resolve(session, prefix)]):
+            raise InputError(f"{target} is a group; name one of its jobs")
+    return target
+
+
+def was_used(runtime: Runtime, id: str) -> bool:
+    """Whether a job or a group, even a removed one, has exactly this id."""
+    with runtime.db.read() as session:
+        return jobs.exists(session, id)
+
+
+def job_id_for(task_id: str) -> str:
+    is_plain = re.fullmatch(r"\w[\w.-]{0,99}", task_id, re.ASCII)
+    return task_id if is_plain else hashlib.sha256(task_id.encode()).hexdigest()[:32]
