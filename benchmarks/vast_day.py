@@ -24,7 +24,7 @@ from sqlalchemy import event
 from gpusched import Client
 from gpusched.lifecycle import engine
 from gpusched.lifecycle.instances import boot, launch, teardown
-from gpusched.providers.pacing import DAY_S
+from gpusched.providers.rate_limits import DAY_S
 from gpusched.sandbox import Sandbox
 from gpusched.sandbox.vast import search_quota
 from gpusched.scheduler import match, scan

@@ -1,4 +1,4 @@
-"""The keys and passwords that are set up here, so that inputs can be kept free of them."""
+"""Collects the configured keys and passwords, so that no job's inputs can contain one."""
 
 import os
 import re
@@ -10,8 +10,9 @@ from urllib.parse import unquote
 
 from pydantic import SecretStr
 
+from gpusched import discovery
 from gpusched.settings import (
-    KEY_VARIABLES,
+    PROVIDER_FIELDS,
     SECRET_PREFIX,
     Settings,
     env_file,
@@ -19,13 +20,15 @@ from gpusched.settings import (
     revealed,
     variable_of,
 )
+from gpusched.settings.providers import is_secret
 
 _SHORTEST = 8  # a shorter value turns up in any large file by chance
 _LONGEST_WORD = 15
 _LARGEST_KEY_FILE = 1 << 16
 _KEYS = (
-    *KEY_VARIABLES,
-    *("GPUSCHED_GCP_ACCESS_TOKEN", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"),
+    *(variable_of(name) for name, (kind, _) in PROVIDER_FIELDS.items() if is_secret(kind)),
+    *(variable_of(f"{name}_api_key") for name in discovery.installed().broken),
+    *("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"),
     *("AZURE_STORAGE_ACCOUNT_KEY", "AZURE_STORAGE_SAS_TOKEN", "AZURE_STORAGE_CONNECTION_STRING"),
 )
 _LOGINS = ("GPUSCHED_WEB_BASIC_AUTH", "FLOWER_BASIC_AUTH")
@@ -46,13 +49,13 @@ _KEY_FILES = {
 
 @dataclass(frozen=True)
 class Keys:
-    """`texts` maps what a file must not hold to words that name it without giving it away."""
+    """`texts` maps each secret to a description that is safe to show."""
 
     texts: Mapping[bytes, str] = field(default_factory=dict, repr=False)
     env_file: Path | None = None
 
     def first_in(self, chunks: Iterable[bytes]) -> str | None:
-        """Names a key that the chunks hold. If there is none, all of them have been read."""
+        """The description of the first secret found, or None after reading every chunk."""
         tail, longest = b"", max(map(len, self.texts), default=1)
         for chunk in chunks:
             seam = tail + chunk[:longest]
@@ -64,7 +67,7 @@ class Keys:
 
 
 def configured(settings: Settings) -> Keys:
-    """Also those that another source overrides, since they may still be valid."""
+    """Includes the secrets that another source overrides, since they may still be valid."""
     given = [*file_variables().items(), *os.environ.items()]
     for name, value in settings:
         if isinstance(value, SecretStr) or name == "storage_url":
@@ -73,8 +76,12 @@ def configured(settings: Settings) -> Keys:
         text.encode(errors="surrogateescape"): f"the value of {name}"
         for name, value in given
         if value and value.strip()
-        for text in _telling_texts(name.upper(), value.strip())
+        for text in _search_strings(name.upper(), value.strip())
     }
+    for name, pool in settings.pools.items():
+        for key, value in pool:
+            if isinstance(value, SecretStr) and len(value) >= _SHORTEST:
+                texts[os.fsencode(value.get_secret_value())] = f"the value of pools.{name}.{key}"
     for url in settings.notify_urls:
         texts[os.fsencode(url)] = "a URL of GPUSCHED_NOTIFY_URLS"
     for path in _key_files(settings):
@@ -86,8 +93,8 @@ def configured(settings: Settings) -> Keys:
     return Keys(texts, env_file().resolve())
 
 
-def _telling_texts(name: str, value: str) -> Iterator[str]:
-    """What gives the value away, and is not likely to be in a file for another reason."""
+def _search_strings(name: str, value: str) -> Iterator[str]:
+    """The strings that would reveal the value and are unlikely to occur in a file by chance."""
     passwords = []
     if name in _KEYS or name.startswith(SECRET_PREFIX):
         if len(value) >= _SHORTEST:
@@ -110,5 +117,5 @@ def _telling_texts(name: str, value: str) -> Iterator[str]:
 def _key_files(settings: Settings) -> Iterator[Path]:
     names = [*map(os.environ.get, _KEY_FILES), *_KEY_FILES.values()]
     for pool in settings.pools.values():
-        names += [login.key_file for login in (pool, *getattr(pool, "hosts", ()))]
+        names += pool.key_files()
     return (Path(os.path.expanduser(name)) for name in names if name)

@@ -24,7 +24,7 @@ from gpusched.providers.base import BadKey, Provider
 from gpusched.remote import identity
 from gpusched.scheduler.offer_cache import OfferCache
 from gpusched.settings import MARKETS, Settings
-from gpusched.spec.pools import Pool
+from gpusched.settings.providers import Pool
 from gpusched.store import coordination, jobs, markets, schema
 from gpusched.store.database import Database
 from gpusched.store.orders import StepMessage
@@ -100,7 +100,7 @@ class Runtime:
         return self._providers[name]
 
     def _private_pool(self, name: str) -> Provider:
-        from gpusched.providers.pools import open_pool
+        from gpusched.providers.registry import open_pool
 
         if name in MARKETS:
             raise BadKey(f"{registry.credential_name(name)} is not set on {self.host}")

@@ -60,7 +60,7 @@ def require_writes(runtime: "Runtime") -> None:
 
 def main(role: str, *arguments: str) -> None:
     gc.disable()  # loading makes no garbage, and looking for some is a fifth of the start
-    from gpusched.slips import warn_of_slips
+    from gpusched.settings.warnings import warn_about_settings
     from workers.tasks import app, runtime
 
     gc.freeze()
@@ -80,7 +80,7 @@ def main(role: str, *arguments: str) -> None:
 
         serve()
     elif role == "worker":
-        warn_of_slips()
+        warn_about_settings()
         name = f"--hostname=gpusched-{os.getpid()}@%h"
         app.start(["--quiet", "worker", name, "--without-mingle", "--without-gossip", *arguments])
     else:

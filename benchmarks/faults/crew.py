@@ -21,7 +21,7 @@ PRELOADED = [
         "gpusched.lifecycle.allocations.monitor",
     ),
     "sqlalchemy.dialects.postgresql.psycopg",
-    *(f"gpusched.providers.{market}" for market in MARKETS),
+    *(f"gpusched.providers.{market}.adapter" for market in MARKETS),
 ]
 
 

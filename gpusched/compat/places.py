@@ -16,8 +16,11 @@ from gpusched.compat import arguments
 from gpusched.compat.arguments import read
 from gpusched.errors import InputError, JobFailed
 from gpusched.progress import tell
+from gpusched.providers.gridengine import GridEnginePool
 from gpusched.providers.local import AUTO
 from gpusched.providers.pool_base import CALL_TIMEOUT_S, ssh_target
+from gpusched.providers.slurm import SlurmPool
+from gpusched.providers.ssh import SshPool
 from gpusched.remote.errors import RemoteError
 from gpusched.remote.run import path_word
 from gpusched.remote.shell import Shell
@@ -27,7 +30,7 @@ from gpusched.services.caller import Caller
 from gpusched.services.submit import Entry, Submission
 from gpusched.settings import load_settings
 from gpusched.spec import JobSpec, parse_job
-from gpusched.spec.pools import FOLDER, MAX_SLOTS, GridEnginePool, Pool, SlurmPool, SshPool
+from gpusched.spec.pools import FOLDER, MAX_SLOTS, PoolConfig
 
 Table = Mapping[str, Any]
 Fields = dict[str, Any]
@@ -212,7 +215,7 @@ class _Cluster(Place):
         }
 
     @abstractmethod
-    def pool(self, slots: int) -> Pool: ...
+    def pool(self, slots: int) -> PoolConfig: ...
 
     def submission(self, spec: JobSpec, slots: int) -> Submission:
         kept = {k: v for k, v in os.environ.items() if not k.startswith(_SET_BY_SCHEDULERS)}
@@ -225,7 +228,7 @@ class Slurm(_Cluster):
     def __init__(self, job_arguments: Table | None) -> None:
         self.args = read(arguments.SlurmArguments, "job_arguments", job_arguments)
 
-    def pool(self, slots: int) -> Pool:
+    def pool(self, slots: int) -> PoolConfig:
         args = self.args
         return SlurmPool(
             slots=slots,
@@ -243,7 +246,7 @@ class GridEngine(_Cluster):
     def __init__(self, job_arguments: Table | None) -> None:
         self.args = read(arguments.GridEngineArguments, "job_arguments", job_arguments)
 
-    def pool(self, slots: int) -> Pool:
+    def pool(self, slots: int) -> PoolConfig:
         args = self.args
         return GridEnginePool(
             slots=slots,

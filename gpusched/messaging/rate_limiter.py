@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from gpusched.errors import ServiceError
 from gpusched.providers.base import RateLimited
-from gpusched.providers.pacing import Allowance
+from gpusched.providers.rate_limits import Allowance
 from gpusched.store import coordination, markets
 from gpusched.store.database import Database, NotWritable
 

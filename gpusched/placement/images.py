@@ -5,12 +5,9 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from gpusched.settings import MARKETS
+from gpusched import discovery
 from gpusched.spec import JobSpec
 from gpusched.spec.job import HOST_IMAGE
-
-VM_MARKETS = frozenset({"shadeform", "gcp"})  # they rent virtual machines, the others containers
-_CONTAINER_MARKETS = frozenset(MARKETS) - VM_MARKETS
 
 # cuda12.8, cuda-12.8.1, cuda12; or cu128 and cu1281, which are 12.8 too.
 _CUDA = re.compile(
@@ -50,18 +47,24 @@ class Reference(NamedTuple):
     tag: str
 
 
+def is_vm(provider: str) -> bool:
+    return discovery.capabilities(provider).virtual_machines
+
+
 def uses_docker(spec: JobSpec, provider: str) -> bool:
     """Whether we start the job's image ourselves, on a virtual machine of this provider."""
-    if provider not in VM_MARKETS or spec.image == HOST_IMAGE:
+    if not is_vm(provider) or spec.image == HOST_IMAGE:
         return False
     # The default image is for jobs that must find the same software on every market.
-    may_rent_containers = not spec.providers or not _CONTAINER_MARKETS.isdisjoint(spec.providers)
+    may_rent_containers = not spec.providers or any(
+        discovery.capabilities(name).rents and not is_vm(name) for name in spec.providers
+    )
     return "image" in spec.model_fields_set or may_rent_containers
 
 
 def runs_in_image(spec: JobSpec, provider: str) -> bool:
     """Whether a rental of this provider would run the job in its image."""
-    return provider not in VM_MARKETS or uses_docker(spec, provider)
+    return not is_vm(provider) or uses_docker(spec, provider)
 
 
 def needs(spec: JobSpec) -> ImageNeeds:

@@ -1,1 +1,1 @@
-"""One adapter per provider behind the protocol in `base`."""
+"""One package per provider, each a plugin, and the code that they share. See docs/plugins.md."""

@@ -8,7 +8,7 @@ import re
 from shlex import quote
 
 from gpusched.spec import JobSpec
-from gpusched.spec.pools import ClusterPool, SshPool
+from gpusched.spec.pools import ClusterPool, ShellPool
 
 FILE = "activate.sh"
 
@@ -75,7 +75,7 @@ do [ ! -r "$gpusched_path/bin/activate" ] || break; done
 """
 
 
-def activation(spec: JobSpec, pool: SshPool | ClusterPool | None = None) -> str:
+def activation(spec: JobSpec, pool: ShellPool | None = None) -> str:
     """The job's choice wins over the pool's. Empty when there is nothing to do."""
     job = spec.cluster
     modules = job.modules or (pool.modules if isinstance(pool, ClusterPool) else ())

@@ -1,13 +1,17 @@
-"""What the lifecycle needs from a place to run."""
+"""The interface that every provider implements, with its errors and records."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
+from enum import StrEnum
+from functools import cached_property
+from pathlib import Path
 from typing import Literal
 
+from gpusched.discovery.plugins import Capabilities
 from gpusched.placement.offer import Kind, Offer
-from gpusched.providers.pacing import Allowance
+from gpusched.providers.rate_limits import RateLimiter, SearchQuota
 from gpusched.remote.access import Access
 from gpusched.spec import JobSpec
 
@@ -26,29 +30,29 @@ class RateLimited(Declined):
         self.retry_after_s = retry_after_s
 
 
-class BadKey(Declined):
-    pass
+class AuthError(Declined):
+    """The credentials are missing or wrong, or the provider cannot be used on this host."""
 
 
-class QuotaSpent(RateLimited):
-    """The provider takes no such call for a long time, so a job should use another."""
+class QuotaExceeded(RateLimited):
+    """The provider will refuse this call for a long time, so jobs should use another provider."""
 
 
-class NoFunds(Declined):
-    pass
+class InsufficientFunds(Declined):
+    """The account's balance is too low."""
 
 
-class OfferGone(Declined):
+class OfferUnavailable(Declined):
     """Taken, out of stock, out of quota or repriced: another offer may do."""
 
 
-class Refused(Declined):
+class InvalidRequest(Declined):
     """The request itself is wrong, so sending it again is useless."""
 
 
 @dataclass(frozen=True)
-class Want:
-    """What a waiting job or an alert looks for, so that a scan can be narrow."""
+class OfferQuery:
+    """What a waiting job or a price alert needs. A provider may use it to narrow its search."""
 
     gpus: tuple[str, ...] = ()  # as the user wrote them; empty is any
     gpu_count: int = 1
@@ -74,13 +78,13 @@ class Want:
         """The least that the offer would cost an hour, with the disk."""
         return offer.rent_usd_per_hour + offer.disk_usd_per_hour(self.disk_gb)
 
-    def loosened(self) -> "Want":
-        """Only the GPUs, to find the offers that miss some other need."""
-        return Want(gpus=self.gpus, gpu_count=self.gpu_count)
+    def loosened(self) -> "OfferQuery":
+        """A query for the same GPUs alone, to find the offers that fail some other requirement."""
+        return OfferQuery(gpus=self.gpus, gpu_count=self.gpu_count)
 
 
 @dataclass(frozen=True)
-class Scan:
+class ScanResult:
     offers: list[Offer]
     notes: list[str] = field(default_factory=list)  # such as "skipped 1 malformed offer"
 
@@ -89,12 +93,12 @@ EVERYTHING = Decimal("Infinity")
 
 
 @dataclass(frozen=True)
-class Page:
-    """The answer to one search of a `Rationed` market."""
+class SearchPage:
+    """The answer to one search of a `QuotaLimited` market."""
 
     offers: list[Offer]
     notes: list[str]
-    reach: Decimal  # no offer that fits and has a lower `Want.rate` is left out
+    reach: Decimal  # no offer that fits and has a lower `OfferQuery.rate` is left out
     cost: int  # in rows of the quota
 
 
@@ -105,7 +109,7 @@ class Purchase:
     spec: JobSpec
     rent_usd_per_hour: Decimal  # as in Offer; the bid when the offer is biddable
     public_key: str
-    start_within_s: float  # with no runner armed so long after a start, a machine ends itself
+    start_within_s: float  # a machine on which no job has started by then must end itself
     end_within_s: float | None  # for the provider's own timer; None on a pool with no limit
     image_login: tuple[str, str] | None = field(default=None, repr=False)  # user and password
 
@@ -121,6 +125,11 @@ State = Literal[
 Billing = Literal["full", "disk", "none"]
 
 
+class StopCause(StrEnum):
+    PREEMPTED = "preempted"  # the provider took the machine back; the job runs again
+    JOB_FAULT = "job_fault"  # such as a missing image or a cluster's time limit; the job fails
+
+
 @dataclass(frozen=True, kw_only=True)
 class Machine:
     id: str
@@ -130,8 +139,8 @@ class Machine:
     access: Access | None = None
     usd_per_hour: Decimal | None = None  # all-in rate when running, as the provider states it
     ports: Mapping[str, str] = field(default_factory=dict)  # "8080/udp" to "host:port"
-    detail: str = ""  # the provider's own words on the state
-    job_fault: bool = False  # ended by the job's own doing, such as a cluster's time limit
+    detail: str = ""  # the provider's description of the state, for messages only
+    stop_cause: StopCause | None = None  # why it is no longer running, if the provider says
     lacks_ssh: bool = False  # it runs, and seems to be getting no address for SSH
     created_at: float | None = None
     billed_from: float | None = None  # when full billing began, if the provider says
@@ -140,12 +149,27 @@ class Machine:
     offer_id: str | None = None  # with `image`, identifies a machine where there are no labels
     image: str | None = None
 
+    @property
+    def job_fault(self) -> bool:
+        return self.stop_cause is StopCause.JOB_FAULT
+
 
 @dataclass(frozen=True)
-class Created:
+class CreateResult:
     machine_id: str | None  # None: accepted, and to be found in the listing
     machine: Machine | None = None  # when the reply already describes it
     unusable: str | None = None  # the machine exists but must be ended at once, and why
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProviderContext:
+    """What an adapter is given besides its config."""
+
+    name: str  # the market's or the pool's, for `Offer.provider`
+    limiter: RateLimiter
+    timeout_s: float  # for each call
+    scan_interval_s: float
+    home: Path  # gpusched's folder on this host
 
 
 class Provider(ABC):
@@ -153,22 +177,25 @@ class Provider(ABC):
 
     name: str
     account: str = ""  # changes when the key or project does; never the key itself
-    rents: bool = True  # False for a pool
-    lists: bool = True  # False where `machines` can know nothing (plain slots)
-    labels: bool = True
-    bills_while_booting: bool = True  # rent, that is; disk is always assumed
+    capabilities: Capabilities = Capabilities()
     self_destruct: str = ""  # POSIX sh that ends the rental from inside, with no account key
 
+    rents = cached_property(lambda self: self.capabilities.rents)
+    lists = cached_property(lambda self: self.capabilities.lists_machines)
+    labels = cached_property(lambda self: self.capabilities.labels_machines)
+    bills_while_booting = cached_property(lambda self: self.capabilities.bills_while_booting)
+    timer_extends = cached_property(lambda self: self.capabilities.extends_timer)
+
     @abstractmethod
-    def offers(self, wants: Sequence[Want]) -> Scan:
-        """What can be had now; with no wants, a broad view for the price history."""
+    def offers(self, queries: Sequence[OfferQuery]) -> ScanResult:
+        """The offers available now. With no queries, a broad sample for the price history."""
 
     def quote(self, offer: Offer) -> Offer:
-        """The offer at its price of this moment, or OfferGone."""
+        """The offer at its price of this moment, or OfferUnavailable."""
         return offer
 
     @abstractmethod
-    def create(self, purchase: Purchase) -> Created: ...
+    def create(self, purchase: Purchase) -> CreateResult: ...
 
     @abstractmethod
     def machines(self) -> list[Machine]:
@@ -176,7 +203,7 @@ class Provider(ABC):
 
     @abstractmethod
     def machine(self, machine_id: str) -> Machine | None:
-        """State "gone" is the provider's own word on this id; None is merely not listed."""
+        """State "gone" if the provider confirms that it ended; None if it is only not listed."""
 
     @abstractmethod
     def terminate(self, machine_id: str) -> bool:
@@ -193,9 +220,7 @@ class Provider(ABC):
         return {}
 
     def extend(self, machine_id: str, end_within_s: float) -> None:  # noqa: B027
-        """Move the provider's own timer, where `timer_extends`."""
-
-    timer_extends: bool = False
+        """Move the provider's own timer, if `capabilities.extends_timer`."""
 
     def rival_bid(self, offer: Offer, machine_id: str) -> Decimal | None:
         """The rent that a bid must now beat, in the unit of `Offer.rent_usd_per_hour`."""
@@ -203,26 +228,45 @@ class Provider(ABC):
 
     def raise_bid(self, machine_id: str, rent_usd_per_hour: Decimal) -> Decimal:
         """Bid up to this rent within the market's rules, and return the rent now bid."""
-        raise Refused(f"{self.name} takes no bids")
+        raise InvalidRequest(f"{self.name} takes no bids")
 
     def check(self) -> list[str]:
         """For `doctor`: read-only findings beyond offers and listings, or ProviderError."""
         return []
 
 
-class Rationed(Provider):
+class QuotaLimited(Provider):
     """A market that allows only so many rows of search results a day. Scans use `search`."""
 
     @abstractmethod
-    def allowance(self) -> Allowance:
-        """As last stated to any worker. It makes no call."""
+    def allowance(self) -> SearchQuota:
+        """The quota as last reported to any worker. It makes no API call."""
 
     @abstractmethod
     def search(
-        self, want: Want, kind: Kind, rows: int, max_price: Decimal | None, *, capped: bool = False
-    ) -> Page:
+        self,
+        query: OfferQuery,
+        kind: Kind,
+        rows: int,
+        max_price: Decimal | None,
+        *,
+        capped: bool = False,
+    ) -> SearchPage:
         """The cheapest offers, at most `rows`; if `capped`, the dearer ones may be left out.
 
-        Bids within `max_price` come with the same machines' on-demand offers. Raises QuotaSpent
+        Bids within `max_price` come with the same machines' on-demand offers. Raises QuotaExceeded
         rather than touch the reserve.
         """
+
+
+# Former names, until every caller has the new ones.
+Want = OfferQuery
+Rationed = QuotaLimited
+Scan = ScanResult
+Page = SearchPage
+Created = CreateResult
+Refused = InvalidRequest
+BadKey = AuthError
+NoFunds = InsufficientFunds
+OfferGone = OfferUnavailable
+QuotaSpent = QuotaExceeded

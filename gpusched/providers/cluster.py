@@ -15,15 +15,16 @@ from gpusched.placement import gpus
 from gpusched.placement.offer import Offer
 from gpusched.providers import activation
 from gpusched.providers.base import (
-    Created,
+    CreateResult,
+    InvalidRequest,
     Machine,
-    OfferGone,
+    OfferQuery,
+    OfferUnavailable,
     ProviderError,
     Purchase,
-    Refused,
-    Scan,
+    ScanResult,
     State,
-    Want,
+    StopCause,
 )
 from gpusched.providers.pool_base import (
     CALL_TIMEOUT_S,
@@ -67,7 +68,7 @@ class BatchJob:
     name: str
     state: State
     detail: str
-    job_fault: bool = False
+    stop_cause: StopCause | None = None
 
 
 @dataclass(frozen=True)
@@ -111,9 +112,9 @@ class Cluster(PoolProvider, Generic[PoolT]):
     def _script(self, purchase: Purchase, root: str) -> str:
         return batch_script(root, purchase.label, purchase.start_within_s)
 
-    def offers(self, wants: Sequence[Want]) -> Scan:
+    def offers(self, queries: Sequence[OfferQuery]) -> ScanResult:
         pool = self._pool
-        return Scan(
+        return ScanResult(
             [
                 Offer(
                     provider=self.name,
@@ -129,10 +130,10 @@ class Cluster(PoolProvider, Generic[PoolT]):
             ]
         )
 
-    def create(self, purchase: Purchase) -> Created:
+    def create(self, purchase: Purchase) -> CreateResult:
         label = purchase.label
         activate = activation.activation(purchase.spec, self._pool)
-        with failing_as(OfferGone, self.name):  # nothing is submitted yet
+        with failing_as(OfferUnavailable, self.name):  # nothing is submitted yet
             root = open_order(self._shell(), self._pool.folder, label, activate)
         argv = shlex.join([self.submit_command, *self._options(purchase, root)])
         _, done = self._run(
@@ -146,7 +147,7 @@ class Cluster(PoolProvider, Generic[PoolT]):
         if not numbers:
             raise ProviderError(f"{self.submit_command} gave no job number: {_words(done)}")
         machine = self._machine(root, BatchJob(numbers[-1], label, "queued", "submitted"))
-        return Created(machine.id, machine)
+        return CreateResult(machine.id, machine)
 
     def _submission_error(self, done: Result) -> ProviderError:
         words = _words(done) or f"{self.submit_command} exited with {done.code}"
@@ -154,7 +155,7 @@ class Cluster(PoolProvider, Generic[PoolT]):
         killed = not 0 < done.code < 128
         if killed or self.unanswered.search(said):
             return ProviderError(words)
-        return OfferGone(words) if self.over_quota.search(said) else Refused(words)
+        return OfferUnavailable(words) if self.over_quota.search(said) else InvalidRequest(words)
 
     def machines(self) -> list[Machine]:
         root, jobs = self._list()
@@ -177,7 +178,7 @@ class Cluster(PoolProvider, Generic[PoolT]):
     def terminate(self, machine_id: str) -> bool:
         label = machine_id.partition(":")[2]
         if not _LABEL.fullmatch(label):
-            raise Refused(f"{machine_id!r} is not a job that gpusched submitted")
+            raise InvalidRequest(f"{machine_id!r} is not a job that gpusched submitted")
         root, job = self._find(machine_id)
         try:
             # The runner goes first: it finds processes that the scheduler has lost sight of.
@@ -207,7 +208,7 @@ class Cluster(PoolProvider, Generic[PoolT]):
             label=job.name,
             access=self._access(root, job.name) if _LABEL.fullmatch(job.name) else None,
             detail=one_line(job.detail),
-            job_fault=job.job_fault,
+            stop_cause=job.stop_cause,
         )
 
     def _access(self, root: str, label: str) -> Access:

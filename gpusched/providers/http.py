@@ -13,12 +13,25 @@ from pydantic import BaseModel, ValidationError
 
 from gpusched.placement.offer import Offer
 from gpusched.providers import recording, transport
-from gpusched.providers.base import BadKey, NoFunds, ProviderError, RateLimited, Refused, Scan
-from gpusched.providers.pacing import Pacer
+from gpusched.providers.base import (
+    AuthError,
+    InsufficientFunds,
+    InvalidRequest,
+    ProviderError,
+    RateLimited,
+    ScanResult,
+)
+from gpusched.providers.rate_limits import RateLimiter
 
 Model = TypeVar("Model", bound=BaseModel)
 DEFAULT_RETRY_AFTER_S = 5.0
-_BY_STATUS = {400: Refused, 401: BadKey, 402: NoFunds, 403: BadKey, 422: Refused}
+_BY_STATUS = {
+    400: InvalidRequest,
+    401: AuthError,
+    402: InsufficientFunds,
+    403: AuthError,
+    422: InvalidRequest,
+}
 # Far beyond any real reply, and well within the memory and the stack of a worker.
 MOST_VALUES, MOST_LEVELS, MOST_DIGITS = 2_000_000, 64, 400
 
@@ -29,12 +42,17 @@ def fingerprint(key: str) -> str:
 
 class Api:
     def __init__(
-        self, name: str, base_url: str, headers: Mapping[str, str], pacer: Pacer, timeout_s: float
+        self,
+        name: str,
+        base_url: str,
+        headers: Mapping[str, str],
+        limiter: RateLimiter,
+        timeout_s: float,
     ) -> None:
         self.name = name
         self.base_url = base_url.rstrip("/")
         self.headers = dict(headers)
-        self.pacer = pacer
+        self.limiter = limiter
         self.timeout_s = timeout_s
         self._session = transport.Session()
 
@@ -54,7 +72,7 @@ class Api:
 
         `secrets` are parts of the request that no error may repeat.
         """
-        self.pacer.take(f"{self.name}:{bucket}", gap_s, urgent=urgent)
+        self.limiter.take(f"{self.name}:{bucket}", gap_s, urgent=urgent)
         response = None
         try:
             response = self._send(method, path, params, json)
@@ -67,7 +85,7 @@ class Api:
             raise ProviderError(f"{self.name} answered HTTP {status}, a redirect, to {path}")
         if self.is_too_fast(response):
             wait_s = self.retry_after(response)
-            self.pacer.hold(f"{self.name}:{bucket}", wait_s)
+            self.limiter.hold(f"{self.name}:{bucket}", wait_s)
             raise RateLimited(self.describe(response, secrets), wait_s)
         if response.status_code >= 500:
             raise ProviderError(self.describe(response, secrets))
@@ -169,7 +187,7 @@ def _check_depth(data: Any) -> None:
         raise RecursionError
 
 
-def read_offers(rows: Iterable[Any], convert: Callable[[Any], Iterable[Offer]]) -> Scan:
+def read_offers(rows: Iterable[Any], convert: Callable[[Any], Iterable[Offer]]) -> ScanResult:
     """Convert each row, so that one malformed offer never hides the others."""
     offers: list[Offer] = []
     malformed = 0
@@ -179,4 +197,4 @@ def read_offers(rows: Iterable[Any], convert: Callable[[Any], Iterable[Offer]]) 
         except ValueError:
             malformed += 1
     plural = "" if malformed == 1 else "s"
-    return Scan(offers, [f"skipped {malformed} malformed offer{plural}"] if malformed else [])
+    return ScanResult(offers, [f"skipped {malformed} malformed offer{plural}"] if malformed else [])

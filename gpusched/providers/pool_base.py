@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from shlex import quote
 
+from gpusched.discovery.plugins import Capabilities
 from gpusched.providers import activation
 from gpusched.providers.base import Machine, Provider, ProviderError
 from gpusched.remote.access import Access, SshTarget
@@ -17,8 +18,7 @@ ENDED = "ended"  # the file that `Host.end` leaves in an order's folder
 
 
 class PoolProvider(Provider):
-    rents = False
-    bills_while_booting = False
+    capabilities = Capabilities(rents=False, bills_while_booting=False)
 
     def machines(self) -> list[Machine]:
         return []

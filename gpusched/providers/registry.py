@@ -1,57 +1,79 @@
-"""Turning settings into providers. Adapters are imported only when they are used."""
+"""Opens providers from their settings. An adapter is imported only when it is opened."""
 
-import socket
-from collections.abc import Callable
-from importlib import import_module
+from pydantic import BaseModel, ValidationError
 
-from gpusched.providers.base import Provider
-from gpusched.providers.pacing import Pacer
-from gpusched.settings import MARKETS, Settings
+from gpusched import discovery
+from gpusched.discovery.plugins import Plugin
+from gpusched.errors import GpuschedError
+from gpusched.providers.base import AuthError, Provider, ProviderContext, ProviderError
+from gpusched.providers.rate_limits import NoRateLimiter, RateLimiter
+from gpusched.settings import Settings, variable_of
+from gpusched.spec.pools import PoolConfig
 
-GCP_SCANS_PER_CATALOGUE = 180  # its price list is large, and seldom changes
+
+def _required(name: str) -> list[str]:
+    fields = discovery.installed().plugins[name].config.model_fields
+    return [f"{name}_{key}" for key, field in fields.items() if field.is_required()]
 
 
 def credential_name(market: str) -> str:
-    return "GPUSCHED_GCP_PROJECT" if market == "gcp" else f"{market.upper()}_API_KEY"
+    """The variables that must be set before the market is used."""
+    return " and ".join(map(variable_of, _required(market)))
 
 
 def has_credentials(settings: Settings, market: str) -> bool:
-    return bool(settings.gcp_project if market == "gcp" else getattr(settings, f"{market}_api_key"))
+    return all(getattr(settings, name) not in (None, "") for name in _required(market))
 
 
-def open_provider(name: str, settings: Settings, pacer: Pacer) -> Provider | None:
-    """None for a market without a key, and for a name that the settings do not know."""
-    if name == "local":
-        from gpusched.providers.local import Local
-
-        return Local(socket.gethostname(), settings.local_gpus, settings.home / "runs")
+def open_provider(name: str, settings: Settings, limiter: RateLimiter) -> Provider | None:
+    """None for a market without credentials, and for a name that the settings do not know."""
     if name in settings.pools:
-        from gpusched.providers.pools import open_pool
-
-        return open_pool(name, settings.pools[name])
-    if name not in MARKETS or not has_credentials(settings, name):
+        return open_pool(name, settings.pools[name], settings, limiter)
+    if name not in discovery.providers() and name not in discovery.installed().broken:
         return None
-    if name == "gcp":
-        return _gcp(settings, pacer)
-    adapter: Callable[..., Provider] = getattr(
-        import_module(f"gpusched.providers.{name}"), name.capitalize()
+    plugin = _plugin(name)
+    if not has_credentials(settings, name):
+        return None
+    try:
+        config = plugin.config.model_validate(settings.of_provider(name))
+    except ValidationError as error:
+        raise AuthError(f"the settings of {name} are wrong: {error.errors()[0]['msg']}") from None
+    return _open(plugin, name, config, settings, limiter)
+
+
+def open_pool(
+    name: str,
+    pool: PoolConfig,
+    settings: Settings | None = None,
+    limiter: RateLimiter | None = None,
+) -> Provider:
+    settings = settings or Settings.model_construct()
+    return _open(_plugin(pool.type), name, pool, settings, limiter or NoRateLimiter())
+
+
+def _plugin(name: str) -> Plugin:
+    if problem := discovery.installed().broken.get(name):
+        raise AuthError(problem)
+    return discovery.installed().plugins[name]
+
+
+def _open(
+    plugin: Plugin, name: str, config: BaseModel, settings: Settings, limiter: RateLimiter
+) -> Provider:
+    context = ProviderContext(
+        name=name,
+        limiter=limiter,
+        timeout_s=settings.provider_timeout,
+        scan_interval_s=settings.scan_interval,
+        home=settings.home,
     )
-    key = getattr(settings, f"{name}_api_key").get_secret_value()
-    return adapter(key, getattr(settings, f"{name}_url"), pacer, settings.provider_timeout)
-
-
-def _gcp(settings: Settings, pacer: Pacer) -> Provider:
-    from gpusched.providers.gcp import Gcp
-
-    token = settings.gcp_access_token
-    return Gcp(
-        settings.gcp_project or "",
-        settings.gcp_zones,
-        settings.gcp_image,
-        settings.gcp_url,
-        settings.gcp_billing_url,
-        token.get_secret_value() if token else None,
-        pacer,
-        settings.provider_timeout,
-        catalogue_life_s=settings.scan_interval * GCP_SCANS_PER_CATALOGUE,
-    )
+    try:
+        provider: Provider = plugin.adapter(config, context)
+        provider.name, provider.capabilities = name, plugin.capabilities
+    except (GpuschedError, ProviderError):
+        raise
+    except (Exception, SystemExit) as error:
+        # Only an ImportError is quoted, since another error might repeat a secret.
+        cause = f"{type(error).__name__}{f': {error}' if isinstance(error, ImportError) else ''}"
+        raise AuthError(f"the provider plugin {plugin.name} failed to start ({cause})") from None
+    return provider

@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from gpusched.placement.images import VM_MARKETS
+from gpusched.placement.images import is_vm
 from gpusched.sandbox import image, vm
 from gpusched.sandbox.processes import MARKER, kill_marked
 from gpusched.sandbox.records import Rental
@@ -77,7 +77,7 @@ class Container:
             image_env = {**image.VARIABLES, **stand_in.env, "PATH": path}
 
         first_env = login | rental.onstart_env
-        if rental.market in VM_MARKETS:
+        if is_vm(rental.market):
             python = stand_in.make_venv(folder / "system", with_packages=False)
             write_python(folder / "bin/python3", python, rental.host)
             vm.equip(folder, rental, image_env)

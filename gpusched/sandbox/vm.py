@@ -9,7 +9,7 @@ from pathlib import Path
 from shlex import join, quote
 from shutil import which
 
-from gpusched.placement.images import VM_MARKETS
+from gpusched.placement.images import is_vm
 from gpusched.sandbox.processes import MARKER
 from gpusched.sandbox.records import Rental
 from gpusched.sandbox.shims import SYSTEM_PATH, write_program
@@ -79,7 +79,7 @@ def equip(folder: Path, rental: Rental, image_env: Mapping[str, str]) -> None:
 
     `image_env` is what a command in the job's image sees, with its PATH.
     """
-    if rental.market not in VM_MARKETS:
+    if not is_vm(rental.market):
         return
     write_program(folder / "bin/sudo", SUDO)
     _add_docker(folder, rental, image_env)

@@ -24,7 +24,7 @@ from gpusched.providers.base import (
     Refused,
     Want,
 )
-from gpusched.providers.pacing import time_of_day
+from gpusched.providers.rate_limits import time_of_day
 from gpusched.scheduler.offer_queries import Demand, want_key
 from gpusched.spec import JobSpec
 

@@ -10,9 +10,10 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from gpusched.placement.offer import Offer
-from gpusched.providers import local
+from gpusched.providers.local import AUTO
+from gpusched.providers.local.adapter import slot_offers
 from gpusched.settings import is_ours
-from gpusched.spec.pools import Pool
+from gpusched.spec.pools import PoolConfig
 
 # What a job on the caller's own machine needs to find the caller's interpreter and libraries.
 TOOLCHAIN = ("PATH", "VIRTUAL_ENV", "CONDA_PREFIX", "PYTHONPATH", "LD_LIBRARY_PATH")
@@ -31,8 +32,8 @@ class SubmitContext(BaseModel, frozen=True):
     trial: bool = False  # made by `doctor --rent`: one machine only, checked before its teardown
 
     def slot_offers(self) -> list[Offer]:
-        mark = {local.AUTO: "yes"} if self.detected else {}
-        offers = local.slot_offers(self.host or "", self.slots)
+        mark = {AUTO: "yes"} if self.detected else {}
+        offers = slot_offers(self.host or "", self.slots)
         return [replace(offer, details={**offer.details, **mark}) for offer in offers]
 
     def environment(self) -> dict[str, str]:
@@ -42,7 +43,7 @@ class SubmitContext(BaseModel, frozen=True):
         return stored
 
 
-def private_pool_name(pool: Pool, host: str) -> str:
+def private_pool_name(pool: PoolConfig, host: str) -> str:
     """The same for the same settings, and never one that config.toml could hold."""
     digest = hashlib.sha256(f"{host} {pool.model_dump_json()}".encode()).hexdigest()
     return f"{pool.type}@{digest[:12]}"

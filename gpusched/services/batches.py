@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from gpusched.errors import InputError
-from gpusched.providers import nvml
 from gpusched.providers.base import ProviderError
-from gpusched.providers.local import AUTO, Local, busy_gpus, slot_offers
+from gpusched.providers.local import AUTO, nvml
+from gpusched.providers.local.adapter import Local, busy_gpus, slot_offers
 from gpusched.results import Added
 from gpusched.runtime import Runtime
 from gpusched.scheduler.submit_context import private_pool_name
@@ -21,7 +21,7 @@ from gpusched.services.caller import Caller
 from gpusched.services.submit import Entry, Submission
 from gpusched.services.submit_local import context_in, send
 from gpusched.spec import JobSpec, parse_job
-from gpusched.spec.pools import Pool, slot_devices
+from gpusched.spec.pools import PoolConfig, slot_devices
 from gpusched.spec.sweep import MAX_JOBS
 from gpusched.store import jobs
 from gpusched.text import one_line, portable
@@ -71,7 +71,7 @@ def in_place(
     runtime: Runtime,
     spec: JobSpec,
     environment: Mapping[str, str],
-    pool: Pool | None = None,
+    pool: PoolConfig | None = None,
     **place: Any,
 ) -> Submission:
     """A submission from the caller's working folder, optionally to a pool of its own."""

@@ -17,12 +17,13 @@ from gpusched.runtime import Runtime
 from gpusched.settings import (
     SECRET_PREFIX,
     Settings,
+    is_unknown,
     job_secrets,
     load_settings,
     revealed,
     variable_of,
 )
-from gpusched.slips import warn_of_slips
+from gpusched.settings.warnings import warn_about_settings
 from gpusched.store import schema
 
 log = logging.getLogger(__name__)
@@ -37,11 +38,11 @@ class Caller:
     """
 
     def __init__(self, **overrides: Any) -> None:
-        if unknown := sorted(overrides.keys() - Settings.model_fields.keys()):
+        if unknown := sorted(filter(is_unknown, overrides)):
             raise InputError(f"{unknown[0]}: unknown setting; see docs/settings.md")
         self.overrides, self.settings = overrides, load_settings(**overrides)
         self.unchecked = Runtime(self.settings)  # for work that needs no current schema
-        warn_of_slips()
+        warn_about_settings()
         self._warned_of: int | None = None
 
     @cached_property

@@ -26,7 +26,7 @@ from gpusched.services import submit_warnings
 from gpusched.services.ids import UnknownId, job_id_for, resolve
 from gpusched.settings import MARKETS
 from gpusched.spec import JobSpec, Variant, commands, expand_sweep, parse_job
-from gpusched.spec.pools import Pool, SshPool
+from gpusched.spec.pools import PoolConfig
 from gpusched.store import IntegrityError, Session, events, jobs, markets, prices, snapshots
 from gpusched.store.models import Group, Job
 from gpusched.text import native, one_line, printable
@@ -63,7 +63,7 @@ class Submission:
     may_repeat: bool = False  # the id is the caller's own
     batch: Sequence[Entry] | None = None  # many commands in place of the spec's one
     batch_key: str | None = None
-    pool: Pool | None = None  # the settings of the private pool that `origin.pool` names
+    pool: PoolConfig | None = None  # the settings of the private pool that `origin.pool` names
 
     @property
     def is_group(self) -> bool:
@@ -102,7 +102,9 @@ def _check_providers(runtime: Runtime, session: Session, spec: JobSpec) -> None:
 
 def _check_gpus(runtime: Runtime, session: Session, spec: JobSpec) -> None:
     unknown = [name for name in spec.gpu if not gpus.is_known(name)]
-    clusters = {n for n, pool in runtime.settings.pools.items() if not isinstance(pool, SshPool)}
+    clusters = {
+        n for n in runtime.settings.pools if not runtime.settings.capabilities(n).assigns_gpus
+    }
     # A cluster's GPU types are the site's own words, which only the cluster can judge.
     if not unknown or clusters & set(spec.providers or (() if spec.max_price else clusters)):
         return

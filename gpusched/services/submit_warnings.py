@@ -8,7 +8,7 @@ from gpusched.scheduler.submit_context import SubmitContext
 from gpusched.settings import MARKETS
 from gpusched.spec import JobSpec, commands
 from gpusched.spec.job import HOST_IMAGE
-from gpusched.spec.pools import Pool
+from gpusched.spec.pools import PoolConfig
 from gpusched.spec.sweep import holes_in, unused_keys
 from gpusched.store import markets
 
@@ -29,7 +29,7 @@ _LAUNCHERS = ("python", "python3", "bash", "sh", "torchrun", "accelerate", "deep
 
 
 def warnings(
-    runtime: Runtime, spec: JobSpec, origin: SubmitContext, pool: Pool | None
+    runtime: Runtime, spec: JobSpec, origin: SubmitContext, pool: PoolConfig | None
 ) -> list[str]:
     found = [*_of_fields(spec), *_of_sweep(spec)]
     if spec.model_fields_set.isdisjoint(_DEPEND_ON_THE_PLACE):  # spares a producer the query

@@ -3,7 +3,7 @@
 import re
 from decimal import Decimal
 from pathlib import PurePosixPath
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import (
     AfterValidator,
@@ -33,7 +33,7 @@ def slot_devices(slot: str) -> list[str]:
     return devices
 
 
-def _shaped(pattern: str, mend: str) -> AfterValidator:
+def matching(pattern: str, mend: str) -> AfterValidator:
     def check(text: str) -> str:
         if not re.fullmatch(pattern, text):
             raise ValueError(f"{text[:80]!r} is not {mend}")
@@ -42,24 +42,37 @@ def _shaped(pattern: str, mend: str) -> AfterValidator:
     return AfterValidator(check)
 
 
-def _as_list(value: Any) -> Any:
+def as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
 _NAME = r"\w[\w.@-]*"
 _HOST = r"\w[\w.:-]*"
-Line = Annotated[str, _shaped(r"[^\x00-\x1f\x7f]{1,1000}", "one line of text")]
-Lines = Annotated[tuple[Line, ...], BeforeValidator(_as_list)]
-HostName = Annotated[str, _shaped(_HOST, "a host name; give user and port as their own keys")]
-UserName = Annotated[str, _shaped(_NAME, "a user name")]
-Jump = Annotated[str, _shaped(rf"({_NAME}@)?({_HOST}|\[{_HOST}\](:\d+)?)", "[user@]host[:port]")]
+Line = Annotated[str, matching(r"[^\x00-\x1f\x7f]{1,1000}", "one line of text")]
+Lines = Annotated[tuple[Line, ...], BeforeValidator(as_list)]
+HostName = Annotated[str, matching(_HOST, "a host name; give user and port as their own keys")]
+UserName = Annotated[str, matching(_NAME, "a user name")]
+Jump = Annotated[str, matching(rf"({_NAME}@)?({_HOST}|\[{_HOST}\](:\d+)?)", "[user@]host[:port]")]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+class PoolConfig(BaseModel):
+    """The table `[pools.NAME]`. A subclass declares `type: Literal["acme"] = "acme"`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    if TYPE_CHECKING:  # a real field would come first, and so change private pools' digests
+        type: str
+
+    def key_files(self) -> list[str | None]:
+        """The paths of credentials, whose contents must never be uploaded as a job's inputs."""
+        return []
 
 
 class Login(BaseModel):
     """How to reach a host. What is left out comes from the user's own ssh config."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     user: UserName | None = None
     port: int | None = Field(None, ge=1, le=65535)
@@ -68,7 +81,9 @@ class Login(BaseModel):
     ssh_config: Line | None = None
 
 
-class _Pool(Login):
+class ShellPool(Login, PoolConfig):
+    """A pool that is driven through a shell."""
+
     folder: Line = FOLDER  # holds one folder per order; relative to the home over there
     clean_up: bool = False
     conda_env: Line | None = None
@@ -88,55 +103,11 @@ class _Pool(Login):
             raise ValueError("give conda_env or venv, not both")
         return self
 
-
-def _slot_list(value: Any) -> Any:
-    """Accepts "0 1 0 1" and [0, 1]. A bare number could be a count or an index, so it is not."""
-    if isinstance(value, str):
-        return value.split()
-    if isinstance(value, list | tuple):
-        return [str(slot) for slot in value]
-    raise ValueError('write the GPUs of each slot, such as "0 1" or ["0,1", "2,3"]')
+    def key_files(self) -> list[str | None]:
+        return [self.key_file]
 
 
-def _checked_slot(slot: str) -> str:
-    slot_devices(slot)
-    return slot
-
-
-Slots = Annotated[
-    tuple[Annotated[str, AfterValidator(_checked_slot)], ...],
-    BeforeValidator(_slot_list),
-    Field(min_length=1, max_length=MAX_SLOTS),
-]
-
-
-class SshHost(Login):
-    """One host of an SSH pool. What is left out comes from the pool."""
-
-    host: HostName
-    slots: Slots | None = None
-    gpu: Line | None = None
-    vram_gb: Positive | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_name(cls, value: Any) -> Any:
-        return {"host": value} if isinstance(value, str) else value
-
-
-class SshPool(_Pool):
-    type: Literal["ssh"] = "ssh"
-    hosts: Annotated[tuple[SshHost, ...], BeforeValidator(_as_list), Field(min_length=1)]
-    slots: Slots = ("0",)
-
-    @model_validator(mode="after")
-    def _distinct_hosts(self) -> Self:
-        if len({(host.host, host.port or self.port) for host in self.hosts}) < len(self.hosts):
-            raise ValueError("a host is listed twice: list it once, with more slots")
-        return self
-
-
-class ClusterPool(_Pool):
+class ClusterPool(ShellPool):
     """A job's own `[cluster]` fields win over the fields of the same name here."""
 
     host: HostName | None = None  # the login node; None where the workers can submit themselves
@@ -154,21 +125,3 @@ class ClusterPool(_Pool):
         if self.host is None and (given := [k for k in Login.model_fields if getattr(self, k)]):
             raise ValueError(f"{given[0]} needs host, the name of the login node")
         return self
-
-
-class SlurmPool(ClusterPool):
-    type: Literal["slurm"] = "slurm"
-    folder: Annotated[Line, _shaped(r"[^\\]*", "a path for Slurm: leave out \\")] = FOLDER
-    partition: Lines = ()
-
-
-class GridEnginePool(ClusterPool):
-    type: Literal["sge"] = "sge"
-    folder: Annotated[Line, _shaped(r"[^$]*", "a path for Grid Engine: leave out $")] = FOLDER
-    queue: Lines = ()
-    parallel_environment: Line = "smp"  # asked for when a job needs more than one core
-    memory_resource: Line | None = None  # counted per core; by default h_vmem, or mem_free on GPUs
-    gpu_type_resource: Line = "gputype"
-
-
-Pool = Annotated[SshPool | SlurmPool | GridEnginePool, Field(discriminator="type")]

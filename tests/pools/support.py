@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 from pydantic import TypeAdapter
 
-from gpusched.providers.pools import open_pool
-from gpusched.spec.pools import Pool
+from gpusched.providers.registry import open_pool
+from gpusched.settings.providers import Pool
 from tests.support.contract import Held, finish, purchase_of, start
 from tests.support.waiting import until
 

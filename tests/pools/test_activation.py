@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from gpusched.providers.activation import activation, on_rental, prompt_tools
-from gpusched.providers.local import Local
+from gpusched.providers.local.adapter import Local
 from gpusched.spec import parse_job
 from tests.pools.support import AWKWARD, pool, program
 from tests.support.contract import finish

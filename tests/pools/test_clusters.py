@@ -6,8 +6,8 @@ import shlex
 import pytest
 
 from gpusched.providers import cluster as cluster_module
-from gpusched.providers.base import Declined, OfferGone, ProviderError, Refused
-from gpusched.providers.pools import open_pool
+from gpusched.providers.base import Declined, InvalidRequest, OfferUnavailable, ProviderError
+from gpusched.providers.registry import open_pool
 from tests.pools.support import AWKWARD, login, pool, reaches
 from tests.support.contract import finish, purchase_of
 from tests.support.servers import free_port
@@ -127,7 +127,7 @@ def test_a_submission_without_an_answer_is_found_by_label(
 
 def test_a_limit_on_submitted_jobs_is_not_final(bench, dialect, holding):
     bench.stand_in(dialect["submit"], f"echo {shlex.quote(dialect['quota'])} >&2; exit 1")
-    assert isinstance(create(holding)[1], OfferGone)
+    assert isinstance(create(holding)[1], OfferUnavailable)
 
 
 @pytest.mark.parametrize("answer", ["echo 'no controller' >&2; exit 1", "echo '<try later/>'"])
@@ -153,7 +153,7 @@ def test_a_job_that_the_cluster_does_not_cancel_is_not_proven_gone(bench, holdin
 def test_a_login_node_that_is_down_confirms_nothing(servers):
     keys = {**login(servers, jump=False), "port": free_port()}
     provider = open_pool("lab", pool(type="slurm", host="127.0.0.1", **keys))
-    assert isinstance(create(provider)[1], OfferGone)
+    assert isinstance(create(provider)[1], OfferUnavailable)
     with pytest.raises(ProviderError, match="Connection refused") as raised:
         provider.terminate("1:gs-a")
     assert not isinstance(raised.value, Declined)
@@ -176,5 +176,5 @@ def test_commands_that_only_the_profile_knows_are_found(cluster, dialect, bench)
 
 
 def test_only_our_own_jobs_are_cancelled(holding):
-    with pytest.raises(Refused, match="not a job that gpusched submitted"):
+    with pytest.raises(InvalidRequest, match="not a job that gpusched submitted"):
         holding.terminate("1:*")

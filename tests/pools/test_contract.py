@@ -2,8 +2,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from gpusched.providers.local import Local
-from gpusched.providers.pools import open_pool
+from gpusched.providers.local.adapter import Local
+from gpusched.providers.registry import open_pool
 from tests.pools.support import login, pool
 from tests.support.contract import ProviderContract, Venue
 from tests.support.sshd import ssh_servers

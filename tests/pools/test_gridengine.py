@@ -1,7 +1,7 @@
 import pytest
 
 from gpusched.providers import cluster
-from gpusched.providers.base import Refused
+from gpusched.providers.base import InvalidRequest
 from tests.pools.support import reaches
 from tests.support.contract import finish
 from tests.support.waiting import until
@@ -37,7 +37,7 @@ def test_every_request_reaches_grid_engine(bench, sge):
     ],
 )
 def test_a_refusal_carries_grid_engines_words(bench, sge, job, words):
-    with pytest.raises(Refused, match=words):
+    with pytest.raises(InvalidRequest, match=words):
         bench.buy(bench.on(sge), **job)
 
 

@@ -6,9 +6,10 @@ import pynvml
 import pytest
 
 from gpusched.errors import InputError
-from gpusched.providers import local, nvml
-from gpusched.providers.base import OfferGone
-from gpusched.providers.local import Local, slot_offers
+from gpusched.providers.base import OfferUnavailable
+from gpusched.providers.local import adapter as local
+from gpusched.providers.local import nvml
+from gpusched.providers.local.adapter import Local, slot_offers
 from gpusched.services import batches
 
 GIB = 2**30
@@ -138,9 +139,9 @@ def test_a_gpu_that_another_program_takes_is_left_alone(cards, auto, bench):
     assert offered(auto) == ["1"]
     assert auto.offers([]).notes == ["GPU 0 is in use by another program"]
     assert local.busy_gpus() == {"0"}
-    with pytest.raises(OfferGone, match="GPU 0"):
+    with pytest.raises(OfferUnavailable, match="GPU 0"):
         auto.quote(offer)
-    with pytest.raises(OfferGone, match="GPU 0"):
+    with pytest.raises(OfferUnavailable, match="GPU 0"):
         bench.buy(auto, offer)
 
 

@@ -1,7 +1,7 @@
 import pytest
 
-from gpusched.providers.base import Declined, ProviderError, Refused
-from gpusched.providers.pools import open_pool
+from gpusched.providers.base import Declined, InvalidRequest, ProviderError
+from gpusched.providers.registry import open_pool
 from tests.pools.support import pool, program, reaches
 from tests.support.contract import finish
 
@@ -44,7 +44,7 @@ def test_the_margin_never_takes_a_job_past_its_partitions_limit(bench, slurm, jo
 
 
 def test_a_job_cannot_go_to_a_cluster_that_its_pool_does_not_list(bench, slurm):
-    with pytest.raises(Refused, match="put --clusters in the options of the pool"):
+    with pytest.raises(InvalidRequest, match="put --clusters in the options of the pool"):
         bench.buy(bench.on(slurm), cluster={"options": ["-M", "far"]})
 
 
@@ -67,7 +67,7 @@ def test_nothing_is_asked_for_unless_given(bench, slurm):
     ],
 )
 def test_a_refusal_carries_slurms_words(bench, slurm, job, words):
-    with pytest.raises(Refused, match=words):
+    with pytest.raises(InvalidRequest, match=words):
         bench.buy(bench.on(slurm), **job)
 
 

@@ -2,8 +2,8 @@ from decimal import Decimal
 
 import pytest
 
-from gpusched.providers.base import OfferGone, ProviderError
-from gpusched.providers.pools import open_pool
+from gpusched.providers.base import OfferUnavailable, ProviderError
+from gpusched.providers.registry import open_pool
 from tests.pools.support import AWKWARD, login, pool
 from tests.support.contract import finish
 from tests.support.servers import free_port
@@ -36,7 +36,7 @@ def test_an_alias_in_the_users_ssh_config_is_enough(servers, bench):
 def test_a_host_that_is_down_costs_only_its_own_slots(servers, bench):
     provider = lab(servers, hosts=[{"host": "127.0.0.1", "port": free_port()}, "127.0.0.1"])
     down, up = provider.offers([]).offers
-    with pytest.raises(OfferGone, match="Connection refused"):
+    with pytest.raises(OfferUnavailable, match="Connection refused"):
         bench.buy(provider, down)
     assert bench.run(provider, "true", up).exit_code == 0
 

@@ -5,8 +5,8 @@ from importlib import import_module
 
 import requests
 
-from gpusched.providers.base import Want
-from gpusched.providers.gcp import Gcp
+from gpusched.providers.base import OfferQuery
+from gpusched.providers.gcp.adapter import Gcp
 from gpusched.sandbox import Sandbox
 from tests.support.contract import Held, purchase_of
 from tests.support.sandbox import NotingPacer
@@ -26,11 +26,13 @@ class Cloud:
             zones = self.sandbox.env("gcp")["GPUSCHED_GCP_ZONES"].split(",")
             image = "projects/images/global/images/family/cuda"
             return Gcp("sandbox", zones, image, url, url, key, self.pacer, 20, **options)
-        adapter = getattr(import_module(f"gpusched.providers.{self.name}"), self.name.capitalize())
+        adapter = getattr(
+            import_module(f"gpusched.providers.{self.name}.adapter"), self.name.capitalize()
+        )
         return adapter(key, url, self.pacer, 20)
 
     def offers(self, **want):
-        return self.provider.offers([Want(**want)]).offers
+        return self.provider.offers([OfferQuery(**want)]).offers
 
     def offer(self, kind="on-demand", **want):
         (offer,) = (offer for offer in self.offers(**want) if offer.kind == kind)

@@ -5,16 +5,16 @@ from decimal import Decimal
 import pytest
 
 from gpusched.providers.base import (
-    BadKey,
-    Created,
+    AuthError,
+    CreateResult,
     Declined,
-    NoFunds,
-    OfferGone,
+    InsufficientFunds,
+    InvalidRequest,
+    OfferUnavailable,
     ProviderError,
     RateLimited,
-    Refused,
 )
-from gpusched.providers.clore import Clore
+from gpusched.providers.clore.adapter import Clore
 from tests.support.contract import PUBLIC_KEY, purchase_of
 from tests.support.needs import reference
 from tests.support.sandbox import replaying, ssh
@@ -107,7 +107,7 @@ def test_an_order_is_priced_by_the_day_and_found_by_its_server(
     sandbox, clore, offer, kind, field, day_price, rate
 ):
     purchase = purchase_of(offer(kind), image="ubuntu")
-    assert clore.create(purchase) == Created(None)
+    assert clore.create(purchase) == CreateResult(None)
     (call,), (rental,) = sandbox.ledger.calls("clore", "create"), sandbox.ledger.live()
     assert (call.body[field], call.body["currency"]) == (day_price, "USD-Blockchain")
     (machine,) = clore.machines()
@@ -139,12 +139,12 @@ def test_an_on_demand_order_carries_a_timer(rent):
 
 def test_a_spot_quote_beats_rivals_in_any_currency(market, clore, offer):
     stale = offer("spot", rival_bid="0.44")  # the sandbox's rivals bid in CLORE
-    with pytest.raises(OfferGone, match="below_min_raise_step"):
+    with pytest.raises(OfferUnavailable, match="below_min_raise_step"):
         clore.create(purchase_of(stale))
     quoted = clore.quote(stale)
     assert quoted.rent_usd_per_hour == Decimal("0.44") * Decimal("1.01") * Decimal("1.0125")
     clore.create(purchase_of(quoted))
-    with pytest.raises(OfferGone, match="already bids"):
+    with pytest.raises(OfferUnavailable, match="already bids"):
         clore.quote(stale)
 
 
@@ -159,7 +159,7 @@ def test_later_scans_show_the_floor_that_a_quote_found(market, clore, offer, mon
     market.set_price(market.hosts[stale.id], rival="0")
     assert clore.quote(stale).rent_usd_per_hour == scanned()["spot"] == Decimal("0.405")
 
-    monkeypatch.setattr("gpusched.providers.clore.RIVALS_KEPT_SCANS", 0)
+    monkeypatch.setattr("gpusched.providers.clore.adapter.RIVALS_KEPT_SCANS", 0)
     market.set_price(market.hosts[stale.id], rival="0.80")
     clore.quote(stale)
     assert scanned()["spot"] == Decimal("0.405")
@@ -180,18 +180,18 @@ def test_a_bid_that_cannot_be_converted_is_not_fought(replay):
         "code": 0,
         "market": {"offers": [{"bid": 0.001, "currency": "bitcoin"}]},
     }
-    with pytest.raises(OfferGone, match="no rate"):
+    with pytest.raises(OfferUnavailable, match="no rate"):
         clore.quote(next(offer for offer in clore.offers([]).offers if offer.biddable))
 
 
 @pytest.mark.parametrize(
     ("mishap", "error"),
     [
-        (lambda market, host: market.rent(market.open_account(), host), OfferGone),
-        (lambda market, host: market.set_price(host, "0.51"), OfferGone),
-        (lambda market, host: market.set_balance(0), NoFunds),
+        (lambda market, host: market.rent(market.open_account(), host), OfferUnavailable),
+        (lambda market, host: market.set_price(host, "0.51"), OfferUnavailable),
+        (lambda market, host: market.set_balance(0), InsufficientFunds),
         (lambda market, host: market.fail("create", "429"), RateLimited),
-        (lambda market, host: market.accounts.clear(), BadKey),
+        (lambda market, host: market.accounts.clear(), AuthError),
     ],
 )
 def test_refusals_are_told_apart(market, clore, offer, mishap, error):
@@ -203,7 +203,7 @@ def test_refusals_are_told_apart(market, clore, offer, mishap, error):
 
 
 def test_udp_is_refused_before_any_order(sandbox, clore, offer):
-    with pytest.raises(Refused, match="UDP"):
+    with pytest.raises(InvalidRequest, match="UDP"):
         clore.create(purchase_of(offer(), ports=["9000/udp"]))
     assert sandbox.ledger.rentals() == []
 

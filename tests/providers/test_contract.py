@@ -3,7 +3,13 @@ from decimal import Decimal
 
 import pytest
 
-from gpusched.providers.base import BadKey, Declined, OfferGone, ProviderError, RateLimited
+from gpusched.providers.base import (
+    AuthError,
+    Declined,
+    OfferUnavailable,
+    ProviderError,
+    RateLimited,
+)
 from gpusched.sandbox.server import MARKETS
 from tests.providers.clouds import simulated
 from tests.support.contract import ProviderContract, Venue, purchase_of
@@ -38,7 +44,7 @@ def test_a_taken_offer_is_gone(cloud):
     offer = cloud.offer()
     (host,) = cloud.market.hosts.values()
     cloud.market.rent(cloud.market.open_account(), host)
-    with pytest.raises(OfferGone):
+    with pytest.raises(OfferUnavailable):
         cloud.provider.create(purchase_of(offer))
     assert len(cloud.ledger.rentals()) == 1
 
@@ -81,7 +87,7 @@ def test_teardown_goes_first(cloud):
 
 
 def test_a_wrong_key_is_named_as_such_and_not_shown(cloud):
-    with pytest.raises(BadKey) as raised:
+    with pytest.raises(AuthError) as raised:
         cloud.connect("not-the-key").machines()
     assert "not-the-key" not in str(raised.value)
 

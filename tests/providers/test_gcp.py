@@ -6,7 +6,13 @@ import google.auth.credentials
 import pytest
 from google.auth.exceptions import DefaultCredentialsError
 
-from gpusched.providers.base import BadKey, Declined, OfferGone, ProviderError, RateLimited
+from gpusched.providers.base import (
+    AuthError,
+    Declined,
+    OfferUnavailable,
+    ProviderError,
+    RateLimited,
+)
 from gpusched.providers.gcp.catalogue import Zone
 from gpusched.providers.gcp.prices import Prices
 from gpusched.sandbox.gcp_catalogue import sku
@@ -148,13 +154,13 @@ def test_a_name_that_is_taken_is_ours_only_with_our_label(cloud, host):
     cloud.market.account.extra["inserts"].clear()  # Google has forgotten the request id
     assert cloud.provider.create(held.purchase).machine_id == held.id
     rental.label = None
-    with pytest.raises(OfferGone):
+    with pytest.raises(OfferUnavailable):
         cloud.provider.create(held.purchase)
 
 
 def test_no_quota_is_a_done_operation_and_a_gone_offer(cloud, host):
     cloud.market.quirks.add("no-quota")
-    with pytest.raises(OfferGone, match="QUOTA_EXCEEDED"):
+    with pytest.raises(OfferUnavailable, match="QUOTA_EXCEEDED"):
         cloud.buy(ports=["8080"])
     assert cloud.market.account.extra["firewalls"] == {}
 
@@ -297,9 +303,9 @@ def test_missing_credentials_or_a_missing_extra_say_what_to_do(cloud, monkeypatc
         raise DefaultCredentialsError
 
     monkeypatch.setattr(google.auth, "default", none_found)
-    with pytest.raises(BadKey, match="GOOGLE_APPLICATION_CREDENTIALS"):
+    with pytest.raises(AuthError, match="GOOGLE_APPLICATION_CREDENTIALS"):
         cloud.connect(None).machines()
     monkeypatch.setitem(sys.modules, "google.auth", None)
-    with pytest.raises(BadKey, match="gcp extra"):
+    with pytest.raises(AuthError, match="gcp extra"):
         cloud.connect(None).machines()
     assert cloud.provider.machines() == []

@@ -10,7 +10,7 @@ import pytest
 
 from gpusched.providers import recording, registry
 from gpusched.providers.base import Declined, ProviderError
-from gpusched.providers.pacing import Unpaced
+from gpusched.providers.rate_limits import NoRateLimiter
 from gpusched.settings import MARKETS, Settings
 
 OK = b"HTTP/1.1 200 OK\r\n"
@@ -52,7 +52,7 @@ def adapter(market, url, timeout_s):
     fields = {"gcp_project": "project", "gcp_access_token": "k3y", "gcp_billing_url": url}
     fields |= {f"{name}_url": url for name in MARKETS} | {f"{market}_api_key": "k3y"}
     settings = Settings(_env_file=None, provider_timeout=timeout_s, **fields)
-    return registry.open_provider(market, settings, Unpaced())
+    return registry.open_provider(market, settings, NoRateLimiter())
 
 
 def failure_of(market, pieces, timeout_s=60):

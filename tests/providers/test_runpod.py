@@ -14,12 +14,12 @@ from jsonschema import Draft202012Validator
 
 from gpusched.providers.base import (
     Declined,
-    NoFunds,
-    OfferGone,
+    InsufficientFunds,
+    InvalidRequest,
+    OfferQuery,
+    OfferUnavailable,
     ProviderError,
     RateLimited,
-    Refused,
-    Want,
 )
 from gpusched.providers.runpod import quota as runpod_quota
 from gpusched.providers.runpod.countries import Countries
@@ -63,7 +63,7 @@ def test_a_quote_follows_price_and_stock(cloud):
     cloud.market.set_price(host, "0.55")
     assert cloud.provider.quote(offer).rent_usd_per_hour == Decimal("0.55")
     cloud.buy(offer)
-    with pytest.raises(OfferGone):
+    with pytest.raises(OfferUnavailable):
         cloud.provider.quote(offer)
 
 
@@ -88,7 +88,7 @@ def test_each_centre_shows_the_cuda_version_that_it_has_itself(cloud):
         cloud.market.add("0.40", cuda=cuda, extra={"centre": centre})
 
     def scan(*floors):
-        offers = cloud.provider.offers([Want(min_cuda=floor) for floor in floors]).offers
+        offers = cloud.provider.offers([OfferQuery(min_cuda=floor) for floor in floors]).offers
         return {offer.details["centre"]: offer.cuda for offer in offers}
 
     scan(12.0)
@@ -129,7 +129,7 @@ def test_a_host_in_no_known_country_is_not_bought_for_a_job_that_cares(cloud):
     cloud.market.add("0.20", extra={"centre": None, "cloud": "COMMUNITY"})
     offer = cloud.offer()
     assert (offer.country, offer.verification) == (None, "unverified")
-    with pytest.raises(OfferGone, match="country"):
+    with pytest.raises(OfferUnavailable, match="country"):
         cloud.buy(offer, placement={"blocked_countries": ["CN"]})
     assert cloud.ledger.rentals() == []
     cloud.buy(offer)
@@ -159,7 +159,7 @@ def test_a_volume_ties_the_pod_to_its_centre(cloud, name):
 def test_an_unknown_or_ambiguous_volume_is_a_note(cloud):
     cloud.market.account.extra["volumes"] = [VOLUME, VOLUME | {"id": "v2"}]
     cloud.market.add("0.40", extra={"centre": "EU-RO-1"})
-    scan = cloud.provider.offers([Want(volume="data"), Want(volume="typo")])
+    scan = cloud.provider.offers([OfferQuery(volume="data"), OfferQuery(volume="typo")])
     assert [offer.volume for offer in scan.offers] == [None]
     assert [note[0] for note in scan.notes] == ["2", "0"]
 
@@ -167,21 +167,21 @@ def test_an_unknown_or_ambiguous_volume_is_a_note(cloud):
 def test_no_stock_is_told_from_a_wrong_request(cloud, monkeypatch):
     cloud.market.add("0.40", cuda=12.8)
     offer = cloud.offer()
-    with pytest.raises(OfferGone):
+    with pytest.raises(OfferUnavailable):
         cloud.buy(offer, placement={"min_cuda": 13})
-    with pytest.raises(Refused, match="image not found"):
+    with pytest.raises(InvalidRequest, match="image not found"):
         cloud.buy(offer, image="mine:missing")
-    with pytest.raises(Refused, match="UDP"):
+    with pytest.raises(InvalidRequest, match="UDP"):
         cloud.buy(offer, ports=["9000/udp"])
     cloud.market.set_balance(0)
-    with pytest.raises(NoFunds):
+    with pytest.raises(InsufficientFunds):
         cloud.buy(offer)
     for words in NO_STOCK:
         answer_with(monkeypatch, json.dumps({"status": 400, "detail": words}).encode(), 400)
-        with pytest.raises(OfferGone, match=words):
+        with pytest.raises(OfferUnavailable, match=words):
             cloud.buy(offer)
     answer_with(monkeypatch, b'{"title": "Bad", "status": 400, "detail": "disk too big"}', 400)
-    with pytest.raises(Refused, match="disk too big"):
+    with pytest.raises(InvalidRequest, match="disk too big"):
         cloud.buy(offer)
 
 
@@ -270,7 +270,7 @@ def test_a_login_that_cannot_be_stored_buys_nothing_and_is_not_quoted(cloud, sta
 def test_a_key_that_may_not_store_logins_is_no_bad_key(cloud):
     cloud.market.add("0.40")
     cloud.market.quirks.add("no-registry-scope")
-    with pytest.raises(Refused, match="RUNPOD_API_KEY may not"):
+    with pytest.raises(InvalidRequest, match="RUNPOD_API_KEY may not"):
         create_private(cloud, "hunter2")
 
 
@@ -382,7 +382,7 @@ def test_requests_and_replies_fit_runpods_openapi_file(cloud, monkeypatch):
     offer = cloud.provider.quote(cloud.offers(volume="v1")[-1])
     held, _ = cloud.buy(offer, volume="v1", ports=["8080"], placement={"min_cuda": 12})
     until(lambda: held.now().access)
-    with pytest.raises(OfferGone):
+    with pytest.raises(OfferUnavailable):
         cloud.buy(offer, volume="v1")
     cloud.provider.machines()
     held.end()

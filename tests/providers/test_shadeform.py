@@ -6,8 +6,15 @@ from decimal import Decimal
 import pytest
 
 from gpusched.placement import gpus
-from gpusched.providers.base import BadKey, Declined, NoFunds, OfferGone, ProviderError, Refused
-from gpusched.providers.shadeform import Shadeform
+from gpusched.providers.base import (
+    AuthError,
+    Declined,
+    InsufficientFunds,
+    InvalidRequest,
+    OfferUnavailable,
+    ProviderError,
+)
+from gpusched.providers.shadeform.adapter import Shadeform
 from tests.providers.clouds import answer_with, simulated
 from tests.support.contract import purchase_of
 from tests.support.needs import reference
@@ -82,10 +89,10 @@ def test_recorded_account_and_errors(cloud, monkeypatch):
     answer_with(monkeypatch, recording("account.json"))
     assert cloud.provider.balance() == 0
     answer_with(monkeypatch, recording("error_401_no_key.txt"), 401, "text/plain")
-    with pytest.raises(BadKey):
+    with pytest.raises(AuthError):
         cloud.provider.machines()
     answer_with(monkeypatch, recording("error_400_bad_id.txt"), 400, "text/plain")
-    with pytest.raises(Refused, match="uuid"):
+    with pytest.raises(InvalidRequest, match="uuid"):
         cloud.provider.terminate("7")
 
 
@@ -114,7 +121,7 @@ def test_a_quote_follows_price_and_stock(cloud, host):
     cloud.market.set_price(host, spot="5.25")
     assert cloud.provider.quote(offer).rent_usd_per_hour == Decimal("5.25")
     cloud.market.remove(host)
-    with pytest.raises(OfferGone):
+    with pytest.raises(OfferUnavailable):
         cloud.provider.quote(offer)
 
 
@@ -137,7 +144,7 @@ def test_a_create_without_an_id_is_found_by_its_label(cloud, host):
 
 def test_an_empty_wallet_is_no_funds(cloud, host):
     cloud.market.set_balance(0)
-    with pytest.raises(NoFunds):
+    with pytest.raises(InsufficientFunds):
         cloud.buy()
 
 

@@ -9,17 +9,17 @@ import requests
 
 from gpusched.providers.base import (
     EVERYTHING,
-    BadKey,
+    AuthError,
     Declined,
-    NoFunds,
-    OfferGone,
+    InsufficientFunds,
+    InvalidRequest,
+    OfferQuery,
+    OfferUnavailable,
     ProviderError,
-    QuotaSpent,
+    QuotaExceeded,
     RateLimited,
-    Refused,
-    Want,
 )
-from gpusched.providers.vast import Vast
+from gpusched.providers.vast.adapter import Vast
 from gpusched.sandbox.vast import OCI_ERROR, TAKEN, search_quota
 from tests.support.contract import PUBLIC_KEY, purchase_of
 from tests.support.needs import need, reference
@@ -106,10 +106,14 @@ def test_a_search_uses_vasts_spellings(market, vast, quirks):
         market.add("0.5", gpu=gpu, vram_gb=vram_gb)
     market.add("0.1", gpu="A100 PCIE", vram_gb=40)
     for gpu, name in (("4090", "RTX 4090"), ("a100 80gb", "A100 SXM4"), ("t4", "Tesla T4")):
-        assert [o.gpu for o in vast.search(Want((gpu,)), "on-demand", 9, None).offers] == [name]
+        assert [o.gpu for o in vast.search(OfferQuery((gpu,)), "on-demand", 9, None).offers] == [
+            name
+        ]
     market.add("0.5", gpu="New 1")
-    fresh = Vast(market.account.key, vast._api.base_url, vast._api.pacer, 60)
-    assert "New 1" in [o.gpu for o in fresh.search(Want(("new_1",)), "on-demand", 9, None).offers]
+    fresh = Vast(market.account.key, vast._api.base_url, vast._api.limiter, 60)
+    assert "New 1" in [
+        o.gpu for o in fresh.search(OfferQuery(("new_1",)), "on-demand", 9, None).offers
+    ]
 
 
 @pytest.mark.parametrize(
@@ -135,7 +139,9 @@ def test_a_search_uses_vasts_spellings(market, vast, quirks):
 def test_cheap_hosts_do_not_hide_the_one_that_fits(market, vast, needs, unfit):
     market.add("0.30", **unfit)
     fitting = market.add("0.90")
-    assert [o.id for o in vast.search(Want(**needs), "on-demand", 1, None).offers] == [fitting.id]
+    assert [o.id for o in vast.search(OfferQuery(**needs), "on-demand", 1, None).offers] == [
+        fitting.id
+    ]
 
 
 @pytest.mark.parametrize(
@@ -147,15 +153,15 @@ def test_a_page_tells_its_cost_and_how_far_it_is_complete(market, vast, quirks, 
     market.quirks = quirks
     for price in ("0.60", "0.30", "0.50", "0.40"):
         market.add(price)
-    page = vast.search(Want(), "on-demand", 3, Decimal("0.35"), capped=True)
+    page = vast.search(OfferQuery(), "on-demand", 3, Decimal("0.35"), capped=True)
     assert (page.cost, page.reach) == (cost, Decimal(reach))
     assert vast.allowance().remaining == 20_000 - cost
-    assert vast.search(Want(), "on-demand", 5, None).reach == EVERYTHING
+    assert vast.search(OfferQuery(), "on-demand", 5, None).reach == EVERYTHING
 
 
 def test_an_affordable_bid_comes_with_its_machines_on_demand_price(market, vast):
     cheap, _ = market.add("0.25", spot="0.30"), market.add("0.90", spot="0.80")
-    offers = vast.search(Want(), "spot", 2, Decimal("0.35")).offers
+    offers = vast.search(OfferQuery(), "spot", 2, Decimal("0.35")).offers
     assert [o.id for o in offers if o.kind == "on-demand"] == [cheap.id]
 
 
@@ -172,7 +178,7 @@ def test_the_sandbox_caps_a_page_and_redirects_a_path_without_its_slash(sandbox,
 def test_both_kinds_claim_one_offer_priced_for_all_its_gpus(market, vast):
     host = market.add("1.20", spot="0.80", gpu_count=4)
     market.malformed_offers = 1
-    scan = vast.offers([Want(gpu_count=4)])
+    scan = vast.offers([OfferQuery(gpu_count=4)])
     assert [(o.kind, o.rent_usd_per_hour, o.biddable, o.claims) for o in scan.offers] == [
         ("on-demand", Decimal("1.20"), False, (host.id,)),
         ("spot", Decimal("0.80"), True, (host.id,)),
@@ -184,7 +190,7 @@ def test_a_spent_quota_is_asked_no_more_until_midnight(market, vast, offer):
     found = offer()
     market.quirks.add("search_quota")
     for call in (lambda: vast.quote(found), lambda: vast.quote(found), lambda: vast.offers([])):
-        with pytest.raises(QuotaSpent, match="quota is spent until 00:00 UTC") as refusal:
+        with pytest.raises(QuotaExceeded, match="quota is spent until 00:00 UTC") as refusal:
             call()
         assert (time.time() + refusal.value.retry_after_s) % 86400 < 60
     assert search_quota(market.account).refusals == 1
@@ -195,8 +201,8 @@ def test_the_last_rows_are_for_quotes_alone(market, vast, offer):
     found = offer()
     search_quota(market.account).used = 19_000
     vast.quote(found)
-    for call in (lambda: vast.offers([]), lambda: vast.search(Want(), "spot", 1, None)):
-        with pytest.raises(QuotaSpent, match="999 of 20,000 rows left"):
+    for call in (lambda: vast.offers([]), lambda: vast.search(OfferQuery(), "spot", 1, None)):
+        with pytest.raises(QuotaExceeded, match="999 of 20,000 rows left"):
             call()
     assert vast.quote(found) == found
 
@@ -204,7 +210,7 @@ def test_the_last_rows_are_for_quotes_alone(market, vast, offer):
 def test_without_headers_each_search_counts_in_full(replay):
     vast, replies = replay
     replies["/api/v0/bundles/"] = {"offers": []}
-    assert vast.search(Want(), "spot", 7, None).cost == 7
+    assert vast.search(OfferQuery(), "spot", 7, None).cost == 7
     assert vast.allowance().remaining == 19_993
 
 
@@ -213,7 +219,7 @@ def test_a_quote_is_of_this_moment(market, vast, offer):
     market.set_price(market.hosts[stale.id], "0.50")
     assert vast.quote(stale).rent_usd_per_hour == Decimal("0.50")
     market.remove(market.hosts[stale.id])
-    with pytest.raises(OfferGone):
+    with pytest.raises(OfferUnavailable):
         vast.quote(stale)
 
 
@@ -266,10 +272,10 @@ def test_an_unknown_outcome_is_sent_once_and_found_by_label(sandbox, market, vas
 @pytest.mark.parametrize(
     ("mishap", "error"),
     [
-        (lambda market, host: market.remove(host), OfferGone),
-        (lambda market, host: market.rent(market.open_account(), host), OfferGone),
-        (lambda market, host: market.set_balance(0), NoFunds),
-        (lambda market, host: setattr(host, "disk_gb", 1), Refused),
+        (lambda market, host: market.remove(host), OfferUnavailable),
+        (lambda market, host: market.rent(market.open_account(), host), OfferUnavailable),
+        (lambda market, host: market.set_balance(0), InsufficientFunds),
+        (lambda market, host: setattr(host, "disk_gb", 1), InvalidRequest),
         (lambda market, host: market.fail("create", "429"), RateLimited),
     ],
 )
@@ -290,7 +296,7 @@ def test_a_bad_keys_404_never_means_gone_or_empty(sandbox, rent, pacer):
         lambda: stranger.terminate(held.id),
         lambda: stranger.create(held.purchase),
     ):
-        with pytest.raises(BadKey):
+        with pytest.raises(AuthError):
             call()
 
 
@@ -437,7 +443,7 @@ def test_logins_do_not_land_in_tmux(sandbox, rent):
 
 @pytest.mark.parametrize("refusal", [*TAKEN, (400, "error", "This machine is unavailable.")])
 def test_a_taken_gpu_is_gone_in_any_wording(vast, offer, refusal):
-    with pytest.raises(OfferGone):
+    with pytest.raises(OfferUnavailable):
         vast.create(purchase_of(offer(extra={"refusal": refusal})))
 
 

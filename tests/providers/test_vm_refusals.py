@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from gpusched.providers.base import BadKey, NoFunds, OfferGone, Refused
+from gpusched.providers.base import AuthError, InsufficientFunds, InvalidRequest, OfferUnavailable
 from gpusched.sandbox import gcp, shadeform
 from tests.providers.clouds import answer_with, simulated
 from tests.support.contract import purchase_of
@@ -35,31 +35,35 @@ def refusals(cloud, offer, error, times):
 def test_every_wording_of_a_stock_out_leads_to_the_next_offer(cloud, wire):
     offer = cloud.offer()
     cloud.host.stock = 0
-    assert len(refusals(cloud, offer, OfferGone, len(wire.SOLD_OUT))) == len(wire.SOLD_OUT)
+    assert len(refusals(cloud, offer, OfferUnavailable, len(wire.SOLD_OUT))) == len(wire.SOLD_OUT)
 
 
 def test_every_wording_of_an_empty_account_is_no_funds(cloud, wire):
     offer = cloud.offer()
     cloud.market.set_balance(0)
-    assert len(refusals(cloud, offer, NoFunds, len(wire.NO_FUNDS))) == len(wire.NO_FUNDS)
+    assert len(refusals(cloud, offer, InsufficientFunds, len(wire.NO_FUNDS))) == len(wire.NO_FUNDS)
 
 
 @pytest.mark.parametrize("wire", [gcp])
 def test_a_zone_that_a_policy_forbids_is_not_a_bad_key(cloud):
     cloud.market.quirks.add("zone-forbidden")
-    assert refusals(cloud, cloud.offer(), OfferGone, 1)
+    assert refusals(cloud, cloud.offer(), OfferUnavailable, 1)
 
 
 @pytest.mark.parametrize("wire", [gcp])
 @pytest.mark.parametrize(
     ("status", "message", "error"),
     [
-        (403, "Quota 'NVIDIA_L4_GPUS' exceeded. Limit: 1.0 in region us-east1.", OfferGone),
-        (400, "Machine type with name 'g2-standard-4' does not exist in zone 'z'.", OfferGone),
-        (403, "Billing must be enabled for activation of service", NoFunds),
-        (403, "Required 'compute.instances.create' permission", BadKey),
-        (403, "Your credentials need a quota project; Cloud Billing API is not enabled", BadKey),
-        (400, "Invalid value for field 'resource.disks[0]'", Refused),
+        (403, "Quota 'NVIDIA_L4_GPUS' exceeded. Limit: 1.0 in region us-east1.", OfferUnavailable),
+        (
+            400,
+            "Machine type with name 'g2-standard-4' does not exist in zone 'z'.",
+            OfferUnavailable,
+        ),
+        (403, "Billing must be enabled for activation of service", InsufficientFunds),
+        (403, "Required 'compute.instances.create' permission", AuthError),
+        (403, "Your credentials need a quota project; Cloud Billing API is not enabled", AuthError),
+        (400, "Invalid value for field 'resource.disks[0]'", InvalidRequest),
     ],
 )
 def test_google_may_refuse_before_there_is_an_operation(cloud, monkeypatch, status, message, error):

@@ -11,8 +11,8 @@ import requests
 
 from gpusched.errors import InputError
 from gpusched.providers.base import ProviderError
-from gpusched.providers.pacing import Unpaced
-from gpusched.providers.vast import Vast
+from gpusched.providers.rate_limits import Unpaced
+from gpusched.providers.vast.adapter import Vast
 from gpusched.sandbox import MARKETS, Sandbox
 from gpusched.sandbox.machines import EAGER_MACHINES
 from gpusched.sandbox.market import SoldOut

@@ -7,7 +7,7 @@ from gpusched.errors import InputError
 from gpusched.placement.memory import Memory
 from gpusched.placement.ranking import Ranker
 from gpusched.providers.base import Want
-from gpusched.providers.pacing import Unpaced
+from gpusched.providers.rate_limits import Unpaced
 from gpusched.providers.registry import open_provider
 from gpusched.sandbox import rehearsal
 from gpusched.settings import Settings

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from gpusched.artifacts.store import Artifacts
-from gpusched.providers.base import Provider, ProviderError, Purchase, Want
+from gpusched.providers.base import OfferQuery, Provider, ProviderError, Purchase
 from gpusched.remote import identity as identities
 from gpusched.remote.host import Host
 from gpusched.remote.run import Run
@@ -105,7 +105,9 @@ def finish(host):
 class ProviderContract:
     @pytest.fixture
     def offer(self, venue):
-        return venue.provider.offers([Want(gpu_count=venue.job.get("gpu_count", 1))]).offers[0]
+        return venue.provider.offers([OfferQuery(gpu_count=venue.job.get("gpu_count", 1))]).offers[
+            0
+        ]
 
     @pytest.fixture
     def held(self, venue, offer):
@@ -116,7 +118,7 @@ class ProviderContract:
 
     def test_offers_are_in_common_units(self, venue):
         provider = venue.provider
-        scan = provider.offers([Want(gpu_count=venue.job.get("gpu_count", 1))])
+        scan = provider.offers([OfferQuery(gpu_count=venue.job.get("gpu_count", 1))])
         assert scan.offers
         assert len({offer.key for offer in scan.offers}) == len(scan.offers)
         for offer in scan.offers:

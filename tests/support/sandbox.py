@@ -9,7 +9,7 @@ import psutil
 from werkzeug import Response
 from werkzeug.serving import make_server
 
-from gpusched.providers.pacing import Unpaced
+from gpusched.providers.rate_limits import Unpaced
 from gpusched.remote.identity import Identity
 from tests.support.contract import PRIVATE_KEY
 from tests.support.needs import need

@@ -8,7 +8,7 @@ from werkzeug import Request, Response
 from werkzeug.serving import make_server
 
 from gpusched.providers import registry
-from gpusched.providers.pacing import Unpaced
+from gpusched.providers.rate_limits import Unpaced
 from gpusched.providers.recording import Exchange
 from gpusched.providers.redaction import OUR_PUBLIC_KEY, redact
 from gpusched.settings import load_settings

@@ -82,7 +82,7 @@ def _connect(ctx: StepContext, waited_s: float) -> None:
 def _prepare(ctx: StepContext) -> Transition:
     if time_limits.uses_docker(ctx):
         return _start_container(ctx)
-    if ctx.order.rental and ctx.order.provider in images.VM_MARKETS:
+    if ctx.order.rental and images.is_vm(ctx.order.provider):
         vm.prepare_host(ctx.host, ctx.spec)
     return _arrived(ctx)
 

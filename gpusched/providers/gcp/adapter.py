@@ -11,24 +11,25 @@ from pydantic import AwareDatetime, Field
 
 from gpusched.placement.offer import Offer
 from gpusched.providers.base import (
-    Created,
+    CreateResult,
     Declined,
+    InvalidRequest,
     Machine,
-    OfferGone,
+    OfferQuery,
+    OfferUnavailable,
     Provider,
     ProviderError,
     Purchase,
-    Refused,
-    Scan,
-    Want,
+    ScanResult,
+    StopCause,
 )
-from gpusched.providers.gcp import instances
+from gpusched.providers.gcp import PLUGIN, instances
 from gpusched.providers.gcp.catalogue import Zone
 from gpusched.providers.gcp.instances import Instance
 from gpusched.providers.gcp.prices import Prices
 from gpusched.providers.gcp.service import Credentials, Page, Reply, Service, refusal_in
 from gpusched.providers.http import fingerprint, read_offers
-from gpusched.providers.pacing import Pacer
+from gpusched.providers.rate_limits import RateLimiter
 
 CATALOGUE_LIFE_S = 3 * 3600  # the Billing catalog is tens of megabytes, and changes daily at most
 PREEMPTED = "compute.instances.preempted"
@@ -99,7 +100,7 @@ class Gcp(Provider):
     """A machine's id is "zone/name", and its name is the order's label."""
 
     name = "gcp"
-    bills_while_booting = False
+    capabilities = PLUGIN.capabilities
     self_destruct = instances.SELF_DESTRUCT
 
     def __init__(
@@ -110,53 +111,53 @@ class Gcp(Provider):
         url: str,
         billing_url: str,
         access_token: str | None,
-        pacer: Pacer,
+        limiter: RateLimiter,
         timeout_s: float,
         catalogue_life_s: float = CATALOGUE_LIFE_S,
     ) -> None:
         self.account = fingerprint(project)
         credentials = Credentials(access_token, timeout_s)
-        self._compute = Service("compute", url, credentials, pacer, timeout_s)
-        self._billing = Service("billing", billing_url, credentials, pacer, timeout_s)
+        self._compute = Service("compute", url, credentials, limiter, timeout_s)
+        self._billing = Service("billing", billing_url, credentials, limiter, timeout_s)
         self._project = f"/compute/v1/projects/{project}"
         self._zones = tuple(dict.fromkeys(zones))
         self._image = image
         self._catalogue_life_s = catalogue_life_s
         self._lock = threading.Lock()
-        self._cached = Scan([])
+        self._cached = ScanResult([])
         self._cached_at = 0.0
 
-    def offers(self, wants: Sequence[Want]) -> Scan:
+    def offers(self, queries: Sequence[OfferQuery]) -> ScanResult:
         """Of the many sizes that hold the same GPUs, the cheapest that is big enough."""
         catalogue = self._catalogue()
         sizes: defaultdict[tuple[object, ...], list[Offer]] = defaultdict(list)
         for offer in sorted(catalogue.offers, key=lambda offer: offer.rent_usd_per_hour):
             sizes[offer.details["zone"], offer.kind, offer.gpu, offer.gpu_count].append(offer)
         chosen = {}
-        for want in set(wants or [Want()]):
+        for query in set(queries or [OfferQuery()]):
             for group in sizes.values():
-                if cheapest := next((offer for offer in group if _suits(offer, want)), None):
+                if cheapest := next((offer for offer in group if _suits(offer, query)), None):
                     chosen[cheapest.key] = cheapest
-        return Scan([chosen[key] for key in sorted(chosen)], list(catalogue.notes))
+        return ScanResult([chosen[key] for key in sorted(chosen)], list(catalogue.notes))
 
     def quote(self, offer: Offer) -> Offer:
         for fresh in self._catalogue().offers:
             if fresh.key == offer.key:
                 return fresh
-        raise OfferGone(f"gcp no longer sells {offer.id} ({offer.kind})")
+        raise OfferUnavailable(f"gcp no longer sells {offer.id} ({offer.kind})")
 
-    def _catalogue(self) -> Scan:
+    def _catalogue(self) -> ScanResult:
         with self._lock:
             if time.time() - self._cached_at >= self._catalogue_life_s:
                 self._cached = self._fetch_catalogue()
                 self._cached_at = time.time()
             return self._cached
 
-    def _fetch_catalogue(self) -> Scan:
+    def _fetch_catalogue(self) -> ScanResult:
         compute = self._compute
         image = compute.read(_Image, compute.call("GET", f"/compute/v1/{self._image}"))
         prices = Prices.fetch(self._billing)
-        whole = Scan([])
+        whole = ScanResult([])
         if prices.malformed:
             whole.notes.append(f"skipped {prices.malformed} malformed of the catalog's prices")
         for name in self._zones:
@@ -173,7 +174,7 @@ class Gcp(Provider):
             whole.notes.extend(f"{name}: {note}" for note in scan.notes)
         return whole
 
-    def create(self, purchase: Purchase) -> Created:
+    def create(self, purchase: Purchase) -> CreateResult:
         try:
             self._open_ports(purchase)
             return self._insert(purchase)
@@ -197,7 +198,7 @@ class Gcp(Provider):
         except ProviderError as error:
             raise Declined(f"the ports could not be opened: {error}") from None
 
-    def _insert(self, purchase: Purchase) -> Created:
+    def _insert(self, purchase: Purchase) -> CreateResult:
         zone = purchase.offer.details["zone"]
         machine_id = f"{zone}/{purchase.label}"
         response = self._compute.call(
@@ -208,14 +209,14 @@ class Gcp(Provider):
         )
         if response.status_code != 409:
             self._await(f"zones/{zone}", response)
-            return Created(machine_id)
+            return CreateResult(machine_id)
         try:
             machine = self.machine(machine_id)
         except Declined as error:  # the VM may well be ours
             raise ProviderError(str(error)) from None
         if machine is None or machine.label != purchase.label:
-            raise OfferGone(f"gcp has another VM called {purchase.label} in {zone}")
-        return Created(machine_id, machine)
+            raise OfferUnavailable(f"gcp has another VM called {purchase.label} in {zone}")
+        return CreateResult(machine_id, machine)
 
     def _await(self, scope: str, response: requests.Response) -> None:
         """Raise if the operation is refused or soon fails. `machine` reports a later failure."""
@@ -228,7 +229,7 @@ class Gcp(Provider):
             message = f"gcp: {self._compute.api.clean(failure)}"
             if "INTERNAL_ERROR" in failure:  # it may have got halfway
                 raise ProviderError(message)
-            raise (refusal_in(failure) or Refused)(message)
+            raise (refusal_in(failure) or InvalidRequest)(message)
 
     def machines(self) -> list[Machine]:
         """In every zone, since a VM may outlive its zone's place in the settings."""
@@ -277,6 +278,7 @@ class Gcp(Provider):
             state="gone",
             billing="none",
             detail="preempted" if PREEMPTED in operations else "",
+            stop_cause=StopCause.PREEMPTED if PREEMPTED in operations else None,
             billed_until=ending.insert_time.timestamp() if ending and ending.insert_time else None,
         )
 
@@ -304,9 +306,9 @@ class Gcp(Provider):
         return f"{self._project}/zones/{zone}/instances/{name}"
 
 
-def _suits(offer: Offer, want: Want) -> bool:
+def _suits(offer: Offer, query: OfferQuery) -> bool:
     return (
-        bool(offer.gpu_count) == bool(want.gpu_count)
-        and (offer.cpus or 0) >= (want.cpus or 0)
-        and (offer.memory_gb or 0) >= (want.memory_gb or 0)
+        bool(offer.gpu_count) == bool(query.gpu_count)
+        and (offer.cpus or 0) >= (query.cpus or 0)
+        and (offer.memory_gb or 0) >= (query.memory_gb or 0)
     )

@@ -11,16 +11,16 @@ from pydantic import BaseModel, ConfigDict
 from pydantic.alias_generators import to_camel
 
 from gpusched.providers.base import (
-    BadKey,
+    AuthError,
     Declined,
-    NoFunds,
-    OfferGone,
+    InsufficientFunds,
+    InvalidRequest,
+    OfferUnavailable,
     ProviderError,
     RateLimited,
-    Refused,
 )
 from gpusched.providers.http import Api, Model
-from gpusched.providers.pacing import Pacer
+from gpusched.providers.rate_limits import RateLimiter
 
 SCOPE = "https://www.googleapis.com/auth/cloud-platform"
 _NO_BILLING = re.compile("BILLING_DISABLED|billing (must|to) be enabled", re.IGNORECASE)
@@ -34,8 +34,8 @@ _TRY_ELSEWHERE = re.compile(
 def refusal_in(words: str) -> type[Declined] | None:
     """Google gives one cause under several codes, in a reply or later in a failed operation."""
     if _NO_BILLING.search(words):
-        return NoFunds
-    return OfferGone if _TRY_ELSEWHERE.search(words) else None
+        return InsufficientFunds
+    return OfferUnavailable if _TRY_ELSEWHERE.search(words) else None
 
 
 class Reply(BaseModel):
@@ -66,7 +66,7 @@ class Credentials:
             from google.auth.exceptions import GoogleAuthError, TransportError
             from google.auth.transport.requests import Request
         except ImportError:
-            raise BadKey("gcp needs google-auth: install gpusched with its gcp extra") from None
+            raise AuthError("gcp needs google-auth: install gpusched with its gcp extra") from None
         headers: dict[str, str] = {}
         try:
             with self._lock:
@@ -78,7 +78,7 @@ class Credentials:
         except GoogleAuthError as error:
             if isinstance(error, TransportError) or error.retryable:
                 raise Declined("gcp's token service did not answer") from None
-            raise BadKey(
+            raise AuthError(
                 f"gcp has no usable credentials ({type(error).__name__}): set"
                 " GOOGLE_APPLICATION_CREDENTIALS or run `gcloud auth application-default login`"
             ) from None
@@ -87,9 +87,14 @@ class Credentials:
 
 class Service:
     def __init__(
-        self, bucket: str, url: str, credentials: Credentials, pacer: Pacer, timeout_s: float
+        self,
+        bucket: str,
+        url: str,
+        credentials: Credentials,
+        limiter: RateLimiter,
+        timeout_s: float,
     ) -> None:
-        self.api = Api("gcp", url, {}, pacer, timeout_s)
+        self.api = Api("gcp", url, {}, limiter, timeout_s)
         self._bucket = bucket
         self._credentials = credentials
 
@@ -98,7 +103,7 @@ class Service:
         response = self.api.call(method, path, bucket=self._bucket, **options)
         if response.status_code == 403 and "ratelimitexceeded" in response.text.lower():
             wait_s = self.api.retry_after(response)
-            self.api.pacer.hold(f"gcp:{self._bucket}", wait_s)
+            self.api.limiter.hold(f"gcp:{self._bucket}", wait_s)
             raise RateLimited(self.api.describe(response), wait_s)
         return response
 
@@ -109,7 +114,13 @@ class Service:
         message = self.api.describe(response)
         if status in (400, 403, 412) and (refusal := refusal_in(response.text)):
             raise refusal(message)
-        errors = {400: Refused, 401: BadKey, 403: BadKey, 404: Refused, 412: Refused}
+        errors = {
+            400: InvalidRequest,
+            401: AuthError,
+            403: AuthError,
+            404: InvalidRequest,
+            412: InvalidRequest,
+        }
         raise errors.get(status, ProviderError)(message)
 
     def pages(

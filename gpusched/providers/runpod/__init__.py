@@ -1,5 +1,22 @@
 """Runpod, through REST v2: on-demand pods, priced per GPU."""
 
-from gpusched.providers.runpod.adapter import Runpod
+from typing import TYPE_CHECKING
 
-__all__ = ["Runpod"]
+from gpusched.discovery.plugins import ApiKey, BaseUrl, Plugin, ProviderConfig
+
+if TYPE_CHECKING:
+    from gpusched.providers.base import Provider, ProviderContext
+
+
+class RunpodConfig(ProviderConfig):
+    api_key: ApiKey
+    url: BaseUrl = "https://api.runpod.io"
+
+
+def _adapter(config: RunpodConfig, context: "ProviderContext") -> "Provider":
+    from gpusched.providers.runpod.adapter import Runpod
+
+    return Runpod(config.api_key.get_secret_value(), config.url, context.limiter, context.timeout_s)
+
+
+PLUGIN = Plugin(name="runpod", config=RunpodConfig, adapter=_adapter, order=20)

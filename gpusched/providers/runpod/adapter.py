@@ -16,20 +16,20 @@ from gpusched.placement import images
 from gpusched.placement.offer import Offer
 from gpusched.providers.base import (
     Billing,
-    Created,
+    CreateResult,
+    InvalidRequest,
     Machine,
-    OfferGone,
+    OfferQuery,
+    OfferUnavailable,
     Provider,
     ProviderError,
     Purchase,
     RateLimited,
-    Refused,
-    Scan,
+    ScanResult,
     State,
-    Want,
 )
 from gpusched.providers.http import Api, Model, fingerprint, read_offers
-from gpusched.providers.pacing import Pacer
+from gpusched.providers.rate_limits import RateLimiter
 from gpusched.providers.runpod import replies, scripts
 from gpusched.providers.runpod.countries import Countries
 from gpusched.providers.runpod.logins import Logins
@@ -57,36 +57,36 @@ STATES: dict[str, State] = {
 class Runpod(Provider):
     name = "runpod"
 
-    def __init__(self, key: str, url: str, pacer: Pacer, timeout_s: float) -> None:
+    def __init__(self, key: str, url: str, limiter: RateLimiter, timeout_s: float) -> None:
         self.account = fingerprint(key)
-        self._api = Api(self.name, url, {"Authorization": f"Bearer {key}"}, pacer, timeout_s)
-        self._countries, self._quota = Countries(), Quota(pacer)
+        self._api = Api(self.name, url, {"Authorization": f"Bearer {key}"}, limiter, timeout_s)
+        self._countries, self._quota = Countries(), Quota(limiter)
         self._logins = Logins(self._api, self._call, key)
         self.self_destruct = scripts.self_destruct(self._api.base_url)
 
-    def offers(self, wants: Sequence[Want]) -> Scan:
+    def offers(self, queries: Sequence[OfferQuery]) -> ScanResult:
         offers: list[Offer] = []
         notes: list[str] = []
-        need_countries = any(want.regions or want.blocked_countries for want in wants)
-        for count in sorted({want.gpu_count for want in wants or [Want()]} - {0}):
+        need_countries = any(query.regions or query.blocked_countries for query in queries)
+        for count in sorted({query.gpu_count for query in queries or [OfferQuery()]} - {0}):
             for cloud in ("SECURE", "COMMUNITY"):
                 scan = self._scan(cloud, count)
                 ask = partial(self._centres_in, cloud, count, need_countries)
-                with suppress(Refused, RateLimited):  # then countries stay unknown for now
+                with suppress(InvalidRequest, RateLimited):  # then countries stay unknown for now
                     self._countries.learn(_centres(scan), ask, (cloud, count))
-                floors = {w.min_cuda for w in wants if w.min_cuda and w.gpu_count == count}
+                floors = {w.min_cuda for w in queries if w.min_cuda and w.gpu_count == count}
                 offers += [
                     replace(offer, country=self._countries.of(offer.details["centre"]))
                     for offer in self._with_own_cuda(scan.offers, cloud, count, sorted(floors))
                 ]
                 notes += scan.notes
-        if names := {want.volume for want in wants if want.volume}:
+        if names := {query.volume for query in queries if query.volume}:
             beside = self._beside_volumes(offers, sorted(names))
             offers += beside.offers
             notes += beside.notes
-        return Scan(offers, list(dict.fromkeys(notes)))
+        return ScanResult(offers, list(dict.fromkeys(notes)))
 
-    def _scan(self, cloud: str, count: int, **filters: str) -> Scan:
+    def _scan(self, cloud: str, count: int, **filters: str) -> ScanResult:
         rows = self._get(replies.Catalog, "/catalog/gpus", _stock_query(cloud, count) | filters)
         return read_offers(
             rows.gpus, lambda row: _offers(replies.GpuType.model_validate(row), cloud, count)
@@ -112,10 +112,10 @@ class Runpod(Provider):
             self._quota.require_spare()
         return _centres(self._scan(cloud, count, countryCodes=",".join(countries)))
 
-    def _beside_volumes(self, offers: Sequence[Offer], names: Sequence[str]) -> Scan:
+    def _beside_volumes(self, offers: Sequence[Offer], names: Sequence[str]) -> ScanResult:
         pages = self._pages(replies.Volumes, "/network-volumes")
         volumes = [volume for page in pages for volume in page.network_volumes]
-        scan = Scan([])
+        scan = ScanResult([])
         for name in names:
             found = [v for v in volumes if v.id == name] or [v for v in volumes if v.name == name]
             if len(found) != 1:
@@ -143,9 +143,9 @@ class Runpod(Provider):
             for fresh in _offers(self._api.read(replies.GpuType, response), cloud, count):
                 if fresh.details["centre"] == offer.details["centre"]:
                     return replace(offer, rent_usd_per_hour=fresh.rent_usd_per_hour)
-        raise OfferGone(f"runpod has no more of {offer.id}")
+        raise OfferUnavailable(f"runpod has no more of {offer.id}")
 
-    def create(self, purchase: Purchase) -> Created:
+    def create(self, purchase: Purchase) -> CreateResult:
         body, size = self._pod_request(purchase), _least_size(purchase)
         response = self._call("POST", "/pods", json=body | {"gpu": body["gpu"] | size})
         if response.status_code == 422 and size:
@@ -155,20 +155,20 @@ class Runpod(Provider):
         # whether a job that every offer answers so waits for stock or fails.
         no_stock = response.status_code == 400 and NO_STOCK.search(response.text)
         if response.status_code == 403 or no_stock:
-            raise OfferGone(self._api.describe(response))
+            raise OfferUnavailable(self._api.describe(response))
         pod = self._api.read(replies.Pod, response)
         centre = purchase.offer.details["centre"]
         astray = centre and pod.data_center_id not in (None, centre)
         unusable = f"runpod placed the pod outside {centre}" if astray else None
-        return Created(pod.id, _machine(pod), unusable)
+        return CreateResult(pod.id, _machine(pod), unusable)
 
     def _pod_request(self, purchase: Purchase) -> dict[str, Any]:
         offer, spec = purchase.offer, purchase.spec
         blocked = spec.placement.blocked_countries
         if (spec.regions or blocked) and offer.country is None:
-            raise OfferGone(f"runpod does not say which country {offer.id} is in")
+            raise OfferUnavailable(f"runpod does not say which country {offer.id} is in")
         if any(port.endswith("/udp") for port in spec.ports):
-            raise Refused("runpod opens no UDP ports")
+            raise InvalidRequest("runpod opens no UDP ports")
         gpu: dict[str, Any] = {"id": offer.gpu, "count": offer.gpu_count}
         if min_cuda := images.needs(spec).min_cuda:
             gpu["minCudaVersion"] = str(float(min_cuda))
@@ -188,7 +188,7 @@ class Runpod(Provider):
         }
         if spec.volume:
             if offer.volume != spec.volume:
-                raise OfferGone(f"{offer.id} was not looked up for the volume {spec.volume}")
+                raise OfferUnavailable(f"{offer.id} was not looked up for the volume {spec.volume}")
             mount = {"volumeId": offer.details["volume_id"], "path": VOLUME_PATH}
             body["mounts"] = {"network": [mount]}
         if purchase.image_login:
@@ -234,10 +234,10 @@ class Runpod(Provider):
         return {pod_id: totals[pod_id] for pod_id in machine_ids if pod_id in totals}
 
     def _pages(self, model: type[Page], path: str) -> Iterator[Page]:
-        query: dict[str, Any] = {"limit": PAGE_SIZE}
+        params: dict[str, Any] = {"limit": PAGE_SIZE}
         cursors: set[str] = set()
         while True:
-            page = self._get(model, path, query)
+            page = self._get(model, path, params)
             yield page
             if not (page.pagination and page.pagination.has_next_page):
                 return
@@ -245,10 +245,10 @@ class Runpod(Provider):
             if not cursor or cursor in cursors:
                 raise ProviderError("runpod promised another page and gave no way to it")
             cursors.add(cursor)
-            query["cursor"] = cursor
+            params["cursor"] = cursor
 
-    def _get(self, model: type[Model], path: str, query: dict[str, Any]) -> Model:
-        return self._api.read(model, self._call("GET", path, params=query))
+    def _get(self, model: type[Model], path: str, params: dict[str, Any]) -> Model:
+        return self._api.read(model, self._call("GET", path, params=params))
 
     def _call(
         self, method: str, path: str, *, urgent: bool = False, **options: Any
@@ -279,7 +279,7 @@ def _pod_path(pod_id: str) -> str:
     return f"/pods/{quote(pod_id, safe='')}"
 
 
-def _centres(scan: Scan) -> set[str]:
+def _centres(scan: ScanResult) -> set[str]:
     return {offer.details["centre"] for offer in scan.offers} - {""}
 
 

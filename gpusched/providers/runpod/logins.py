@@ -7,7 +7,13 @@ from urllib.parse import quote
 
 import requests
 
-from gpusched.providers.base import BadKey, OfferGone, ProviderError, RateLimited, Refused
+from gpusched.providers.base import (
+    AuthError,
+    InvalidRequest,
+    OfferUnavailable,
+    ProviderError,
+    RateLimited,
+)
 from gpusched.providers.http import Api
 from gpusched.providers.runpod import replies
 
@@ -30,10 +36,10 @@ class Logins:
             return stored[name]
         except RateLimited as error:
             raise RateLimited("waiting for the rate limit on runpod", error.retry_after_s) from None
-        except (BadKey, Refused):
+        except (AuthError, InvalidRequest):
             raise
         except ProviderError:  # its words may repeat what was sent
-            raise OfferGone("runpod failed to store the image_login") from None
+            raise OfferUnavailable("runpod failed to store the image_login") from None
 
     def _digest(self, text: str) -> str:
         return hmac.new(self._key.encode(), text.encode(), "sha256").hexdigest()[:16]
@@ -57,9 +63,9 @@ class Logins:
         _check_scope(response)
         if stored_by_another_worker := self._list().get(name):
             return stored_by_another_worker
-        raise Refused(f"runpod did not store the image_login (HTTP {response.status_code})")
+        raise InvalidRequest(f"runpod did not store the image_login (HTTP {response.status_code})")
 
 
 def _check_scope(response: requests.Response) -> None:
     if response.status_code == 403:
-        raise Refused("image_login: RUNPOD_API_KEY may not use Runpod's registry logins")
+        raise InvalidRequest("image_login: RUNPOD_API_KEY may not use Runpod's registry logins")

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from gpusched.providers.pacing import Pacer
+from gpusched.providers.rate_limits import RateLimiter
 
 BUCKET = "api"  # quotas are per user, whatever the endpoint
 _ALL, _ALL_BUT_TEARDOWN, _SPARE = f"runpod:{BUCKET}", "runpod:watching", "runpod:buying"
@@ -15,21 +15,21 @@ ALWAYS_KEPT, KEPT_AHEAD, AHEAD_S = 0.15, 0.75, 60
 
 
 class Quota:
-    def __init__(self, pacer: Pacer) -> None:
-        self._pacer = pacer
+    def __init__(self, limiter: RateLimiter) -> None:
+        self._limiter = limiter
         self._purchase_gap_s = 0.0
 
     def admit(self, *, urgent: bool) -> None:
         if not urgent:
-            self._pacer.take(_ALL_BUT_TEARDOWN, 0)
+            self._limiter.take(_ALL_BUT_TEARDOWN, 0)
 
     def require_spare(self) -> None:
         """Raises RateLimited while no calls are to spare."""
-        self._pacer.take(_SPARE, 0)
+        self._limiter.take(_SPARE, 0)
 
     def begin_purchase(self) -> None:
         self.require_spare()
-        self._pacer.take(_PURCHASES, self._purchase_gap_s)
+        self._limiter.take(_PURCHASES, self._purchase_gap_s)
 
     def follow(self, headers: Mapping[str, str]) -> None:
         policies = {
@@ -45,13 +45,13 @@ class Quota:
             if left is None or not reset_s:
                 continue
             if left <= LAST_CALLS:
-                self._pacer.hold(_ALL_BUT_TEARDOWN, reset_s)
+                self._limiter.hold(_ALL_BUT_TEARDOWN, reset_s)
             if left == 0:
-                self._pacer.hold(_ALL, reset_s)
+                self._limiter.hold(_ALL, reset_s)
             if name in policies:
                 quota, window_s = policies[name]["q"], policies[name]["w"]
                 if (wait_s := _spare_in_s(quota, window_s, left, reset_s)) > 0:
-                    self._pacer.hold(_SPARE, wait_s)
+                    self._limiter.hold(_SPARE, wait_s)
 
 
 def _spare_in_s(quota: int, window_s: int, left: int, reset_s: int) -> float:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from gpusched.placement.offer import Kind, Offer
-from gpusched.providers.base import Billing, Machine, State
+from gpusched.providers.base import Billing, Machine, State, StopCause
 from gpusched.providers.checked import Amount, Figure, Hostname, Price
 from gpusched.remote.access import Access, SshTarget
 
@@ -120,6 +120,7 @@ class Instance(BaseModel):
         state, billing = self.condition()
         ports = {name: bound[0].port for name, bound in (self.ports or {}).items() if bound}
         address = self.public_ipaddr
+        lacks_image = state == "failed" and NO_SUCH_IMAGE.search(self.status_msg or "")
         return Machine(
             id=str(self.id),
             state=state,
@@ -129,7 +130,7 @@ class Instance(BaseModel):
             usd_per_hour=self.dph_total,
             ports={name: f"{address}:{port}" for name, port in ports.items() if address},
             detail=detail,
-            job_fault=state == "failed" and bool(NO_SUCH_IMAGE.search(self.status_msg or "")),
+            stop_cause=StopCause.JOB_FAULT if lacks_image else None,
             created_at=self.start_date,
             image=self.image_uuid,
         )

@@ -12,24 +12,23 @@ import requests
 
 from gpusched.placement import images
 from gpusched.placement.offer import ZERO, Kind, Offer
-from gpusched.providers import vast_replies as replies
-from gpusched.providers import vast_scripts
 from gpusched.providers.base import (
-    Created,
+    CreateResult,
     Declined,
+    InvalidRequest,
     Machine,
-    Page,
+    OfferQuery,
     ProviderError,
     Purchase,
-    Rationed,
-    Refused,
-    Scan,
-    Want,
+    QuotaLimited,
+    ScanResult,
+    SearchPage,
 )
 from gpusched.providers.http import fingerprint
-from gpusched.providers.pacing import DAY_S, Allowance, Pacer
-from gpusched.providers.vast_api import VastApi
-from gpusched.providers.vast_search import Searches
+from gpusched.providers.rate_limits import DAY_S, RateLimiter, SearchQuota
+from gpusched.providers.vast import PLUGIN, replies, scripts
+from gpusched.providers.vast.api import VastApi
+from gpusched.providers.vast.search import Searches
 
 Listing = TypeVar("Listing", replies.InstancePage, replies.ChargePage)
 FITTING_ROWS, MISSING_ROWS = 64, 16  # of each kind, for a user who looks at the market
@@ -38,48 +37,54 @@ NOT_FOR_TEAMS = "team_ssh_keys_not_supported"
 _PASSWORD_OPTION = re.compile(r"(\s(?:-p|--password)[\s=]+)\S+")
 
 
-class Vast(Rationed):
+class Vast(QuotaLimited):
     name = "vast"
-    bills_while_booting = False
+    capabilities = PLUGIN.capabilities
 
-    def __init__(self, key: str, url: str, pacer: Pacer, timeout_s: float) -> None:
-        self._api = VastApi(self.name, url, {"Authorization": f"Bearer {key}"}, pacer, timeout_s)
+    def __init__(self, key: str, url: str, limiter: RateLimiter, timeout_s: float) -> None:
+        self._api = VastApi(self.name, url, {"Authorization": f"Bearer {key}"}, limiter, timeout_s)
         self.account = fingerprint(key)
-        self.self_destruct = vast_scripts.self_destruct(self._api.base_url)
+        self.self_destruct = scripts.self_destruct(self._api.base_url)
         self._searches = Searches(self._api, self.account)
 
-    def allowance(self) -> Allowance:
+    def allowance(self) -> SearchQuota:
         return self._searches.allowance()
 
     def search(
-        self, want: Want, kind: Kind, rows: int, max_price: Decimal | None, *, capped: bool = False
-    ) -> Page:
+        self,
+        query: OfferQuery,
+        kind: Kind,
+        rows: int,
+        max_price: Decimal | None,
+        *,
+        capped: bool = False,
+    ) -> SearchPage:
         keep = self.allowance().reserve
-        return self._searches.cheapest(want, kind, rows, max_price, capped, keep)
+        return self._searches.cheapest(query, kind, rows, max_price, capped, keep)
 
-    def offers(self, wants: Sequence[Want]) -> Scan:
+    def offers(self, queries: Sequence[OfferQuery]) -> ScanResult:
         """The cheapest that fit, and a few that may not, so that a dry run can say why."""
         allowance = self.allowance()
         # However often users look, scans keep half of their usual rows for the rest of the day.
         keep = allowance.reserve + allowance.rows * (allowance.resets_at - time.time()) / DAY_S / 2
-        asking = {want.loosened(): MISSING_ROWS for want in wants}
-        asking |= dict.fromkeys(wants or [Want()], FITTING_ROWS)
+        asking = {query.loosened(): MISSING_ROWS for query in queries}
+        asking |= dict.fromkeys(queries or [OfferQuery()], FITTING_ROWS)
         pages = [
-            self._searches.cheapest(want, kind, rows, None, False, int(keep))
-            for want, rows in asking.items()
-            for kind in Want.kinds
+            self._searches.cheapest(query, kind, rows, None, False, int(keep))
+            for query, rows in asking.items()
+            for kind in OfferQuery.kinds
         ]
         found = {offer.key: offer for page in pages for offer in page.offers}
         notes = [note for page in pages for note in page.notes]
-        return Scan(list(found.values()), list(dict.fromkeys(notes)))
+        return ScanResult(list(found.values()), list(dict.fromkeys(notes)))
 
     def quote(self, offer: Offer) -> Offer:
         if self.allowance().remaining:
             # Orders that wait for their turn to create would otherwise quote again and again.
-            self._api.pacer.take("vast:create", 0)
+            self._api.limiter.take("vast:create", 0)
         return self._searches.quote(offer)
 
-    def create(self, purchase: Purchase) -> Created:
+    def create(self, purchase: Purchase) -> CreateResult:
         spec, login = purchase.spec, _image_login(purchase)
         secrets = purchase.image_login[1:] if purchase.image_login else ()
         is_registered = self._register(purchase.public_key)
@@ -89,9 +94,7 @@ class Vast(Rationed):
             "disk": spec.disk_gb,
             "label": purchase.label,
             "runtype": "ssh_direc ssh_proxy",
-            "onstart": vast_scripts.onstart(
-                self._api.base_url, purchase.label, purchase.start_within_s
-            ),
+            "onstart": scripts.onstart(self._api.base_url, purchase.label, purchase.start_within_s),
             "env": {_port_option(port): "1" for port in spec.ports if port != "22/tcp"},
             "cancel_unavail": True,
             "price": float(purchase.rent_usd_per_hour) if purchase.offer.kind == "spot" else None,
@@ -105,11 +108,11 @@ class Vast(Rationed):
         machine_id = str(outcome.new_contract)
         if not response.ok or outcome.success is False:
             words = self._api.clean(outcome.msg or "the bid is too low", secrets)
-            return Created(machine_id, unusable=f"vast did not start it: {words}")
+            return CreateResult(machine_id, unusable=f"vast did not start it: {words}")
         if not is_registered:
             with contextlib.suppress(ProviderError):  # it is tried again when SSH fails
                 self.authorize(machine_id, purchase.public_key)
-        return Created(machine_id)
+        return CreateResult(machine_id)
 
     def authorize(self, machine_id: str, public_key: str) -> None:
         path = f"/api/v0/instances/{machine_id}/ssh/"
@@ -127,8 +130,8 @@ class Vast(Rationed):
         return [kinds[is_team], self.allowance().in_words()]
 
     def machines(self) -> list[Machine]:
-        query = {"limit": 25, "order_by": json.dumps([{"col": "id", "dir": "asc"}])}
-        pages = self._pages(replies.InstancePage, "list", "/api/v1/instances/", query)
+        params = {"limit": 25, "order_by": json.dumps([{"col": "id", "dir": "asc"}])}
+        pages = self._pages(replies.InstancePage, "list", "/api/v1/instances/", params)
         instances = {instance.id: instance for page in pages for instance in page.instances}
         return self._describe(list(instances.values()))
 
@@ -153,10 +156,10 @@ class Vast(Rationed):
 
     def billed(self, machine_ids: Sequence[str], since: float) -> dict[str, Decimal]:
         days = {"gte": int(since - since % DAY_S), "lte": int(time.time()) + DAY_S}
-        query = {"limit": 500, "select_filters": json.dumps({"day": days})}
+        params = {"limit": 500, "select_filters": json.dumps({"day": days})}
         ids = {f"instance-{machine_id}": machine_id for machine_id in machine_ids}
         totals: dict[str, Decimal] = {}
-        for page in self._pages(replies.ChargePage, "billed", "/api/v0/charges/", query):
+        for page in self._pages(replies.ChargePage, "billed", "/api/v0/charges/", params):
             for charge in page.results:
                 if machine_id := ids.get(charge.source):
                     totals[machine_id] = totals.get(machine_id, ZERO) + charge.amount
@@ -171,7 +174,7 @@ class Vast(Rationed):
 
     def raise_bid(self, machine_id: str, rent_usd_per_hour: Decimal) -> Decimal:
         if rent_usd_per_hour > HIGHEST_RAISED_BID:
-            raise Refused(f"vast raises no bid beyond ${HIGHEST_RAISED_BID}/h")
+            raise InvalidRequest(f"vast raises no bid beyond ${HIGHEST_RAISED_BID}/h")
         bid = {"client_id": "me", "price": float(rent_usd_per_hour)}
         response = self._api.send(
             "bid", "PUT", f"/api/v0/instances/bid_price/{machine_id}/", json=bid
@@ -234,18 +237,18 @@ class Vast(Rationed):
         return [instance.machine(detail(instance)) for instance in instances]
 
     def _pages(
-        self, model: type[Listing], bucket: str, path: str, query: dict[str, Any]
+        self, model: type[Listing], bucket: str, path: str, params: dict[str, Any]
     ) -> Iterator[Listing]:
         tokens = set()
         while True:
-            page = self._api.read(model, self._api.send(bucket, "GET", path, params=query))
+            page = self._api.read(model, self._api.send(bucket, "GET", path, params=params))
             yield page
             if not page.next_token:
                 return
             if page.next_token in tokens:
                 raise ProviderError("vast sent the same page twice")
             tokens.add(page.next_token)
-            query = query | {"after_token": page.next_token}
+            params = params | {"after_token": page.next_token}
 
 
 def _port_option(port: str) -> str:
@@ -262,6 +265,8 @@ def _image_login(purchase: Purchase) -> str | None:
     if purchase.image_login is None:
         return None
     if any(re.search(r"\s", part) for part in purchase.image_login):
-        raise Refused("vast cannot take an image_login with white space in it; use an access token")
+        raise InvalidRequest(
+            "vast cannot take an image_login with white space in it; use an access token"
+        )
     user, password = purchase.image_login
     return f"-u {user} -p {password} {images.parse(purchase.spec.image).registry or 'docker.io'}"

@@ -10,24 +10,24 @@ from typing import Any
 
 from gpusched.placement.bids import LEAST_RAISE
 from gpusched.placement.offer import MICRO, ZERO, Offer
-from gpusched.providers import clore_replies as replies
 from gpusched.providers.base import (
-    BadKey,
-    Created,
+    AuthError,
+    CreateResult,
+    InsufficientFunds,
+    InvalidRequest,
     Machine,
-    NoFunds,
-    OfferGone,
+    OfferQuery,
+    OfferUnavailable,
     Provider,
     ProviderError,
     Purchase,
     RateLimited,
-    Refused,
-    Scan,
-    Want,
+    ScanResult,
 )
-from gpusched.providers.clore_replies import USD, per_day, per_hour
+from gpusched.providers.clore import PLUGIN, replies
+from gpusched.providers.clore.replies import USD, per_day, per_hour
 from gpusched.providers.http import DEFAULT_RETRY_AFTER_S, Api, Model, fingerprint, read_offers
-from gpusched.providers.pacing import Pacer
+from gpusched.providers.rate_limits import RateLimiter
 
 # Clore's 1 s and 5 s, with room for uneven travel times.
 CALL_GAP_S = 1.1
@@ -44,17 +44,17 @@ OFFER_GONE = (
 
 class Clore(Provider):
     name = "clore"
-    labels = False
+    capabilities = PLUGIN.capabilities
 
-    def __init__(self, key: str, url: str, pacer: Pacer, timeout_s: float) -> None:
-        self._api = Api(self.name, url, {"auth": key}, pacer, timeout_s)
+    def __init__(self, key: str, url: str, limiter: RateLimiter, timeout_s: float) -> None:
+        self._api = Api(self.name, url, {"auth": key}, limiter, timeout_s)
         self.account = fingerprint(key)
         self._known_fees: replies.Fees | None = None
         self._fees_stale_at = 0.0
         self._scans = 0
         self._floors: dict[str, tuple[Decimal, int]] = {}  # by offer: the rent, and its last scan
 
-    def offers(self, wants: Sequence[Want]) -> Scan:
+    def offers(self, queries: Sequence[OfferQuery]) -> ScanResult:
         """With the floors that quotes found, or a contested server would stay the best buy."""
         scan = self._marketplace()
         self._scans += 1
@@ -63,9 +63,9 @@ class Clore(Provider):
             floor, last_scan = self._floors.get(offer.key, (ZERO, 0))
             return _at_least(offer, floor) if self._scans <= last_scan else offer
 
-        return Scan(list(map(contested, scan.offers)), scan.notes)
+        return ScanResult(list(map(contested, scan.offers)), scan.notes)
 
-    def _marketplace(self) -> Scan:
+    def _marketplace(self) -> ScanResult:
         fees = self._fees()
         servers = self._get(replies.Marketplace, "marketplace").servers
         return read_offers(servers, lambda row: replies.Server.model_validate(row).offers(fees))
@@ -73,27 +73,27 @@ class Clore(Provider):
     def quote(self, offer: Offer) -> Offer:
         current = next((each for each in self._marketplace().offers if each.key == offer.key), None)
         if current is None:
-            raise OfferGone(f"clore server {offer.id} is no longer for rent")
+            raise OfferUnavailable(f"clore server {offer.id} is no longer for rent")
         if offer.kind != "spot":
             return current
         # The marketplace shows the host's minimum, even while a higher bid runs there.
         auction = self._auction(offer)
         if auction is None or auction.server.online is False:
-            raise OfferGone(f"clore server {offer.id} takes no bids now")
+            raise OfferUnavailable(f"clore server {offer.id} takes no bids now")
         if any(bid.my for bid in auction.offers):
-            raise OfferGone(f"this account already bids on clore server {offer.id}")
+            raise OfferUnavailable(f"this account already bids on clore server {offer.id}")
         if (floor := self._price_to_win(auction, current)) is None:
-            raise OfferGone(f"clore server {offer.id} has a bid in a currency with no rate")
+            raise OfferUnavailable(f"clore server {offer.id} has a bid in a currency with no rate")
         self._floors[offer.key] = floor, self._scans + RIVALS_KEPT_SCANS
         return _at_least(current, floor)
 
-    def create(self, purchase: Purchase) -> Created:
+    def create(self, purchase: Purchase) -> CreateResult:
         offer, spec = purchase.offer, purchase.spec
         key = " ".join(purchase.public_key.split()[:2])  # a comment could break Clore's alphabet
         if not re.fullmatch(r"[A-Za-z0-9 =.@+/-]{1,3072}", key):
-            raise Refused("clore does not accept this kind of SSH key")
+            raise InvalidRequest("clore does not accept this kind of SSH key")
         if any(port.endswith("/udp") for port in spec.ports):
-            raise Refused("clore opens no UDP ports")
+            raise InvalidRequest("clore opens no UDP ports")
         order: dict[str, Any] = {
             "renting_server": int(offer.id),
             "image": spec.image,
@@ -113,9 +113,9 @@ class Clore(Provider):
             if purchase.end_within_s is not None:
                 within_s = min(purchase.end_within_s, offer.max_duration_s or math.inf)
                 order |= {"rental_hours": math.ceil(within_s / 3600), "auto_renew": False}
-        self._api.pacer.take("clore:create", CREATE_GAP_S)
+        self._api.limiter.take("clore:create", CREATE_GAP_S)
         self._check(self._post("create_order", order))
-        return Created(None)
+        return CreateResult(None)
 
     def machines(self) -> list[Machine]:
         fees = self._fees()
@@ -156,7 +156,7 @@ class Clore(Provider):
         fee_percent = self._fees().percent("spot")
         order = self._all_orders().get(machine_id)
         if not order or order.expired or not order.spot or order.currency != USD or not order.price:
-            raise Refused(f"clore order {machine_id} is not a live bid in USD")
+            raise InvalidRequest(f"clore order {machine_id} is not a live bid in USD")
         price = per_day(rent_usd_per_hour, fee_percent)
         while price > order.price:
             bid = {"order_id": order.id, "desired_price": float(price)}
@@ -213,16 +213,16 @@ class Clore(Provider):
         words = self._api.clean(outcome.error or "no reason given")
         message = f"clore answered code {outcome.code}: {words}"
         if outcome.code == 3:
-            raise BadKey("clore refused the key; check CLORE_API_KEY")
+            raise AuthError("clore refused the key; check CLORE_API_KEY")
         if outcome.code == 5:
-            self._api.pacer.hold("clore:all", DEFAULT_RETRY_AFTER_S)
+            self._api.limiter.hold("clore:all", DEFAULT_RETRY_AFTER_S)
             raise RateLimited(message, DEFAULT_RETRY_AFTER_S)
         if outcome.code in (2, 4):
-            raise Refused(message)
+            raise InvalidRequest(message)
         if outcome.error == "not_enough_balance":
-            raise NoFunds(message)
+            raise InsufficientFunds(message)
         # After a database error, or one that we do not know, an order may exist.
-        raise OfferGone(message) if outcome.error in OFFER_GONE else ProviderError(message)
+        raise OfferUnavailable(message) if outcome.error in OFFER_GONE else ProviderError(message)
 
 
 def _at_least(offer: Offer, rent: Decimal) -> Offer:

@@ -7,18 +7,16 @@ import tomllib
 from collections.abc import Collection
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any
-from urllib.parse import urlsplit
+from typing import TYPE_CHECKING, Annotated, Any
 
 from dotenv import dotenv_values
 from platformdirs import user_data_path
 from pydantic import (
-    AfterValidator,
-    AliasChoices,
     BeforeValidator,
     Field,
     SecretStr,
     ValidationError,
+    create_model,
     field_validator,
 )
 from pydantic_settings import (
@@ -30,54 +28,27 @@ from pydantic_settings import (
     SettingsError,
 )
 
+from gpusched import discovery
+from gpusched.discovery.plugins import Capabilities, Names, Words
 from gpusched.errors import InputError
+from gpusched.settings.providers import Pool, is_secret, provider_fields
+from gpusched.settings.providers import variable_of as variable_of
 from gpusched.spec.files import naming, read_text
-from gpusched.spec.pools import Pool, slot_devices
+from gpusched.spec.pools import PoolConfig
 from gpusched.spec.toml import check_keys
 from gpusched.spec.units import parse_duration, parse_money
 
-MARKETS = ("vast", "runpod", "clore", "shadeform", "gcp")
-KEY_VARIABLES = ("VAST_API_KEY", "RUNPOD_API_KEY", "CLORE_API_KEY", "SHADEFORM_API_KEY")
 SECRET_PREFIX = "GPUSCHED_SECRET_"
 _FROM_CLIENT = "GPUSCHED_FROM_CLIENT"  # a `Client`'s keyword arguments, for its embedded workers
 
 
-def _split(separator: str) -> BeforeValidator:
-    return BeforeValidator(
-        lambda value: re.findall(f"[^{separator}]+", value) if isinstance(value, str) else value
-    )
-
-
-def _origin_only(url: str) -> str:
-    parts = urlsplit(url)
-    if parts.scheme not in ("http", "https") or not parts.netloc or parts.path.strip("/"):
-        raise ValueError("give the scheme and host without a path, such as https://example.com")
-    return url.rstrip("/")
-
-
-def _header_safe(key: SecretStr) -> SecretStr:
-    text = key.get_secret_value().strip()
-    if not re.fullmatch(r"[!-~]+", text):
-        raise ValueError("a key has no spaces or special characters; copy it again")
-    return SecretStr(text)
-
-
-def _key_field(market: str) -> Any:
-    return Field(None, validation_alias=AliasChoices(f"{market}_api_key"))
-
-
 Seconds = Annotated[float, BeforeValidator(parse_duration), Field(gt=0)]
-Rate = Annotated[Decimal, BeforeValidator(parse_money)]
 Total = Annotated[Decimal, BeforeValidator(lambda value: parse_money(value, hourly=False))]
-Words = Annotated[tuple[str, ...], NoDecode, _split(r"\s")]
-Names = Annotated[tuple[str, ...], NoDecode, _split(r"\s,")]
-SubmitContext = Annotated[str, AfterValidator(_origin_only)]
 Location = Annotated[str, BeforeValidator(lambda at: str(at) if isinstance(at, Path) else at)]
-Key = Annotated[SecretStr, AfterValidator(_header_safe)]
 
 
-class Settings(BaseSettings):
-    """docs/settings.md describes each one."""
+class _CoreSettings(BaseSettings):
+    """The settings that belong to no provider. docs/settings.md describes each one."""
 
     model_config = SettingsConfigDict(
         env_prefix="GPUSCHED_",
@@ -86,6 +57,8 @@ class Settings(BaseSettings):
         coerce_numbers_to_str=True,  # local_gpus = [0, 1]
         extra="ignore",
         frozen=True,
+        arbitrary_types_allowed=True,  # in a plugin's fields
+        defer_build=True,
     )
 
     home: Path = Field(default_factory=lambda: user_data_path("gpusched"), validate_default=True)
@@ -93,34 +66,14 @@ class Settings(BaseSettings):
     broker_url: SecretStr | None = None
     storage_url: Location | None = None
 
-    vast_api_key: Key | None = _key_field("vast")
-    runpod_api_key: Key | None = _key_field("runpod")
-    clore_api_key: Key | None = _key_field("clore")
-    shadeform_api_key: Key | None = _key_field("shadeform")
-    vast_url: SubmitContext = "https://console.vast.ai"
-    runpod_url: SubmitContext = "https://api.runpod.io"
-    clore_url: SubmitContext = "https://api.clore.ai"
-    shadeform_url: SubmitContext = "https://api.shadeform.ai"
-    gcp_url: SubmitContext = "https://compute.googleapis.com"
-    gcp_billing_url: SubmitContext = "https://cloudbilling.googleapis.com"
-    gcp_project: str | None = None
-    gcp_zones: Names = ("us-central1-a", "us-central1-b", "us-central1-c")
-    gcp_image: str = (
-        "projects/deeplearning-platform-release/global/images/family/"
-        "common-cu129-ubuntu-2404-nvidia-580"
-    )
-    gcp_access_token: Key | None = None
-    gcp_max_price: Rate | None = None
-
-    providers: Names = ()
-    local_gpus: Words = ()
+    providers: Annotated[Names, NoDecode] = ()
     pools: dict[str, Pool] = Field(default_factory=dict)
 
     max_concurrent_jobs: int = Field(3, ge=0)
     daily_budget_usd: Total | None = None
     bid_margin: float = Field(0.1, ge=0, le=10)
     max_losses: int = Field(5, ge=1)
-    notify_urls: Words = Field((), repr=False)
+    notify_urls: Annotated[Words, NoDecode] = Field((), repr=False)
 
     retention: Seconds = 30 * 86400
     max_transfer_gb: float = Field(500, gt=0)
@@ -167,18 +120,11 @@ class Settings(BaseSettings):
     def _absolute(cls, home: Path) -> Path:
         return home.expanduser().absolute()
 
-    @field_validator("local_gpus")
-    @classmethod
-    def _slots(cls, slots: tuple[str, ...]) -> tuple[str, ...]:
-        for slot in () if slots == ("auto",) else slots:
-            slot_devices(slot)
-        return slots
-
     @field_validator("pools")
     @classmethod
-    def _pool_names(cls, pools: dict[str, Pool]) -> dict[str, Pool]:
+    def _pool_names(cls, pools: dict[str, PoolConfig]) -> dict[str, PoolConfig]:
         for name in pools:
-            if name in (*MARKETS, "local") or not re.fullmatch(r"[a-z][a-z0-9_-]{0,39}", name):
+            if name in discovery.providers() or not re.fullmatch(r"[a-z][a-z0-9_-]{0,39}", name):
                 raise ValueError(f"rename {name!r}: use lower case, and no provider's name")
         return pools
 
@@ -200,6 +146,47 @@ class Settings(BaseSettings):
     def uses(self, provider: str) -> bool:
         return not self.providers or provider in self.providers
 
+    def capabilities(self, provider: str) -> Capabilities:
+        pool = self.pools.get(provider)
+        plugin = discovery.pool_types().get(pool.type) if pool else None
+        return plugin.capabilities if plugin else discovery.capabilities(provider)
+
+    def of_provider(self, name: str) -> dict[str, Any]:
+        """The values of the provider's settings, by the field names of its config."""
+        fields = discovery.installed().plugins[name].config.model_fields
+        return {field: getattr(self, f"{name}_{field}") for field in fields}
+
+    def private_values(self) -> list[str]:
+        """The providers' secrets and account names, to be masked in recorded API calls."""
+        return [
+            str(revealed(value))
+            for name, (kind, field) in PROVIDER_FIELDS.items()
+            if (value := getattr(self, name)) and (is_secret(kind) or not field.repr)
+        ]
+
+
+PROVIDER_FIELDS = provider_fields(taken=_CoreSettings.model_fields)
+_PROVIDER_VARIABLES = tuple(map(variable_of, PROVIDER_FIELDS))
+MARKETS = discovery.markets()
+
+if TYPE_CHECKING:
+
+    class Settings(_CoreSettings):
+        """With the plugins' settings that code outside their packages reads."""
+
+        local_gpus: tuple[str, ...] = ()
+        gcp_project: str | None = None
+        gcp_max_price: Decimal | None = None
+
+else:
+    Settings = create_model("Settings", __base__=_CoreSettings, **PROVIDER_FIELDS)
+
+
+def is_unknown(setting: str) -> bool:
+    """A broken plugin's settings cannot be checked, so they count as known."""
+    is_unchecked = setting.partition("_")[0] in discovery.installed().broken
+    return setting not in Settings.model_fields and not is_unchecked
+
 
 def _read_config(home: Path) -> dict[str, Any]:
     path = home / "config.toml"
@@ -209,7 +196,7 @@ def _read_config(home: Path) -> dict[str, Any]:
         text = read_text(path)
         check_keys(text)
         config = tomllib.loads(text)
-    if unknown := sorted(config.keys() - Settings.model_fields.keys()):
+    if unknown := sorted(filter(is_unknown, config)):
         raise InputError(f"{path}: unknown setting {unknown[0]!r}; see docs/settings.md")
     return config
 
@@ -233,21 +220,17 @@ def load_settings(**overrides: Any) -> Settings:
         raise InputError(f"{error.filename}: {error.strerror}") from None
     except SettingsError:
         raise InputError("GPUSCHED_POOLS: is not JSON; write pools in config.toml") from None
-    known = (*MARKETS, "local", *settings.pools)
-    if unknown := [name for name in settings.providers if name not in known]:
+    known, broken = (*discovery.providers(), *settings.pools), discovery.installed().broken
+    if unknown := [name for name in settings.providers if name not in (*known, *broken)]:
         raise InputError(f"GPUSCHED_PROVIDERS: no {unknown[0]!r}; choose from {', '.join(known)}")
     return settings
 
 
-def variable_of(setting: str) -> str:
-    return setting.upper() if setting.endswith("_api_key") else f"GPUSCHED_{setting.upper()}"
-
-
 def worker_environment(settings: Settings, overrides: Collection[str]) -> dict[str, str]:
-    """Gives a process in another folder the settings that this one has.
+    """The environment that gives a process in another folder this process's settings.
 
-    `overrides` names those that came as arguments. They go as JSON, since a variable of their own
-    could not say "none" or "empty" over what `.env` and config.toml say.
+    `overrides` names the settings that were passed as arguments. They travel as JSON, because a
+    plain variable cannot override `.env` or config.toml with None or an empty value.
     """
     paths = {"home": str(settings.home)}
     if settings.storage_url and "://" not in settings.storage_url:
@@ -264,6 +247,9 @@ def worker_environment(settings: Settings, overrides: Collection[str]) -> dict[s
 
 
 def revealed(value: Any) -> Any:
+    """The value with its secrets in plain text, those inside a pool's table included."""
+    if isinstance(value, dict):
+        return {name: revealed(each) for name, each in value.items()}
     return value.get_secret_value() if isinstance(value, SecretStr) else value
 
 
@@ -272,7 +258,7 @@ def file_variables() -> dict[str, str | None]:
 
 
 def variables() -> dict[str, str | None]:
-    """Those of the environment, over those of `.env`."""
+    """The variables of `.env`, overridden by the environment."""
     return {**file_variables(), **os.environ}
 
 
@@ -289,7 +275,8 @@ def is_ours(variable: str) -> bool:
     """Whether an environment variable holds one of gpusched's keys, URLs or settings."""
     name = variable.upper()
     return name.startswith(("GPUSCHED_", "CELERY_", "FLOWER_")) or name in (
-        *KEY_VARIABLES,
+        *(variable_of(f"{each}_api_key") for each in discovery.installed().broken),
+        *_PROVIDER_VARIABLES,
         "DATABASE_URL",
         "REDIS_URL",
     )

@@ -13,7 +13,7 @@ def time_of_day(moment: float) -> str:
 
 
 @dataclass(frozen=True)
-class Allowance:
+class SearchQuota:
     """A daily quota of search results."""
 
     rows: int
@@ -32,7 +32,7 @@ class Allowance:
         return f"the daily search quota {left} until {time_of_day(self.resets_at)}"
 
 
-class Pacer(Protocol):
+class RateLimiter(Protocol):
     def take(self, bucket: str, gap_s: float, *, urgent: bool = False) -> None:
         """Return when a call may go out, or raise RateLimited if that is too far off.
 
@@ -42,21 +42,21 @@ class Pacer(Protocol):
     def hold(self, bucket: str, seconds: float) -> None:
         """Keep everyone out of a bucket, because the provider said so."""
 
-    def allowance(self, quota: str) -> Allowance | None:
+    def allowance(self, quota: str) -> SearchQuota | None:
         """What was last reported. A quota's name is `PROVIDER:ACCOUNT`."""
 
-    def report(self, quota: str, allowance: Allowance) -> None:
+    def report(self, quota: str, allowance: SearchQuota) -> None:
         """Tell everyone what a reply said. While nothing remains, nothing is bought there."""
 
 
-class Unpaced:
+class NoRateLimiter:
     def __init__(self) -> None:
-        self._allowances: dict[str, Allowance] = {}
+        self._allowances: dict[str, SearchQuota] = {}
 
-    def allowance(self, quota: str) -> Allowance | None:
+    def allowance(self, quota: str) -> SearchQuota | None:
         return self._allowances.get(quota)
 
-    def report(self, quota: str, allowance: Allowance) -> None:
+    def report(self, quota: str, allowance: SearchQuota) -> None:
         self._allowances[quota] = allowance
 
     def take(self, bucket: str, gap_s: float, *, urgent: bool = False) -> None:
@@ -64,3 +64,9 @@ class Unpaced:
 
     def hold(self, bucket: str, seconds: float) -> None:
         pass
+
+
+# Former names, until every caller has the new ones.
+Allowance = SearchQuota
+Pacer = RateLimiter
+Unpaced = NoRateLimiter

@@ -1,10 +1,11 @@
-"""Settings that were meant and would go unread. A lost budget shows only on the bill."""
+"""Warnings about misspelled settings and unusable plugins, which would otherwise go unnoticed."""
 
 import logging
 import os
 from collections.abc import Iterator
 from difflib import get_close_matches
 
+from gpusched import discovery
 from gpusched.settings import SECRET_PREFIX, Settings, env_file, variable_of, variables
 
 log = logging.getLogger(__name__)
@@ -14,13 +15,13 @@ _SET_FOR_JOBS = {"GPUSCHED_CHECKPOINT_DIR"}
 _COSTLY_TO_LOSE = ("DAILY_BUDGET_USD", "MAX_CONCURRENT_JOBS")
 
 
-def warn_of_slips() -> None:
-    """Not errors, since the environment is other programs' too."""
-    for slip in _slips():
-        log.warning("WARNING: %s", slip)
+def warn_about_settings() -> None:
+    """These are not errors, because other programs share the environment."""
+    for problem in (*discovery.installed().warnings, *_unread_variables()):
+        log.warning("WARNING: %s", problem)
 
 
-def _slips() -> Iterator[str]:
+def _unread_variables() -> Iterator[str]:
     if "GPUSCHED_ENV_FILE" in os.environ and not env_file().exists():
         yield f"GPUSCHED_ENV_FILE: {env_file()} does not exist, so no setting comes from it"
     given = {name.upper() for name, value in variables().items() if value}

@@ -6,10 +6,10 @@ import shlex
 from dataclasses import replace
 from xml.etree import ElementTree
 
-from gpusched.providers.base import ProviderError, Purchase, State
+from gpusched.providers.base import ProviderError, Purchase, State, StopCause
 from gpusched.providers.cluster import BATCH_LOG, BatchJob, Cluster, Site, time_limit_s
+from gpusched.providers.gridengine import GridEnginePool
 from gpusched.spec import JobSpec
-from gpusched.spec.pools import GridEnginePool
 
 # qacct's `failed` codes for a job that could not open its log, shell or folder, or passed a limit.
 _FAULT_CODES = {"26", "27", "28", "37"}
@@ -131,7 +131,7 @@ class GridEngine(Cluster[GridEnginePool]):
         return root, self._with_error_reasons(jobs)
 
     def _with_error_reasons(self, jobs: list[BatchJob]) -> list[BatchJob]:
-        numbers = ",".join(job.number for job in jobs if job.job_fault and job.number.isdigit())
+        numbers = ",".join(job.number for job in jobs if job.stop_cause and job.number.isdigit())
         if not numbers:
             return jobs
         _, text = self._ask(f"client qstat -j {numbers} || :")
@@ -165,7 +165,7 @@ class GridEngine(Cluster[GridEnginePool]):
         return replace(
             job,
             detail=f"{words}: {log}" if log else words,
-            job_fault=failed.partition(" ")[0] in _FAULT_CODES,
+            stop_cause=StopCause.JOB_FAULT if failed.partition(" ")[0] in _FAULT_CODES else None,
         )
 
     def _cancel(self, label: str) -> None:
@@ -181,7 +181,9 @@ def _job(number: str, name: str, letters: str) -> BatchJob:
         state = "stopped"
     else:
         state = "queued" if "q" in letters else "running"
-    return BatchJob(number, name, state, letters, job_fault=state == "failed")
+    return BatchJob(
+        number, name, state, letters, StopCause.JOB_FAULT if state == "failed" else None
+    )
 
 
 def _records(text: str) -> list[str]:

@@ -10,23 +10,23 @@ from pathlib import Path
 import psutil
 
 from gpusched.placement.offer import Offer
-from gpusched.providers import activation, nvml
+from gpusched.providers import activation
 from gpusched.providers.base import (
-    Created,
+    CreateResult,
     Machine,
-    OfferGone,
+    OfferQuery,
+    OfferUnavailable,
     ProviderError,
     Purchase,
-    Scan,
-    Want,
+    ScanResult,
 )
+from gpusched.providers.local import AUTO, PLUGIN, nvml
 from gpusched.providers.pool_base import ENDED, PoolProvider, end_order
 from gpusched.providers.slots import host_offers, slot_environment
 from gpusched.remote.access import Access
 from gpusched.spec.pools import slot_devices
 
-NAME = "local"
-AUTO = "auto"
+NAME = PLUGIN.name
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 LINGER_S = 10  # the driver lists a process for a moment after its death
 
@@ -82,42 +82,42 @@ def _marks(root: Path, device: str) -> Path:
 
 class Local(PoolProvider):
     name = NAME
-    lists = False
+    capabilities = PLUGIN.capabilities
 
     def __init__(self, host: str, slots: Sequence[str], root: Path) -> None:
         self._host = host
         self._root = root.resolve()
         self._given = None if list(slots) == [AUTO] else slot_offers(host, slots)
 
-    def offers(self, wants: Sequence[Want]) -> Scan:
+    def offers(self, queries: Sequence[OfferQuery]) -> ScanResult:
         if self._given is None:
             return self._detect()
         gpus: Sequence[nvml.Gpu] = ()
         if any(offer.gpu_count for offer in self._given):
             with suppress(ProviderError):
                 gpus = nvml.gpus()
-        return Scan([_described(offer, gpus) for offer in self._given])
+        return ScanResult([_described(offer, gpus) for offer in self._given])
 
-    def _detect(self) -> Scan:
+    def _detect(self) -> ScanResult:
         try:
             every, busy = nvml.gpus(), busy_gpus(self._root)
         except ProviderError as error:
-            return Scan([], [f"no GPUs detected: {error}"])
+            return ScanResult([], [f"no GPUs detected: {error}"])
         gpus = _visible(every)
         if every and not gpus:
-            return Scan([], [f"{VISIBLE}={os.environ[VISIBLE]!r} names none of the GPUs"])
+            return ScanResult([], [f"{VISIBLE}={os.environ[VISIBLE]!r} names none of the GPUs"])
         offers = slot_offers(self._host, [gpu.index for gpu in gpus if gpu.index not in busy])
-        return Scan(
+        return ScanResult(
             [_described(replace(o, details={**o.details, AUTO: "yes"}), gpus) for o in offers],
             [_in_use(gpu.index) for gpu in gpus if gpu.index in busy],
         )
 
     def quote(self, offer: Offer) -> Offer:
         if AUTO in offer.details and (index := offer.details["slot"]) in busy_gpus(self._root):
-            raise OfferGone(_in_use(index))
+            raise OfferUnavailable(_in_use(index))
         return offer
 
-    def create(self, purchase: Purchase) -> Created:
+    def create(self, purchase: Purchase) -> CreateResult:
         label, slot = purchase.label, self.quote(purchase.offer).details["slot"]
         try:
             self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -128,9 +128,9 @@ class Local(PoolProvider):
                 _marks(self._root, device).mkdir(parents=True, exist_ok=True)
                 (_marks(self._root, device) / label).touch()
         except OSError as error:
-            raise OfferGone(f"cannot write in {self._root}: {error.strerror}") from error
+            raise OfferUnavailable(f"cannot write in {self._root}: {error.strerror}") from error
         machine = self._machine(label, slot)
-        return Created(machine.id, machine)
+        return CreateResult(machine.id, machine)
 
     def machine(self, machine_id: str) -> Machine | None:
         label, _, slot = machine_id.partition(":")

@@ -15,20 +15,22 @@ from pydantic import AwareDatetime, BaseModel, Field
 from gpusched.placement.offer import Offer
 from gpusched.providers.base import (
     Billing,
-    Created,
+    CreateResult,
     Declined,
+    InsufficientFunds,
     Machine,
-    NoFunds,
-    OfferGone,
+    OfferQuery,
+    OfferUnavailable,
     Provider,
     ProviderError,
     Purchase,
-    Scan,
+    ScanResult,
     State,
-    Want,
+    StopCause,
 )
 from gpusched.providers.http import Api, fingerprint, read_offers
-from gpusched.providers.pacing import Pacer
+from gpusched.providers.rate_limits import RateLimiter
+from gpusched.providers.shadeform import PLUGIN
 from gpusched.remote.access import Access, SshTarget
 
 LABEL_TAG = "gpusched="
@@ -42,9 +44,9 @@ STATES: dict[str, State] = {
 }
 # A refused create comes in the words of whichever cloud refused it. The first match counts.
 REFUSALS = (
-    ("out.of.stock", OfferGone),
-    (r"balance\b|funds|wallet|credit|payment|top.?up", NoFunds),
-    ("stock|capacity|quota|sold.out|(un|no.|not.|no.longer.)availab", OfferGone),
+    ("out.of.stock", OfferUnavailable),
+    (r"balance\b|funds|wallet|credit|payment|top.?up", InsufficientFunds),
+    ("stock|capacity|quota|sold.out|(un|no.|not.|no.longer.)availab", OfferUnavailable),
 )
 
 
@@ -130,28 +132,28 @@ class _Account(BaseModel):
 
 class Shadeform(Provider):
     name = "shadeform"
-    timer_extends = True  # there is no self_destruct: every key is an admin key
+    capabilities = PLUGIN.capabilities  # no self_destruct: every key is an admin key
 
-    def __init__(self, key: str, url: str, pacer: Pacer, timeout_s: float) -> None:
+    def __init__(self, key: str, url: str, limiter: RateLimiter, timeout_s: float) -> None:
         self.account = fingerprint(key)
-        self._api = Api(self.name, url, {"X-API-KEY": key}, pacer, timeout_s)
+        self._api = Api(self.name, url, {"X-API-KEY": key}, limiter, timeout_s)
 
-    def offers(self, wants: Sequence[Want]) -> Scan:
+    def offers(self, queries: Sequence[OfferQuery]) -> ScanResult:
         # Unfiltered: a GPU name that Shadeform spells otherwise would give an empty list.
         return self._scan({})
 
     def quote(self, offer: Offer) -> Offer:
-        query = {name: offer.details[name] for name in ("cloud", "shade_instance_type")}
-        for fresh in self._scan(query).offers:
+        params = {name: offer.details[name] for name in ("cloud", "shade_instance_type")}
+        for fresh in self._scan(params).offers:
             if fresh.key == offer.key:
                 return fresh
-        raise OfferGone(f"shadeform has no more of {offer.id} ({offer.kind})")
+        raise OfferUnavailable(f"shadeform has no more of {offer.id} ({offer.kind})")
 
-    def _scan(self, query: dict[str, str]) -> Scan:
-        types = self._api.read(_Types, self._call("GET", "/instances/types", params=query))
+    def _scan(self, params: dict[str, str]) -> ScanResult:
+        types = self._api.read(_Types, self._call("GET", "/instances/types", params=params))
         return read_offers(types.instance_types, lambda row: _offers(_Type.model_validate(row)))
 
-    def create(self, purchase: Purchase) -> Created:
+    def create(self, purchase: Purchase) -> CreateResult:
         body = {
             **purchase.offer.details,
             "shade_cloud": True,
@@ -166,7 +168,7 @@ class Shadeform(Provider):
             for sign, refusal in REFUSALS:
                 if re.search(sign, words, re.IGNORECASE):
                     raise refusal(words)
-        return Created(self._api.read(_Id, response).id or None)
+        return CreateResult(self._api.read(_Id, response).id or None)
 
     def _key_id(self, public_key: str) -> str:
         """Our key's id, registering it if need be. The account's default key may not be ours."""
@@ -250,6 +252,7 @@ class Shadeform(Provider):
                 port: f"{instance.ip}:{port.partition('/')[0]}"
                 for port in _tagged(instance, PORT_TAG)
             }
+        is_preempted = "preempted" in (instance.status_details or instance.status).lower()
         return Machine(
             id=instance.id,
             state=state,
@@ -259,6 +262,7 @@ class Shadeform(Provider):
             usd_per_hour=rate,
             ports=ports,
             detail=self._api.clean(instance.status_details or instance.status),
+            stop_cause=StopCause.PREEMPTED if is_preempted else None,
             created_at=_seconds(instance.created_at),
             billed_from=_seconds(instance.active_at),
             billed_until=_seconds(instance.deleted_at),

@@ -6,9 +6,15 @@ from typing import Any
 
 import requests
 
-from gpusched.providers import vast_replies as replies
-from gpusched.providers.base import BadKey, NoFunds, OfferGone, ProviderError, Refused
+from gpusched.providers.base import (
+    AuthError,
+    InsufficientFunds,
+    InvalidRequest,
+    OfferUnavailable,
+    ProviderError,
+)
 from gpusched.providers.http import Api, Model
+from gpusched.providers.vast import replies
 
 # Vast's examples, with room for uneven travel times.
 GAPS_S = {"create": 4.7, "bid": 5.7, "delete": 3.2, "get": 2.2, "list": 1.1}
@@ -45,10 +51,10 @@ class VastApi(Api):
         words = self.clean(said, secrets)
         message = f"vast answered HTTP {status}: {words or 'no reason given'}"
         if outcome.error == "auth_error" or status in (401, 403):
-            return BadKey(f"vast refused the key; check VAST_API_KEY ({words})")
+            return AuthError(f"vast refused the key; check VAST_API_KEY ({words})")
         if outcome.error == "insufficient_credit" or status == 402:
-            return NoFunds(message)
+            return InsufficientFunds(message)
         if _TAKEN.search(said):
-            return OfferGone(message)
+            return OfferUnavailable(message)
         is_refusal = outcome.error == "invalid_args" or status in (400, 409, 422)
-        return Refused(message) if is_refusal else ProviderError(message)
+        return InvalidRequest(message) if is_refusal else ProviderError(message)

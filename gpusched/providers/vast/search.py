@@ -9,11 +9,18 @@ from typing import Any
 
 from gpusched.placement import gpus
 from gpusched.placement.offer import ZERO, Kind, Offer
-from gpusched.providers import vast_replies as replies
-from gpusched.providers.base import EVERYTHING, OfferGone, Page, ProviderError, QuotaSpent, Want
+from gpusched.providers.base import (
+    EVERYTHING,
+    OfferQuery,
+    OfferUnavailable,
+    ProviderError,
+    QuotaExceeded,
+    SearchPage,
+)
 from gpusched.providers.http import read_offers
-from gpusched.providers.pacing import DAY_S, Allowance
-from gpusched.providers.vast_api import QUOTA_SPENT, VastApi
+from gpusched.providers.rate_limits import DAY_S, SearchQuota
+from gpusched.providers.vast import replies
+from gpusched.providers.vast.api import QUOTA_SPENT, VastApi
 
 TYPES: dict[Kind, str] = {"on-demand": "on-demand", "spot": "bid"}
 MOST_ROWS = 512
@@ -29,25 +36,31 @@ class Searches:
         self._names: list[str] = []
         self._names_at = 0.0
 
-    def allowance(self) -> Allowance:
-        now, known = time.time(), self._api.pacer.allowance(self._quota)
+    def allowance(self) -> SearchQuota:
+        now, known = time.time(), self._api.limiter.allowance(self._quota)
         if known and now < known.resets_at:
             return known
         rows = known.rows if known else USUAL_ALLOWANCE
-        return Allowance(rows, rows, _midnight(now))
+        return SearchQuota(rows, rows, _midnight(now))
 
     def cheapest(
-        self, want: Want, kind: Kind, rows: int, max_price: Decimal | None, capped: bool, keep: int
-    ) -> Page:
+        self,
+        query: OfferQuery,
+        kind: Kind,
+        rows: int,
+        max_price: Decimal | None,
+        capped: bool,
+        keep: int,
+    ) -> SearchPage:
         """As `Rationed.search`. `keep` rows of the quota are left untouched."""
-        filters, rows = _filters(want, self._spellings(want.gpus)), min(rows, MOST_ROWS)
+        filters, rows = _filters(query, self._spellings(query.gpus)), min(rows, MOST_ROWS)
         reach = EVERYTHING
         if capped and max_price is not None:
             # Vast may ignore this. The order and the limit bound the cost all the same.
             field = "min_bid" if kind == "spot" else "dph_total"
             filters[field], reach = {"lte": float(max_price) + 1e-6}, max_price
         page = self._search(kind, filters, rows, keep)
-        rates = {int(offer.id): want.rate(offer) for offer in page.offers}
+        rates = {int(offer.id): query.rate(offer) for offer in page.offers}
         if page.reach < EVERYTHING:
             reach = max(rates.values(), default=ZERO)
         page = replace(page, reach=reach)
@@ -63,14 +76,14 @@ class Searches:
         for current in page.offers:
             if current.id == offer.id:
                 return current
-        raise OfferGone(f"vast offer {offer.id} is no longer for rent")
+        raise OfferUnavailable(f"vast offer {offer.id} is no longer for rent")
 
-    def _search(self, kind: Kind, filters: dict[str, Any], rows: int, keep: int) -> Page:
+    def _search(self, kind: Kind, filters: dict[str, Any], rows: int, keep: int) -> SearchPage:
         """The page's reach tells only whether it is full."""
         before = self.allowance()
         if before.remaining - rows < keep:
             raise _spent(before)
-        query = filters | {
+        body = filters | {
             "type": TYPES[kind],
             "rentable": {"eq": True},
             "rented": {"eq": False},
@@ -78,20 +91,20 @@ class Searches:
             "order": [["dph_total", "asc"]],
             "limit": rows,
         }
-        response = self._api.send("search", "POST", "/api/v0/bundles/", json=query)
+        response = self._api.send("search", "POST", "/api/v0/bundles/", json=body)
         after = _stated(response.headers, replace(before, remaining=before.remaining - rows))
         if response.status_code == 429 and QUOTA_SPENT in response.text:
             # Too few rows for this search may still be enough for quotes.
             is_stated = "X-RateLimit-Remaining" in response.headers and after.remaining < rows
             after = after if is_stated else replace(after, remaining=0)
-            self._api.pacer.report(self._quota, after)
+            self._api.limiter.report(self._quota, after)
             raise _spent(after)
         found = self._api.read(replies.Search, response).offers
-        self._api.pacer.report(self._quota, after)
+        self._api.limiter.report(self._quota, after)
         scan = read_offers(found, lambda row: [replies.Ask.model_validate(row).offer(kind)])
         cost = before.remaining - after.remaining
         reach = ZERO if len(found) >= rows else EVERYTHING
-        return Page(scan.offers, scan.notes, reach, cost if 0 <= cost <= rows else rows)
+        return SearchPage(scan.offers, scan.notes, reach, cost if 0 <= cost <= rows else rows)
 
     def _spellings(self, wanted: tuple[str, ...]) -> list[str]:
         """Vast's own names for these GPUs, or the likely ones if it gives none. Empty is any."""
@@ -115,7 +128,7 @@ def _midnight(now: float) -> float:
     return now - now % DAY_S + DAY_S
 
 
-def _stated(headers: Mapping[str, str], assumed: Allowance) -> Allowance:
+def _stated(headers: Mapping[str, str], assumed: SearchQuota) -> SearchQuota:
     def number(name: str, otherwise: float) -> int:
         text = headers.get(f"X-RateLimit-{name}", "")
         return int(text) if text.isdecimal() and len(text) <= 10 else int(otherwise)
@@ -126,43 +139,43 @@ def _stated(headers: Mapping[str, str], assumed: Allowance) -> Allowance:
     rows = min(number("Limit", assumed.rows), 10**9) or assumed.rows
     remaining = min(number("Remaining", assumed.remaining), rows)
     # Where our clock is ahead of Vast's, its day has not ended yet.
-    return Allowance(rows, remaining, resets_at if resets_at > now else now + 60)
+    return SearchQuota(rows, remaining, resets_at if resets_at > now else now + 60)
 
 
-def _spent(allowance: Allowance) -> QuotaSpent:
+def _spent(allowance: SearchQuota) -> QuotaExceeded:
     words = f"vast: {allowance.in_words()}"
     if allowance.remaining:
         words += ", which are kept for purchases and waiting jobs"
-    return QuotaSpent(words, allowance.resets_at - time.time())
+    return QuotaExceeded(words, allowance.resets_at - time.time())
 
 
-def _filters(want: Want, spellings: list[str]) -> dict[str, Any]:
+def _filters(query: OfferQuery, spellings: list[str]) -> dict[str, Any]:
     """Every need that Vast can filter on, since each row that a job cannot use is wasted."""
-    named_gb = min((gpus.nominal_vram_gb(gpu) or 0 for gpu in want.gpus), default=0)
+    named_gb = min((gpus.nominal_vram_gb(gpu) or 0 for gpu in query.gpus), default=0)
     floors = {
-        "num_gpus": want.gpu_count,
-        "gpu_ram": int(max(want.min_vram_gb or 0, named_gb) * 870),  # ECC can hide an eighth
-        "cpu_cores_effective": want.cpus,
-        "cpu_ram": int((want.memory_gb or 0) * 1000),
-        "disk_space": want.disk_gb,
-        "cuda_max_good": want.min_cuda,
-        "compute_cap": round((want.min_compute_capability or 0) * 100),
-        "inet_down": want.min_download_mbps,
-        "inet_up": want.min_upload_mbps,
-        "dlperf": want.min_dlperf,
-        "reliability": want.min_reliability,
+        "num_gpus": query.gpu_count,
+        "gpu_ram": int(max(query.min_vram_gb or 0, named_gb) * 870),  # ECC can hide an eighth
+        "cpu_cores_effective": query.cpus,
+        "cpu_ram": int((query.memory_gb or 0) * 1000),
+        "disk_space": query.disk_gb,
+        "cuda_max_good": query.min_cuda,
+        "compute_cap": round((query.min_compute_capability or 0) * 100),
+        "inet_down": query.min_download_mbps,
+        "inet_up": query.min_upload_mbps,
+        "dlperf": query.min_dlperf,
+        "reliability": query.min_reliability,
     }
     filters: dict[str, Any] = {name: {"gte": floor} for name, floor in floors.items() if floor}
-    filters["allocated_storage"] = want.disk_gb
-    filters["verification"] = {"in": ["verified"] + ([] if want.verified else ["unverified"])}
-    if want.max_compute_capability:
-        filters.setdefault("compute_cap", {})["lte"] = round(want.max_compute_capability * 100)
-    if want.cpu_arch:
-        filters["cpu_arch"] = {"eq": want.cpu_arch}
+    filters["allocated_storage"] = query.disk_gb
+    filters["verification"] = {"in": ["verified"] + ([] if query.verified else ["unverified"])}
+    if query.max_compute_capability:
+        filters.setdefault("compute_cap", {})["lte"] = round(query.max_compute_capability * 100)
+    if query.cpu_arch:
+        filters["cpu_arch"] = {"eq": query.cpu_arch}
     if spellings:
         filters["gpu_name"] = {"in": spellings}
-    if want.regions:
-        filters["geolocation"] = {"in": sorted(set(want.regions) - set(want.blocked_countries))}
-    elif want.blocked_countries:
-        filters["geolocation"] = {"notin": sorted(want.blocked_countries)}
+    if query.regions:
+        filters["geolocation"] = {"in": sorted(set(query.regions) - set(query.blocked_countries))}
+    elif query.blocked_countries:
+        filters["geolocation"] = {"notin": sorted(query.blocked_countries)}
     return filters

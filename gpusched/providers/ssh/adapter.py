@@ -7,7 +7,15 @@ from dataclasses import replace
 from shlex import quote
 
 from gpusched.providers import activation
-from gpusched.providers.base import Created, Machine, OfferGone, ProviderError, Purchase, Scan, Want
+from gpusched.providers.base import (
+    CreateResult,
+    Machine,
+    OfferQuery,
+    OfferUnavailable,
+    ProviderError,
+    Purchase,
+    ScanResult,
+)
 from gpusched.providers.pool_base import (
     CALL_TIMEOUT_S,
     ENDED,
@@ -18,23 +26,23 @@ from gpusched.providers.pool_base import (
     ssh_target,
 )
 from gpusched.providers.slots import host_offers, slot_environment
+from gpusched.providers.ssh import PLUGIN, SshHost, SshPool
 from gpusched.remote.access import Access, SshTarget
 from gpusched.remote.shell import Shell
-from gpusched.spec.pools import SshHost, SshPool
 
 
 class SshHosts(PoolProvider):
     """A machine id is `LABEL|HOST|PORT|SLOT|ROOT`: enough to end a job after its host or folder
     has left the settings."""
 
-    lists = False
+    capabilities = PLUGIN.capabilities
 
     def __init__(self, name: str, pool: SshPool) -> None:
         self.name = name
         self._pool = pool
         self._hosts = {(host.host, str(host.port or pool.port or "")): host for host in pool.hosts}
 
-    def offers(self, wants: Sequence[Want]) -> Scan:
+    def offers(self, queries: Sequence[OfferQuery]) -> ScanResult:
         """Asks no host, so that one which is down cannot hold up the rest."""
         pool = self._pool
         offers = []
@@ -51,7 +59,7 @@ class SshHosts(PoolProvider):
                 )
                 for offer in host_offers(self.name, address, host.slots or pool.slots)
             ]
-        return Scan(offers)
+        return ScanResult(offers)
 
     def check(self) -> list[str]:
         def log_in(address: tuple[str, str]) -> None:
@@ -63,16 +71,16 @@ class SshHosts(PoolProvider):
             list(threads.map(log_in, self._hosts))
         return ["every host answers"]
 
-    def create(self, purchase: Purchase) -> Created:
+    def create(self, purchase: Purchase) -> CreateResult:
         label = purchase.label
         host, port, slot = (purchase.offer.details[key] for key in ("host", "port", "slot"))
         shell = Shell(self._target(host, port), None, label, None)
         activate = activation.activation(purchase.spec, self._pool)
         # Whatever became of the call, no job has started, so another slot may take it at once.
-        with failing_as(OfferGone, host):
+        with failing_as(OfferUnavailable, host):
             root = open_order(shell, self._pool.folder, label, activate)
         machine_id = "|".join([label, host, port, slot, root])
-        return Created(machine_id, self._machine(machine_id))
+        return CreateResult(machine_id, self._machine(machine_id))
 
     def machine(self, machine_id: str) -> Machine | None:
         label, access = self._order(machine_id)

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from gpusched.providers.base import ProviderError, Purchase, Refused, State
+from gpusched.providers.base import InvalidRequest, ProviderError, Purchase, State, StopCause
 from gpusched.providers.cluster import BATCH_LOG, BatchJob, Cluster, Site, time_limit_s
-from gpusched.spec.pools import SlurmPool
+from gpusched.providers.slurm import SlurmPool
 
 _FAULTS = {"TIMEOUT", "OUT_OF_MEMORY", "DEADLINE"}
 _ENDED = {"COMPLETED", "FAILED", "CANCELLED", "PREEMPTED", "NODE_FAIL", "BOOT_FAIL", *_FAULTS}
@@ -18,7 +18,11 @@ _REQUEUED = {"REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "SPECIAL_EXIT"}
 _LAUNCH_FAILED = re.compile(r"JobLaunchFailure|launch.failed|user.env.retrieval.failed")
 _CLUSTERS = re.compile(r"(?:^| )(?:--clusters?[= ]|-M ?)(\S+)")
 _PARTITIONS = re.compile(r"(?:^| )(?:--partition[= ]|-p ?)(\S+)")
-_FAULT_IN_LOG = re.compile(r"DUE TO TIME LIMIT|oom.kill")
+_CAUSES = {"PREEMPTED": StopCause.PREEMPTED, **dict.fromkeys(_FAULTS, StopCause.JOB_FAULT)}
+_CAUSES_IN_LOG = (
+    (re.compile(r"DUE TO TIME LIMIT|oom.kill"), StopCause.JOB_FAULT),
+    (re.compile(r"DUE TO PREEMPTION|(?i:preempted)"), StopCause.PREEMPTED),
+)
 
 # Fixed widths, since names and reasons may hold any separator.
 _COLUMNS = "JobID:24,State:24,RestartCnt:8,Name:64,Reason:200"
@@ -44,7 +48,7 @@ class Slurm(Cluster[SlurmPool]):
     def _options(self, purchase: Purchase, root: str) -> list[str]:
         spec, job, pool = purchase.spec, purchase.spec.cluster, self._pool
         if _CLUSTERS.search(" ".join(job.options)):
-            raise Refused(
+            raise InvalidRequest(
                 "cluster.options: gpusched could not follow the job to another cluster; "
                 f"put --clusters in the options of the pool {self.name}"
             )
@@ -114,9 +118,10 @@ class Slurm(Cluster[SlurmPool]):
             f"--jobs={shlex.quote(job.number)} --name={job.name} 2>/dev/null | tail -n 1"
         )
         if words := record.split():
-            return replace(job, detail=record, job_fault=words[0] in _FAULTS)
+            return replace(job, detail=record, stop_cause=_CAUSES.get(words[0]))
         log = self._batch_log(job.name)  # many clusters keep no accounts
-        return replace(job, detail=log or job.detail, job_fault=bool(_FAULT_IN_LOG.search(log)))
+        cause = next((cause for pattern, cause in _CAUSES_IN_LOG if pattern.search(log)), None)
+        return replace(job, detail=log or job.detail, stop_cause=cause)
 
     def _cancel(self, label: str) -> None:
         self._ask(f'client scancel {self._where} --user="$me" --name={label}')
@@ -140,4 +145,5 @@ def _job(number: str, word: str, restarts: str, name: str, reason: str) -> Batch
         state, detail = "stopped", f"requeued, now {detail}"
     else:
         state = "queued" if word in _WAITING else "running"
-    return BatchJob(number, name, state, detail, job_fault=word in _FAULTS or unlaunched)
+    cause = StopCause.JOB_FAULT if unlaunched else _CAUSES.get(word)
+    return BatchJob(number, name, state, detail, cause)
