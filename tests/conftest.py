@@ -6,6 +6,8 @@ import pytest
 
 from gpusched.sandbox import Sandbox
 from tests.support import servers
+from tests.support.forkserver import ForkServer
+from tests.support.quick import Quick
 from tests.support.stack import Stack, isolated_environment
 
 # A shell ignores SIGINT for what it runs in the background, and our children would inherit that.
@@ -13,6 +15,30 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 # Likewise SIGHUP under `nohup`. A handler that does nothing is not inherited.
 if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
     signal.signal(signal.SIGHUP, lambda *_: None)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="skip what starts a process or a server")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: computes for seconds, so --quick skips it")
+    if config.getoption("quick"):
+        config.pluginmanager.register(Quick())
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Under `--dist loadgroup`, tests that share a fixture run in one process, which makes it once.
+
+    All others go singly to whichever process is free.
+    """
+    for item in items:
+        scopes = {each[-1].scope for each in item._fixtureinfo.name2fixturedefs.values()}
+        if "package" in scopes:
+            item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
+        elif scopes & {"module", "class"}:
+            item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}.{item.path.stem}"))
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -24,6 +50,12 @@ def no_real_settings(tmp_path_factory):
             patch.delenv(name)
         for name, value in clean.items():
             patch.setenv(name, value)
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def forked_workers(no_real_settings):
+    with ForkServer(isolated_environment()) as Stack.fork_server:
         yield
 
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from unittest import mock
 
 import requests
-import s3fs
 
 from tests.support.servers import free_port
 from tests.support.waiting import until
@@ -24,6 +23,8 @@ class S3:
 def s3_server():
     """While it runs, this process's environment points at it."""
     port = free_port()
+    import s3fs  # `make quick` does not install it, and has skipped the test by now
+
     endpoint = f"http://127.0.0.1:{port}"
     env = {
         "AWS_ENDPOINT_URL": endpoint,

@@ -56,7 +56,7 @@ class Redis(_Server):
 
     def __init__(self):
         self.program = need("redis-server")
-        self.folder, self.port = Path(tempfile.mkdtemp(prefix="redis-")), free_port()
+        self.port, self.folder = free_port(), Path(tempfile.mkdtemp(prefix="redis-"))
         self.url = f"redis://127.0.0.1:{self.port}/0"
 
     def start(self):
@@ -76,7 +76,7 @@ class Postgres(_Server):
 
     def __init__(self, durable=False):
         self.bin = Path(need("initdb", "postgresql")).resolve().parent
-        self.folder, self.port = Path(tempfile.mkdtemp(prefix="postgres-")), free_port()
+        self.port, self.folder = free_port(), Path(tempfile.mkdtemp(prefix="postgres-"))
         self.durable = durable
         # It refuses to run as root.
         self.as_user = {"user": "nobody", "cwd": self.folder} if os.geteuid() == 0 else {}

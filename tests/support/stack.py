@@ -3,23 +3,29 @@
 import fcntl
 import json
 import os
+import secrets
 import signal
+import sqlite3
 import subprocess
 import sys
-from contextlib import suppress
-from functools import cached_property
+import tempfile
+from contextlib import closing, suppress
+from functools import cache, cached_property
 from pathlib import Path
 
 import psutil
 
 from gpusched import Client
 from gpusched.settings import MARKETS, is_ours
+from gpusched.store import schema
+from gpusched.store.database import Database
 from gpusched.supervisor import ATTACHED_LOCK, module_command
+from tests.support.forkserver import Forked
 from tests.support.waiting import until
 
 NOWHERE = "http://127.0.0.1:9"
 QUICK = {
-    "scan_interval": 0.5,
+    "scan_interval": 1,
     "poll_interval": 0.5,
     "lease": 4,
     "provider_timeout": 3,
@@ -49,7 +55,27 @@ def isolated_environment():
     }
 
 
+@cache
+def _empty_database():
+    """A migrated SQLite file's contents, since a copy is much quicker than the migrations."""
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "db")
+        database = Database(f"sqlite:///{file}")
+        schema.migrate(database)
+        database.engine.dispose()
+        return file.read_bytes()
+
+
+def _create_database(file):
+    file.touch(0o600)
+    file.write_bytes(_empty_database())
+    with closing(sqlite3.connect(file)) as connection, connection:
+        connection.execute("UPDATE installation SET id = ?", [secrets.token_hex(5)])
+
+
 class Stack:
+    fork_server = None  # the test session sets it; benchmarks start their workers from nothing
+
     def __init__(self, folder, env=None, **settings):
         """`env` is as from `Sandbox.env()`; a setting of None keeps the product's default."""
         self.folder, self.home, self.work = folder, folder / "home", folder / "work"
@@ -80,7 +106,13 @@ class Stack:
                 if is_ours(name) and not name.startswith(("GPUSCHED_SECRET_", "FLOWER_"))
             }
         )
-        client.migrate()
+        file = self.home / "gpusched.db"
+        is_default = "GPUSCHED_DATABASE_URL" not in self.own_env
+        # Another process that is running may be creating it too.
+        if is_default and not file.exists() and not self.processes:
+            _create_database(file)
+        else:
+            client.migrate()
         return client
 
     def cli(self, *arguments, code=0, **options):
@@ -99,33 +131,43 @@ class Stack:
 
     def spawn(self, *argv, env=None, **options):
         """Any command, in the background. Its output goes to `process.log`."""
-        path = self.folder / f"process{len(self.processes)}.log"
-        with path.open("ab") as log:
+        with self._new_log() as log:
             process = subprocess.Popen(
                 list(map(str, argv)),
                 **{"cwd": self.work, "stdout": log, "stderr": log, **options},
                 env=self.env | (env or {}),
                 start_new_session=True,
             )
-        process.log = path
+        return self._keep(process, log)
+
+    def _new_log(self):
+        return (self.folder / f"process{len(self.processes)}.log").open("ab")
+
+    def _keep(self, process, log):
+        process.log = Path(log.name)
         self.processes.append(process)
         return process
 
-    def worker(self, **options):
+    def _start_role(self, role, env=None):
         self.client  # noqa: B018  (migrates)
-        return self.spawn(*module_command("workers", "worker"), **options)
+        if self.fork_server is None:
+            return self.spawn(*module_command("workers", role), env=env)
+        with self._new_log() as log:
+            process = self.fork_server.fork(role, self.env | (env or {}), self.work, log)
+        return self._keep(process, log)
+
+    def worker(self, env=None):
+        return self._start_role("worker", env)
 
     def beat(self):
-        self.client  # noqa: B018
-        return self.spawn(*module_command("workers", "beat"))
+        return self._start_role("beat")
 
-    def start(self, **options):
+    def start(self, env=None):
         """Worker and beat in one process, which stays until `close`."""
-        self.client  # noqa: B018
         if self._attached is None:
             self._attached = (self.home / ATTACHED_LOCK).open("a")
             fcntl.flock(self._attached, fcntl.LOCK_SH)
-        return self.spawn(*module_command("workers", "embedded"), **options)
+        return self._start_role("embedded", env)
 
     def add(self, command="true", **fields):
         """Paths in `fields` start from `self.work`."""
@@ -159,13 +201,17 @@ class Stack:
 
     def running(self):
         """All that this stack's commands started, detached or not, known by their environment."""
+        # The system shows a forked worker with the fork server's environment.
+        forked = {p.pid for p in self.processes if isinstance(p, Forked) and p.poll() is None}
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):
                 variables = process.environ()
-                if variables.get(MARK) == str(self.folder) or variables.get(
-                    "GPUSCHED_SLOT_ROOT"
-                ) == str(self.home / "runs"):
+                if (
+                    process.pid in forked
+                    or variables.get(MARK) == str(self.folder)
+                    or variables.get("GPUSCHED_SLOT_ROOT") == str(self.home / "runs")
+                ):
                     found.append(process)
         return found
 
