@@ -1,5 +1,6 @@
 """The interface that every provider implements, with its errors and records."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -170,6 +171,10 @@ class ProviderContext:
     timeout_s: float  # for each call
     scan_interval_s: float
     home: Path  # gpusched's folder on this host
+
+
+def fingerprint(key: str) -> str:
+    return hashlib.sha256(key.encode()).hexdigest()[:12]
 
 
 class Provider(ABC):

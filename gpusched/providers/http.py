@@ -1,6 +1,5 @@
-"""What all market adapters share: one attempt per call, paced, with no key in any error."""
+"""The HTTP client of the market adapters: one attempt per call, and no key in any error."""
 
-import hashlib
 import json as jsonlib
 import math
 import time
@@ -36,11 +35,9 @@ _BY_STATUS = {
 MOST_VALUES, MOST_LEVELS, MOST_DIGITS = 2_000_000, 64, 400
 
 
-def fingerprint(key: str) -> str:
-    return hashlib.sha256(key.encode()).hexdigest()[:12]
+class ApiClient:
+    """An HTTP client whose replies are limited in time and size. Errors mask the headers."""
 
-
-class Api:
     def __init__(
         self,
         name: str,
@@ -116,11 +113,12 @@ class Api:
         return response.status_code == 429
 
     def check(self, response: requests.Response) -> None:
-        """For a service whose statuses mean what they usually do."""
+        """Raise the error that the HTTP status conventionally means."""
         if response.status_code >= 300:
             raise _BY_STATUS.get(response.status_code, ProviderError)(self.describe(response))
 
     def read(self, model: type[Model], response: requests.Response) -> Model:
+        """Check the status, and parse the JSON body into a pydantic model."""
         self.check(response)
         return self.parse(model, self.json(response))
 

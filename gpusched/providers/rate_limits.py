@@ -34,19 +34,19 @@ class SearchQuota:
 
 class RateLimiter(Protocol):
     def take(self, bucket: str, gap_s: float, *, urgent: bool = False) -> None:
-        """Return when a call may go out, or raise RateLimited if that is too far off.
+        """Block until a call may be sent, or raise RateLimited if the wait would be long.
 
         Calls in one bucket are at least `gap_s` apart. Urgent ones (teardown) go first.
         """
 
     def hold(self, bucket: str, seconds: float) -> None:
-        """Keep everyone out of a bucket, because the provider said so."""
+        """Block the bucket for all workers, as after an HTTP 429."""
 
     def allowance(self, quota: str) -> SearchQuota | None:
-        """What was last reported. A quota's name is `PROVIDER:ACCOUNT`."""
+        """The quota as last reported. A quota's name is `PROVIDER:ACCOUNT`."""
 
     def report(self, quota: str, allowance: SearchQuota) -> None:
-        """Tell everyone what a reply said. While nothing remains, nothing is bought there."""
+        """Share a quota with all workers. While it is used up, nothing is rented there."""
 
 
 class NoRateLimiter:

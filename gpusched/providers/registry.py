@@ -5,9 +5,9 @@ from pydantic import BaseModel, ValidationError
 from gpusched import discovery
 from gpusched.discovery.plugins import Plugin
 from gpusched.errors import GpuschedError
-from gpusched.providers.base import AuthError, Provider, ProviderContext, ProviderError
+from gpusched.providers.base import AuthError, Provider, ProviderContext, ProviderError, fingerprint
 from gpusched.providers.rate_limits import NoRateLimiter, RateLimiter
-from gpusched.settings import Settings, variable_of
+from gpusched.settings import Settings, revealed, variable_of
 from gpusched.spec.pools import PoolConfig
 
 
@@ -28,7 +28,8 @@ def has_credentials(settings: Settings, market: str) -> bool:
 def open_provider(name: str, settings: Settings, limiter: RateLimiter) -> Provider | None:
     """None for a market without credentials, and for a name that the settings do not know."""
     if name in settings.pools:
-        return open_pool(name, settings.pools[name], settings, limiter)
+        pool = settings.pools[name]
+        return open_adapter(_plugin(pool.type), name, pool, settings, limiter)
     if name not in discovery.providers() and name not in discovery.installed().broken:
         return None
     plugin = _plugin(name)
@@ -38,17 +39,16 @@ def open_provider(name: str, settings: Settings, limiter: RateLimiter) -> Provid
         config = plugin.config.model_validate(settings.of_provider(name))
     except ValidationError as error:
         raise AuthError(f"the settings of {name} are wrong: {error.errors()[0]['msg']}") from None
-    return _open(plugin, name, config, settings, limiter)
+    provider = open_adapter(plugin, name, config, settings, limiter)
+    if plugin.capabilities.rents and not provider.account:
+        credentials = [revealed(getattr(settings, each)) for each in _required(name)]
+        provider.account = fingerprint(ascii(credentials))
+    return provider
 
 
-def open_pool(
-    name: str,
-    pool: PoolConfig,
-    settings: Settings | None = None,
-    limiter: RateLimiter | None = None,
-) -> Provider:
-    settings = settings or Settings.model_construct()
-    return _open(_plugin(pool.type), name, pool, settings, limiter or NoRateLimiter())
+def open_pool(name: str, pool: PoolConfig) -> Provider:
+    """A pool that came with a job, and so is not in the settings."""
+    return open_adapter(_plugin(pool.type), name, pool)
 
 
 def _plugin(name: str) -> Plugin:
@@ -57,12 +57,17 @@ def _plugin(name: str) -> Plugin:
     return discovery.installed().plugins[name]
 
 
-def _open(
-    plugin: Plugin, name: str, config: BaseModel, settings: Settings, limiter: RateLimiter
+def open_adapter(
+    plugin: Plugin,
+    name: str,
+    config: BaseModel,
+    settings: Settings | None = None,
+    limiter: RateLimiter | None = None,
 ) -> Provider:
+    settings = settings or Settings.model_construct()
     context = ProviderContext(
         name=name,
-        limiter=limiter,
+        limiter=limiter or NoRateLimiter(),
         timeout_s=settings.provider_timeout,
         scan_interval_s=settings.scan_interval,
         home=settings.home,

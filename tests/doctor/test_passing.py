@@ -7,10 +7,10 @@ from decimal import Decimal
 
 import pytest
 
+from gpusched.plugin.testing import purchase_of
 from gpusched.providers.redaction import OUR_PUBLIC_KEY
 from gpusched.settings import MARKETS
 from tests.doctor.scene import scene_in
-from tests.support.contract import purchase_of
 from tests.support.transcripts import replayed
 
 UNAVAILABLE = {"clore": {"self-destruct"}, "gcp": {"rate", "bill"}}

@@ -3,13 +3,15 @@
 python -m tests.interface.test_surface > tests/interface/surface.txt
 """
 
+import dataclasses
 import inspect
 from pathlib import Path
 
 import click
 
 import gpusched
-from gpusched import cli, compat
+from gpusched import cli, compat, plugin
+from gpusched.plugin import testing
 from gpusched.settings import Settings
 from gpusched.spec import Cluster, JobSpec, Placement
 
@@ -33,6 +35,28 @@ def python_names():
                 yield from parameters(f"{kind.__name__}.{name}", method)
 
 
+def plugin_names():
+    for module in (plugin, testing):
+        for name in module.__all__:
+            yield f"python {module.__name__}.{name}"
+            value = getattr(module, name)
+            if dataclasses.is_dataclass(value):
+                yield from (f"python {name}.{each.name}" for each in dataclasses.fields(value))
+            elif inspect.isfunction(value):
+                yield from parameters(name, value)
+    yield from (f"python StopCause.{cause.name}" for cause in plugin.StopCause)
+    for kind, names in (
+        (plugin.Provider, vars(plugin.Provider)),
+        (plugin.Transport, vars(plugin.Transport)),
+        (plugin.ApiClient, ["__init__", "call", "check", "json", "read"]),
+        (plugin.RateLimiter, ["take", "hold"]),
+        (plugin.PoolConfig, ["key_files"]),
+    ):
+        for name in names:
+            if inspect.isfunction(method := getattr(kind, name, None)):
+                yield from parameters(f"{kind.__name__}.{name}", method)
+
+
 def commands(command, path):
     yield f"command {path}"
     for parameter in command.params:  # without the flags that are a job's fields
@@ -49,6 +73,7 @@ def surface():
     from workers.tasks import app, runtime
 
     yield from python_names()
+    yield from plugin_names()
     yield from commands(cli.gpusched, "gpusched")
     yield from (f"task {name}" for name in app.tasks if name.startswith("gpusched."))
     yield from (f"setting {name}" for name in Settings.model_fields)

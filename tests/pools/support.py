@@ -4,9 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 from pydantic import TypeAdapter
 
+from gpusched.plugin.testing import Held, finish, purchase_of, start
 from gpusched.providers.registry import open_pool
 from gpusched.settings.providers import Pool
-from tests.support.contract import Held, finish, purchase_of, start
 from tests.support.waiting import until
 
 # Runs `touch` if any shell takes it for code.

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
+from gpusched.plugin.testing import finish
 from gpusched.providers.activation import activation, on_rental, prompt_tools
 from gpusched.providers.local.adapter import Local
 from gpusched.spec import parse_job
 from tests.pools.support import AWKWARD, pool, program
-from tests.support.contract import finish
 
 # Answers as conda does: shell lines for a known environment, and an error for any other.
 CONDA = f"""

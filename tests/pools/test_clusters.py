@@ -5,11 +5,11 @@ import shlex
 
 import pytest
 
+from gpusched.plugin.testing import finish, purchase_of
 from gpusched.providers import cluster as cluster_module
 from gpusched.providers.base import Declined, InvalidRequest, OfferUnavailable, ProviderError
 from gpusched.providers.registry import open_pool
 from tests.pools.support import AWKWARD, login, pool, reaches
-from tests.support.contract import finish, purchase_of
 from tests.support.servers import free_port
 
 # How each cluster is made to keep a job waiting, and what its commands say on a bad day.

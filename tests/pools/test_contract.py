@@ -2,24 +2,24 @@ from contextlib import ExitStack
 
 import pytest
 
+from gpusched.plugin.testing import ProviderContract, Subject
 from gpusched.providers.local.adapter import Local
 from gpusched.providers.registry import open_pool
 from tests.pools.support import login, pool
-from tests.support.contract import ProviderContract, Venue
 from tests.support.sshd import ssh_servers
 from tests.support.waiting import until
 
 
 class TestLocal(ProviderContract):
     @pytest.fixture
-    def venue(self, tmp_path):
-        return Venue(Local("box", ["0", "1"], tmp_path / "root"))
+    def subject(self, tmp_path):
+        return Subject(Local("box", ["0", "1"], tmp_path / "root"))
 
 
 class TestSshThroughAJumpHost(ProviderContract):
     @pytest.fixture
-    def venue(self, servers):
-        return Venue(open_pool("lab", pool(type="ssh", hosts="127.0.0.1", **login(servers))))
+    def subject(self, servers):
+        return Subject(open_pool("lab", pool(type="ssh", hosts="127.0.0.1", **login(servers))))
 
 
 class ClusterContract(ProviderContract):
@@ -35,12 +35,12 @@ class ClusterContract(ProviderContract):
                 yield cluster, {"host": "127.0.0.1", "folder": "runs", **login(servers, jump=False)}
 
     @pytest.fixture
-    def venue(self, way_in, bench, request):
+    def subject(self, way_in, bench, request):
         cluster, fields = way_in
         # A job that has begun takes the scheduler seconds to end, so only those with work begin.
         options = [] if "command" in request.node.name else [self.hold]
         provider = bench.on(cluster, options=options, **fields)
-        return Venue(provider, holds=lambda: len(self.queue(cluster)))
+        return Subject(provider, count_machines=lambda: len(self.queue(cluster)))
 
     def test_terminate_ends_a_running_command(self, held, bench):
         # Even one that has left the job's session, and so the scheduler's sight.

@@ -1,9 +1,9 @@
 import pytest
 
+from gpusched.plugin.testing import finish
 from gpusched.providers import cluster
 from gpusched.providers.base import InvalidRequest
 from tests.pools.support import reaches
-from tests.support.contract import finish
 from tests.support.waiting import until
 
 DEVICES = "echo ${CUDA_VISIBLE_DEVICES-unset}"

@@ -1,9 +1,9 @@
 import pytest
 
+from gpusched.plugin.testing import finish
 from gpusched.providers.base import Declined, InvalidRequest, ProviderError
 from gpusched.providers.registry import open_pool
 from tests.pools.support import pool, program, reaches
-from tests.support.contract import finish
 
 
 def number(held):

@@ -2,10 +2,10 @@ from decimal import Decimal
 
 import pytest
 
+from gpusched.plugin.testing import finish
 from gpusched.providers.base import OfferUnavailable, ProviderError
 from gpusched.providers.registry import open_pool
 from tests.pools.support import AWKWARD, login, pool
-from tests.support.contract import finish
 from tests.support.servers import free_port
 from tests.support.sshd import ssh_servers
 

@@ -5,10 +5,10 @@ from importlib import import_module
 
 import requests
 
+from gpusched.plugin.testing import Held, purchase_of
 from gpusched.providers.base import OfferQuery
 from gpusched.providers.gcp.adapter import Gcp
 from gpusched.sandbox import Sandbox
-from tests.support.contract import Held, purchase_of
 from tests.support.sandbox import NotingPacer
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 
+from gpusched.plugin.testing import Held, purchase_of
 from gpusched.sandbox import Sandbox
-from tests.support.contract import Held, purchase_of
 from tests.support.sandbox import NotingPacer
 
 

@@ -4,6 +4,7 @@ from decimal import Decimal
 
 import pytest
 
+from gpusched.plugin.testing import PUBLIC_KEY, purchase_of
 from gpusched.providers.base import (
     AuthError,
     CreateResult,
@@ -15,7 +16,6 @@ from gpusched.providers.base import (
     RateLimited,
 )
 from gpusched.providers.clore.adapter import Clore
-from tests.support.contract import PUBLIC_KEY, purchase_of
 from tests.support.needs import reference
 from tests.support.sandbox import replaying, ssh
 from tests.support.waiting import until

@@ -3,6 +3,7 @@ from decimal import Decimal
 
 import pytest
 
+from gpusched.plugin.testing import ProviderContract, Subject, purchase_of
 from gpusched.providers.base import (
     AuthError,
     Declined,
@@ -12,7 +13,6 @@ from gpusched.providers.base import (
 )
 from gpusched.sandbox.server import MARKETS
 from tests.providers.clouds import simulated
-from tests.support.contract import ProviderContract, Venue, purchase_of
 from tests.support.needs import need
 from tests.support.waiting import until
 
@@ -26,9 +26,9 @@ def cloud(request, tmp_path):
 
 class TestMarket(ProviderContract):
     @pytest.fixture
-    def venue(self, cloud):
+    def subject(self, cloud):
         need("ssh", package="openssh-client")
-        return Venue(cloud.provider, holds=lambda: len(cloud.ledger.live()))
+        return Subject(cloud.provider, count_machines=lambda: len(cloud.ledger.live()))
 
 
 def test_the_offered_rate_is_the_billed_rate(cloud):

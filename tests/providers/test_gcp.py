@@ -6,6 +6,7 @@ import google.auth.credentials
 import pytest
 from google.auth.exceptions import DefaultCredentialsError
 
+from gpusched.plugin.testing import purchase_of, start
 from gpusched.providers.base import (
     AuthError,
     Declined,
@@ -17,7 +18,6 @@ from gpusched.providers.gcp.catalogue import Zone
 from gpusched.providers.gcp.prices import Prices
 from gpusched.sandbox.gcp_catalogue import sku
 from tests.providers.clouds import answer_with, simulated
-from tests.support.contract import purchase_of, start
 from tests.support.waiting import until
 
 

@@ -9,12 +9,12 @@ from importlib.util import find_spec
 
 import pytest
 
+from gpusched.plugin.testing import finish, start
 from gpusched.remote import environment
 from gpusched.remote.access import Access
 from gpusched.remote.host import Host
 from gpusched.sandbox.image import Image
 from tests.providers.clouds import simulated
-from tests.support.contract import finish, start
 from tests.support.sshd import ssh_servers
 from tests.support.waiting import until
 

@@ -12,6 +12,7 @@ import pytest
 import requests
 from jsonschema import Draft202012Validator
 
+from gpusched.plugin.testing import purchase_of
 from gpusched.providers.base import (
     Declined,
     InsufficientFunds,
@@ -26,7 +27,6 @@ from gpusched.providers.runpod.countries import Countries
 from gpusched.sandbox.faults import Quota
 from gpusched.sandbox.runpod import NO_STOCK
 from tests.providers.clouds import answer_with, simulated
-from tests.support.contract import purchase_of
 from tests.support.needs import reference
 from tests.support.waiting import until
 

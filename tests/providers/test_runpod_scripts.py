@@ -10,13 +10,13 @@ import sys
 
 import pytest
 
+from gpusched.plugin.testing import PRIVATE_KEY, PUBLIC_KEY, start
 from gpusched.providers.runpod.scripts import start_command
 from gpusched.remote.access import Access, SshTarget
 from gpusched.remote.environment import load_image
 from gpusched.remote.identity import Identity
 from gpusched.remote.shell import Shell
 from tests.providers.clouds import simulated
-from tests.support.contract import PRIVATE_KEY, PUBLIC_KEY, start
 from tests.support.needs import need
 from tests.support.servers import free_port
 from tests.support.waiting import until

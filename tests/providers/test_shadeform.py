@@ -6,6 +6,7 @@ from decimal import Decimal
 import pytest
 
 from gpusched.placement import gpus
+from gpusched.plugin.testing import purchase_of
 from gpusched.providers.base import (
     AuthError,
     Declined,
@@ -16,7 +17,6 @@ from gpusched.providers.base import (
 )
 from gpusched.providers.shadeform.adapter import Shadeform
 from tests.providers.clouds import answer_with, simulated
-from tests.support.contract import purchase_of
 from tests.support.needs import reference
 from tests.support.sandbox import replaying
 from tests.support.waiting import until

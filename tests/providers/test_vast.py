@@ -7,6 +7,7 @@ from decimal import Decimal
 import pytest
 import requests
 
+from gpusched.plugin.testing import PUBLIC_KEY, purchase_of
 from gpusched.providers.base import (
     EVERYTHING,
     AuthError,
@@ -21,7 +22,6 @@ from gpusched.providers.base import (
 )
 from gpusched.providers.vast.adapter import Vast
 from gpusched.sandbox.vast import OCI_ERROR, TAKEN, search_quota
-from tests.support.contract import PUBLIC_KEY, purchase_of
 from tests.support.needs import need, reference
 from tests.support.sandbox import replaying, ssh
 from tests.support.waiting import until

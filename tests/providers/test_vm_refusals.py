@@ -4,10 +4,10 @@ import json
 
 import pytest
 
+from gpusched.plugin.testing import purchase_of
 from gpusched.providers.base import AuthError, InsufficientFunds, InvalidRequest, OfferUnavailable
 from gpusched.sandbox import gcp, shadeform
 from tests.providers.clouds import answer_with, simulated
-from tests.support.contract import purchase_of
 
 
 @pytest.fixture(params=[shadeform, gcp], ids=["shadeform", "gcp"])

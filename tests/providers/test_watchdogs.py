@@ -2,8 +2,8 @@
 
 import pytest
 
+from gpusched.plugin.testing import start
 from tests.providers.clouds import simulated
-from tests.support.contract import start
 from tests.support.waiting import until
 
 

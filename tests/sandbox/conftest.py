@@ -1,7 +1,7 @@
 import pytest
 
+from gpusched.plugin.testing import PUBLIC_KEY
 from gpusched.sandbox import Sandbox
-from tests.support.contract import PUBLIC_KEY
 from tests.support.waiting import until
 
 

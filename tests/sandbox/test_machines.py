@@ -7,10 +7,10 @@ from decimal import Decimal
 import psutil
 import pytest
 
+from gpusched.plugin.testing import PUBLIC_KEY
 from gpusched.remote import identity
 from gpusched.remote.environment import load_container
 from gpusched.sandbox import Sandbox
-from tests.support.contract import PUBLIC_KEY
 from tests.support.sandbox import alive, ssh, ssh_argv
 from tests.support.waiting import until
 

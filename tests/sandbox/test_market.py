@@ -10,13 +10,13 @@ import pytest
 import requests
 
 from gpusched.errors import InputError
+from gpusched.plugin.testing import PUBLIC_KEY
 from gpusched.providers.base import ProviderError
 from gpusched.providers.rate_limits import Unpaced
 from gpusched.providers.vast.adapter import Vast
 from gpusched.sandbox import MARKETS, Sandbox
 from gpusched.sandbox.machines import EAGER_MACHINES
 from gpusched.sandbox.market import SoldOut
-from tests.support.contract import PUBLIC_KEY
 from tests.support.sandbox import ssh
 from tests.support.waiting import until
 

@@ -6,13 +6,13 @@ import pytest
 from gpusched.errors import InputError
 from gpusched.placement.memory import Memory
 from gpusched.placement.ranking import Ranker
+from gpusched.plugin.testing import Held, purchase_of
 from gpusched.providers.base import Want
 from gpusched.providers.rate_limits import Unpaced
 from gpusched.providers.registry import open_provider
 from gpusched.sandbox import rehearsal
 from gpusched.settings import Settings
 from gpusched.spec import parse_job
-from tests.support.contract import Held, purchase_of
 from tests.support.waiting import until
 
 

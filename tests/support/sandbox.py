@@ -9,9 +9,9 @@ import psutil
 from werkzeug import Response
 from werkzeug.serving import make_server
 
+from gpusched.plugin.testing import PRIVATE_KEY
 from gpusched.providers.rate_limits import Unpaced
 from gpusched.remote.identity import Identity
-from tests.support.contract import PRIVATE_KEY
 from tests.support.needs import need
 
 

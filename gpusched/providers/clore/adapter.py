@@ -23,10 +23,11 @@ from gpusched.providers.base import (
     Purchase,
     RateLimited,
     ScanResult,
+    fingerprint,
 )
 from gpusched.providers.clore import PLUGIN, replies
 from gpusched.providers.clore.replies import USD, per_day, per_hour
-from gpusched.providers.http import DEFAULT_RETRY_AFTER_S, Api, Model, fingerprint, read_offers
+from gpusched.providers.http import DEFAULT_RETRY_AFTER_S, ApiClient, Model, read_offers
 from gpusched.providers.rate_limits import RateLimiter
 
 # Clore's 1 s and 5 s, with room for uneven travel times.
@@ -47,7 +48,7 @@ class Clore(Provider):
     capabilities = PLUGIN.capabilities
 
     def __init__(self, key: str, url: str, limiter: RateLimiter, timeout_s: float) -> None:
-        self._api = Api(self.name, url, {"auth": key}, limiter, timeout_s)
+        self._api = ApiClient(self.name, url, {"auth": key}, limiter, timeout_s)
         self.account = fingerprint(key)
         self._known_fees: replies.Fees | None = None
         self._fees_stale_at = 0.0

@@ -22,6 +22,7 @@ from gpusched.providers.base import (
     Purchase,
     ScanResult,
     StopCause,
+    fingerprint,
 )
 from gpusched.providers.gcp import PLUGIN, instances
 from gpusched.providers.gcp.catalogue import Zone

@@ -19,7 +19,7 @@ from gpusched.providers.base import (
     ProviderError,
     RateLimited,
 )
-from gpusched.providers.http import Api, Model
+from gpusched.providers.http import ApiClient, Model
 from gpusched.providers.rate_limits import RateLimiter
 
 SCOPE = "https://www.googleapis.com/auth/cloud-platform"
@@ -94,7 +94,7 @@ class Service:
         limiter: RateLimiter,
         timeout_s: float,
     ) -> None:
-        self.api = Api("gcp", url, {}, limiter, timeout_s)
+        self.api = ApiClient("gcp", url, {}, limiter, timeout_s)
         self._bucket = bucket
         self._credentials = credentials
 

@@ -27,8 +27,9 @@ from gpusched.providers.base import (
     RateLimited,
     ScanResult,
     State,
+    fingerprint,
 )
-from gpusched.providers.http import Api, Model, fingerprint, read_offers
+from gpusched.providers.http import ApiClient, Model, read_offers
 from gpusched.providers.rate_limits import RateLimiter
 from gpusched.providers.runpod import replies, scripts
 from gpusched.providers.runpod.countries import Countries
@@ -59,7 +60,9 @@ class Runpod(Provider):
 
     def __init__(self, key: str, url: str, limiter: RateLimiter, timeout_s: float) -> None:
         self.account = fingerprint(key)
-        self._api = Api(self.name, url, {"Authorization": f"Bearer {key}"}, limiter, timeout_s)
+        self._api = ApiClient(
+            self.name, url, {"Authorization": f"Bearer {key}"}, limiter, timeout_s
+        )
         self._countries, self._quota = Countries(), Quota(limiter)
         self._logins = Logins(self._api, self._call, key)
         self.self_destruct = scripts.self_destruct(self._api.base_url)

@@ -14,12 +14,12 @@ from gpusched.providers.base import (
     ProviderError,
     RateLimited,
 )
-from gpusched.providers.http import Api
+from gpusched.providers.http import ApiClient
 from gpusched.providers.runpod import replies
 
 
 class Logins:
-    def __init__(self, api: Api, call: Callable[..., requests.Response], key: str) -> None:
+    def __init__(self, api: ApiClient, call: Callable[..., requests.Response], key: str) -> None:
         self._api, self._call, self._key = api, call, key
 
     def stored_id(self, secret_name: str, user: str, password: str) -> str:

@@ -27,8 +27,9 @@ from gpusched.providers.base import (
     ScanResult,
     State,
     StopCause,
+    fingerprint,
 )
-from gpusched.providers.http import Api, fingerprint, read_offers
+from gpusched.providers.http import ApiClient, read_offers
 from gpusched.providers.rate_limits import RateLimiter
 from gpusched.providers.shadeform import PLUGIN
 from gpusched.remote.access import Access, SshTarget
@@ -136,7 +137,7 @@ class Shadeform(Provider):
 
     def __init__(self, key: str, url: str, limiter: RateLimiter, timeout_s: float) -> None:
         self.account = fingerprint(key)
-        self._api = Api(self.name, url, {"X-API-KEY": key}, limiter, timeout_s)
+        self._api = ApiClient(self.name, url, {"X-API-KEY": key}, limiter, timeout_s)
 
     def offers(self, queries: Sequence[OfferQuery]) -> ScanResult:
         # Unfiltered: a GPU name that Shadeform spells otherwise would give an empty list.

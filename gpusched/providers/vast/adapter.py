@@ -23,8 +23,8 @@ from gpusched.providers.base import (
     QuotaLimited,
     ScanResult,
     SearchPage,
+    fingerprint,
 )
-from gpusched.providers.http import fingerprint
 from gpusched.providers.rate_limits import DAY_S, RateLimiter, SearchQuota
 from gpusched.providers.vast import PLUGIN, replies, scripts
 from gpusched.providers.vast.api import VastApi

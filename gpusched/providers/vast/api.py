@@ -13,7 +13,7 @@ from gpusched.providers.base import (
     OfferUnavailable,
     ProviderError,
 )
-from gpusched.providers.http import Api, Model
+from gpusched.providers.http import ApiClient, Model
 from gpusched.providers.vast import replies
 
 # Vast's examples, with room for uneven travel times.
@@ -26,7 +26,7 @@ _TAKEN = re.compile(
 )
 
 
-class VastApi(Api):
+class VastApi(ApiClient):
     def send(self, bucket: str, method: str, path: str, **options: Any) -> requests.Response:
         return self.call(method, path, bucket=bucket, gap_s=GAPS_S.get(bucket, 0), **options)
 

@@ -1,8 +1,8 @@
 """The POSIX sh with which a Vast instance ends itself, using a key that is good for it alone."""
 
-import math
 import shlex
 
+from gpusched.providers.watchdog import watchdog_script
 from gpusched.remote import environment
 
 KEY_FILE = '"$HOME/.gpusched/vast-instance"'
@@ -32,15 +32,7 @@ exit 1
 
 def onstart(base_url: str, label: str, start_within_s: float) -> str:
     """Keeps the variables and the key, which SSH sessions do not see, and starts the watchdog."""
-    disarm, is_armed = environment.watchdog_words(label)
     return f"""touch "$HOME/.no_auto_tmux"
 {environment.SAVE}umask 077
 echo "$CONTAINER_ID $CONTAINER_API_KEY" >{KEY_FILE}
-(
-trap '' HUP
-{disarm}
-sleep {math.ceil(start_within_s)}
-{is_armed} || until {_delete(base_url)}
-do sleep 15; done
-) </dev/null >/dev/null 2>&1 &
-"""
+{watchdog_script(label, start_within_s, _delete(base_url))}"""
