@@ -17,8 +17,8 @@ def tell(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
 
 
-class _Stall:
-    """Says why a group waits, once none of its jobs has run for a while."""
+class _StallReporter:
+    """Prints why a group is waiting, once none of its jobs has run for `STALLED_AFTER_S`."""
 
     def __init__(self, runtime: Runtime, target: str) -> None:
         self._runtime, self._target = runtime, target
@@ -45,7 +45,7 @@ def wait_with_progress(runtime: Runtime, target: str) -> Details:
 
             bar = stack.enter_context(Progress(console=Console(stderr=True)))
             task = bar.add_task("starting")
-        tenths_shown, stall = -1, _Stall(runtime, target)
+        tenths_shown, stall = -1, _StallReporter(runtime, target)
 
         def show(counts: Counts) -> None:
             nonlocal tenths_shown

@@ -27,7 +27,7 @@ for _module in (running, jobs, markets, processes):
 
 
 def main() -> None:
-    gc.set_threshold(50_000)  # loading makes no garbage, and looking for some slows each command
+    gc.set_threshold(50_000)  # imports make little garbage, so collecting only slows start-up
     atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a log may hold what the locale cannot show
@@ -43,7 +43,7 @@ def main() -> None:
     except click.Abort:
         sys.exit(INTERRUPTED)
     except BrokenPipeError:
-        os._exit(1)  # the reader has left, and a flush at exit would complain of it
+        os._exit(1)  # the reader has closed the pipe, so a flush at exit would fail
     except OSError as error:
         _fail(str(error), 1)
 

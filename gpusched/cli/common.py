@@ -81,7 +81,7 @@ def say(text: str = "") -> None:
 
 
 def remark(text: str) -> None:
-    """On standard error, which leaves standard output to the log or the JSON."""
+    """Print on standard error, which leaves standard output to the log or the JSON."""
     click.echo(printable(text), err=True)
 
 
@@ -91,7 +91,7 @@ def say_notes(notes: Iterable[str]) -> None:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Never cut or wrapped, so that it can be searched and copied from."""
+    """Print aligned columns. Nothing is cut or wrapped, so the output can be searched."""
     cells = [
         ["-" if cell is None else plain(str(cell)) for cell in row] for row in (headings, *rows)
     ]

@@ -37,7 +37,7 @@ DEFAULT_MAX_COST = "0.25"
 
 
 @click.command()
-@click.option("--rent", is_flag=True, help="Prove each market with one real rental.")
+@click.option("--rent", is_flag=True, help="Test each market with one real rental.")
 @click.option("--yes", is_flag=True, help="Rent without asking.")
 @click.option(
     "--max-cost", metavar="USD", help=f"The limit for each market.  [default: {DEFAULT_MAX_COST}]"
@@ -47,7 +47,7 @@ DEFAULT_MAX_COST = "0.25"
 @click.option(
     "--transcript",
     type=click.Path(dir_okay=False, writable=True, path_type=Path),
-    help="Where the markets' replies go.  [default: gpusched-doctor-TIME.json]",
+    help="The file for the markets' replies.  [default: gpusched-doctor-TIME.json]",
 )
 @json_option
 def doctor(
@@ -124,7 +124,7 @@ def _rent(caller: Caller, markets: Sequence[str], limit: Decimal, yes: bool) -> 
         raise click.exceptions.Exit(1)
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    watch = renting.Watch(runtime, trials, lambda text: remark(f"[{time.strftime('%T')}] {text}"))
+    watch = renting.Monitor(runtime, trials, lambda text: remark(f"[{time.strftime('%T')}] {text}"))
     # The workers come first, so that no crash can leave a job queued with nobody to run it.
     with workers.embedded(caller):
         try:

@@ -13,7 +13,7 @@ from gpusched.services import jobs
 from gpusched.services.logs import LogReader
 from gpusched.services.views import NO_WORKER, WAITING_ITS_TURN
 
-QUIET_EVENTS = ("queued", "completed", "failed", "cancelled")  # the receipt says those
+QUIET_EVENTS = ("queued", "completed", "failed", "cancelled")  # the final summary shows those
 
 
 class Follower:

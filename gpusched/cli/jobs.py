@@ -69,7 +69,7 @@ def status(
 @click.argument("id")
 @json_option
 def show(id: str, as_json: bool) -> None:
-    """A job's orders, costs, ports, history and why each offer won; or a group's jobs."""
+    """Show a job's orders, costs, ports, events and choice of offers, or a group's jobs."""
     report(client().show(id), as_json, display.details)
 
 
@@ -152,13 +152,13 @@ def cancel(id: str, force: bool, as_json: bool) -> None:
 
 @click.command()
 @click.argument("id")
-@click.option("--max-price", help="A new limit.")
-@click.option("--max-cost", help="A new limit, over the earlier orders too.")
-@click.option("--max-runtime", help="A new limit.")
+@click.option("--max-price", help="A new price limit, in USD per hour.")
+@click.option("--max-cost", help="A new cost limit, which includes what was already spent.")
+@click.option("--max-runtime", help="A new time limit.")
 @click.option("--group-max-cost", help="A new budget for the group.")
 @json_option
 def retry(id: str, as_json: bool, **limits: str | None) -> None:
-    """Queue a failed or cancelled job again, or those of a group."""
+    """Queue a failed or cancelled job again, or all such jobs of a group."""
     retried = client().retry(id, **limits)
     report(retried, as_json, lambda view: _say_count("retried", view["retried"]))
 
@@ -167,7 +167,7 @@ def retry(id: str, as_json: bool, **limits: str | None) -> None:
 @click.argument("id")
 @json_option
 def remove(id: str, as_json: bool) -> None:
-    """Forget a job or a group and delete its files. Its costs stay."""
+    """Remove a job or a group and delete its files. `costs` still counts it."""
     report(client().remove(id), as_json, lambda view: _say_count("removed", view["removed"]))
 
 

@@ -41,11 +41,11 @@ def _machine(row: results.Product | results.Offer | results.Alert) -> str:
 @click.command()
 @click.option("--gpu", help="Only this GPU.")
 @click.option(
-    "--history", metavar="DURATION", is_flag=False, flag_value="7d", help="Draw the past."
+    "--history", metavar="DURATION", is_flag=False, flag_value="7d", help="Plot past prices (7d)."
 )
 @json_option
 def prices(gpu: str | None, history: str | None, as_json: bool) -> None:
-    """The cheapest spot and on-demand rent, and the stock, of each GPU."""
+    """List the lowest spot and on-demand rent, and the stock, of each GPU."""
 
     def show(view: results.Prices) -> None:
         table(
@@ -126,7 +126,7 @@ def offers(file: str | None, top: int, as_json: bool, fields: Fields) -> None:
 
 @click.group()
 def alert() -> None:
-    """Be told when a GPU's price comes down to a limit."""
+    """Manage alerts, which fire when a GPU's price falls to a limit."""
 
 
 def _alert_table(alerts: list[results.Alert]) -> None:
@@ -142,8 +142,8 @@ def _alert_table(alerts: list[results.Alert]) -> None:
 @alert.command("add")
 @click.argument("gpu_word", metavar="[GPU]", required=False)
 @click.argument("price_word", metavar="[PRICE]", required=False)
-@click.option("--gpu", help="In place of GPU.")
-@click.option("--max-price", help="In place of PRICE; USD per hour for the machine.")
+@click.option("--gpu", help="The same as GPU.")
+@click.option("--max-price", help="The same as PRICE: USD per hour for the machine.")
 @click.option("--gpu-count", default=1)
 @click.option("--kind", default="any", help="any, spot or on-demand.")
 @json_option
@@ -156,7 +156,7 @@ def add_alert(
     kind: str,
     as_json: bool,
 ) -> None:
-    """Add an alert, which fires once for each time that the price crosses it."""
+    """Add an alert, which fires once each time the price falls to PRICE or below."""
     added = client().add_alert(
         gpu or gpu_word or "", max_price or price_word, gpu_count=gpu_count, kind=kind
     )
@@ -184,7 +184,7 @@ def remove_alert(id: str, as_json: bool) -> None:
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 @json_option
 def costs(by: str, since: str | None, as_csv: bool, as_json: bool) -> None:
-    """What was spent, with the providers' own bills beside it."""
+    """Show what was spent, next to the providers' own bills."""
 
     def show(view: results.Costs) -> None:
         table(
@@ -214,7 +214,7 @@ def _write_csv(view: results.Costs) -> None:
 
 
 @click.command()
-@click.option("--yes", is_flag=True, help="End them.")
+@click.option("--yes", is_flag=True, help="Terminate those that have our label.")
 @json_option
 def reap(yes: bool, as_json: bool) -> int:
     """List machines that have our label and no order."""
@@ -248,10 +248,10 @@ def reap(yes: bool, as_json: bool) -> int:
 
 @click.command()
 @click.argument("files", nargs=-1)
-@click.option("--policy", "policies", multiple=True, metavar="NAME", help="Only these rows.")
-@click.option("--together", is_flag=True, help="A file's like traces are markets open at once.")
-@click.option("--work-hours", "work_h", type=float, help="The job's length.")
-@click.option("--deadline-hours", "deadline_h", type=float, help="The time that it has.")
+@click.option("--policy", "policies", multiple=True, metavar="NAME", help="Only these policies.")
+@click.option("--together", is_flag=True, help="Let jobs use all of a file's traces of one GPU.")
+@click.option("--work-hours", "work_h", type=float, help="Each job's run time.")
+@click.option("--deadline-hours", "deadline_h", type=float, help="Each job's deadline.")
 @click.option("--availability", is_flag=True, help="Replay stored spot stock, not prices.")
 @json_option
 def backtest(files: tuple[str, ...], as_json: bool, **options: Any) -> None:

@@ -25,7 +25,7 @@ FLOWER_LOGIN = "FLOWER_BASIC_AUTH"
 PORT = click.IntRange(0, 65535)
 
 
-def _become(role: str, *arguments: str) -> NoReturn:
+def _exec_role(role: str, *arguments: str) -> NoReturn:
     argv = module_command("workers", role, *arguments)
     os.execv(argv[0], argv)
 
@@ -62,7 +62,7 @@ def _start_logging() -> None:
 
 
 def _page_server(name: str, address_variable: str, port: int) -> list[list[str]]:
-    """Its command, or none if its port is taken: jobs matter more than the view of them."""
+    """The command that starts a web server, or none if its port is taken: jobs run without it."""
     address = os.environ.get(address_variable) or LOOPBACK
     try:
         with _bind(name, address, port, f"--{name}-port") as listener:
@@ -73,7 +73,7 @@ def _page_server(name: str, address_variable: str, port: int) -> list[list[str]]
 
 
 @click.command()
-@click.option("--interval", metavar="SECONDS", help="Between price scans.")
+@click.option("--interval", metavar="SECONDS", help="The time between price scans.")
 @click.option("--flower/--no-flower", "with_flower", default=True)
 @click.option("--web/--no-web", "with_web", default=True)
 @click.option("--flower-port", default=FLOWER_PORT, type=PORT, envvar="FLOWER_PORT")
@@ -100,19 +100,19 @@ def start(
 
 
 @click.command()
-@click.option("--threads", type=click.IntRange(2), help="Steps at once (16).")
+@click.option("--threads", type=click.IntRange(2), help="How many tasks run at once (16).")
 @click.option("--queues", metavar="A,B", help="Serve only these Celery queues.")
 def worker(threads: int | None, queues: str | None) -> None:
     """Run one worker. SIGTERM lets it finish the steps that it has begun."""
     if threads:
         os.environ["GPUSCHED_THREADS"] = str(threads)
-    _become("worker", *([f"--queues={queues}"] if queues else []))
+    _exec_role("worker", *([f"--queues={queues}"] if queues else []))
 
 
 @click.command()
 def beat() -> None:
-    """Run the clock that triggers scans and reconciling. A second one is harmless."""
-    _become("beat")
+    """Run Celery beat, which triggers scans and reconciling. A second one is harmless."""
+    _exec_role("beat")
 
 
 @click.command()
@@ -124,7 +124,7 @@ def flower(address: str, port: int) -> None:
     with _bind("flower", address, port, "--port") as listener:
         address, port = listener.getsockname()[:2]
         log.info("Flower is at %s", listening.url_of(listener))
-    _become("flower", f"--address={address}", f"--port={port}", "--read_only=true")
+    _exec_role("flower", f"--address={address}", f"--port={port}", "--read_only=true")
 
 
 @click.command()

@@ -1,4 +1,4 @@
-"""`run` and `queue`, which stay with their jobs to the end."""
+"""`run` and `queue`, which wait for their jobs to end."""
 
 from __future__ import annotations
 
@@ -80,8 +80,8 @@ def run(file: str | None, sandbox: bool, as_json: bool, fields: Fields) -> int:
             files = outputs.fetch(caller.runtime, job["id"], destination)["files"]
         except GpuschedError as error:  # the job has run, and must not look as if it had not
             files = None
-            mend = "" if sandbox else f"; `gpusched fetch {job['id']} DIR` tries again"
-            remark(f"gpusched: outputs: {error}{mend}")
+            advice = "" if sandbox else f"; `gpusched fetch {job['id']} DIR` tries again"
+            remark(f"gpusched: outputs: {error}{advice}")
     if files:
         folder = os.path.relpath(os.path.commonpath(files))
         remark(f"outputs: {folder}" + (f" ({len(files)} files)" if files[1:] else ""))
@@ -126,7 +126,7 @@ def _detach(caller: Caller, target: str) -> int:
     from gpusched.services.views import counts_in_words
 
     status = jobs.status(caller.runtime, [target], ["running"])
-    remark(f"\ndetached; the work goes on ({counts_in_words(status['counts'])})")
+    remark(f"\ndetached; the jobs keep running ({counts_in_words(status['counts'])})")
     for job in status["jobs"]:
         remark(f"  still running: {job['id']} {job['name']}")
     remark(f"to watch: gpusched status {target}\nto stop:  gpusched cancel {target}")
@@ -158,7 +158,7 @@ class QueueCommand(JobCommand):
     help="One job runs per slot: 0 1 0 1, or 0,1 2,3. Default: the idle GPUs.",
 )
 @click.option("--save_dir", "--save-dir", default="log", help="The folder for each job's log.")
-@click.option("--resume", is_flag=True, help="Finish the batch that the same call began.")
+@click.option("--resume", is_flag=True, help="Wait for an identical earlier batch instead.")
 @json_option
 def queue(
     commands: tuple[str, ...],

@@ -70,7 +70,7 @@ class JobResult(AsyncResult):  # type: ignore[misc]
         return JobResult, (self.id,)
 
     def _is_stored(self) -> bool:
-        """One sent by send_task is not, at first; its id must then not pass for a prefix."""
+        """False until a worker stores a job from send_task. The id is not taken as a prefix."""
         return ids.was_used(_caller().runtime, job_id_for(self.id))
 
     def _job_id(self) -> str:
@@ -122,7 +122,7 @@ class JobResult(AsyncResult):  # type: ignore[misc]
         jobs.cancel(_caller().runtime, self._job_id())
 
     def forget(self) -> None:
-        """Nothing is held for a result; `Client.remove` deletes a job."""
+        """Does nothing, since no result is stored apart from the job. See `Client.remove`."""
 
 
 class Launch(Task):  # type: ignore[misc]

@@ -17,7 +17,7 @@ from gpusched.services.submit import Entry
 
 FileName = str | os.PathLike[str]
 DEBUG_LOG = "log.txt"
-LAST_WORDS_BYTES = 2000
+LOG_TAIL_BYTES = 2000
 
 
 class Experiment:
@@ -72,8 +72,8 @@ class Experiment:
             what = f"{job['name']} {job['status']}: {job['reason']}"
             self.say(logging.ERROR, f"{what}; see `gpusched logs {job['id']}`")
             if number == 0:
-                last_words = logs.tail(runtime, job["id"], LAST_WORDS_BYTES)
-                self.say(logging.ERROR, last_words.decode(errors="replace").rstrip())
+                tail = logs.tail(runtime, job["id"], LOG_TAIL_BYTES)
+                self.say(logging.ERROR, tail.decode(errors="replace").rstrip())
         self.place.collect(ended["id"], self.results)
         self.say(logging.INFO, f"{ended['id']} {ended['status']}: {ended['reason']}")
 

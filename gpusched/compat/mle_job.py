@@ -50,12 +50,12 @@ class MLEJob:
     def schedule(self) -> str:
         """Returns the gpusched job's id, wherever it runs."""
         job_id = self._experiment.submit([self._entry], [self.config_filename])["id"]
-        self._look(job_id)
+        self._poll(job_id)
         return job_id
 
     def monitor(self, job_id: str, continuous: bool = True) -> int:
-        """Waits and returns as `run` does; or looks once: 1 until the job has ended, then 0."""
-        job = wait_with_workers(self._place.caller, job_id) if continuous else self._look(job_id)
+        """Wait, and return as `run` does. Without `continuous`: 1 until the job ends, then 0."""
+        job = wait_with_workers(self._place.caller, job_id) if continuous else self._poll(job_id)
         if not jobs.has_ended(job):
             return 1
         self.exit_code = exit_code(job)
@@ -74,7 +74,7 @@ class MLEJob:
         if self.delete_config and self.config_filename and job["status"] == "completed":
             Path(self.config_filename).unlink(missing_ok=True)
 
-    def _look(self, job_id: str) -> Details:
+    def _poll(self, job_id: str) -> Details:
         """Also starts the embedded workers, which stay for as long as the job needs them."""
         with workers.embedded(self._place.caller):
             return jobs.show(self._place.caller.runtime, job_id)

@@ -75,7 +75,7 @@ class MLEQueue:
         self._place = open_place(resource_to_run, job_arguments, ssh_settings, cloud_settings)
         self._experiment = Experiment(self._place, job_filename, experiment_dir, None, logger_level)
         if automerge_seeds or automerge_configs:
-            _mle_logging()  # now, not after the runs
+            _mle_logging()  # if it is missing, fail before the runs
 
         self.mle_run_ids = [Path(c or "").name.split(".")[0] for c in self.config_filenames]
         self.mle_log_dirs = [os.path.join(experiment_dir or "", stem) for stem in self.mle_run_ids]
@@ -159,8 +159,8 @@ class MLEQueue:
 def _refuse(**unsupported: object) -> None:
     for name, value in unsupported.items():
         if value is not None:
-            mend = "set GPUSCHED_NOTIFY_URLS" if "slack" in name else "use Client().events()"
-            raise InputError(f"{name}: is not supported; leave it out, and {mend}")
+            advice = "set GPUSCHED_NOTIFY_URLS" if "slack" in name else "use Client().events()"
+            raise InputError(f"{name}: is not supported; leave it out, and {advice}")
 
 
 def _seeds(count: int, default: int, given: Iterable[int] | None) -> list[int]:

@@ -1,4 +1,4 @@
-"""Each `resource_to_run`, as the fields and the origin of gpusched jobs."""
+"""Each `resource_to_run`, translated into a gpusched submission."""
 
 import os
 import posixpath
@@ -70,7 +70,7 @@ class Place(ABC):
     def submission(self, spec: JobSpec, slots: int) -> Submission: ...
 
     def path(self, argument: str, given: str | os.PathLike[str]) -> str:
-        """A path of the caller's, as the job must spell it."""
+        """Translate a path of the caller's into the path that the job sees."""
         path = os.fspath(given)
         if not self.copies:
             return path
@@ -80,7 +80,7 @@ class Place(ABC):
         return relative if os.path.isabs(path) else path
 
     def inputs(self, files: Sequence[str], results: str | None) -> list[Any]:
-        """Earlier results stay here, or each run would bring stale copies of them back."""
+        """Excludes earlier results, or each run would bring stale copies of them back."""
         pattern = "".join(f"\\{c}" if c in "\\*?[] " else c for c in results or "")
         return [{"src": ".", "exclude": [f"/{pattern}"] if results else []}, *files]
 
@@ -167,7 +167,7 @@ class SshNode(Place):
                 "clean_up": given.clean_up_remote_dir,
             }
         )
-        # A pool waits for a host that is down, but here there is no other host to hope for.
+        # A pool would wait for a host that is down. With only one host, fail at once instead.
         shell = Shell(ssh_target(given.main_server, pool), None, f"login-{os.getpid()}", None)
         try:
             shell.run(":", timeout_s=CALL_TIMEOUT_S).checked("logging in")
@@ -180,7 +180,7 @@ class SshNode(Place):
     def collect(self, target: str, results: str | None) -> None:
         if self.copies or results is None:
             return super().collect(target, results)
-        # All runs wrote in one folder over there, which one more job brings back.
+        # All runs wrote in one remote folder, which an extra job fetches.
         folder = path_word(posixpath.join(self._settings.remote_dir, results))
         landing = posixpath.normpath(results)
         if landing.startswith(("/", "..")):

@@ -1,4 +1,4 @@
-"""Staying with queued jobs, on the embedded workers if no others are up."""
+"""Waiting for queued jobs, with the embedded workers if no others are up."""
 
 from gpusched.progress import tell, wait_with_progress
 from gpusched.results import Details, JobSummary, Summary
@@ -7,12 +7,12 @@ from gpusched.services.caller import Caller
 
 
 def wait_with_workers(caller: Caller, target: str) -> Details:
-    """What `show` gives at the end. The jobs outlive an interruption."""
+    """Returns what `show` gives once the jobs have ended. They keep running after Ctrl-C."""
     with workers.embedded(caller):
         try:
             return wait_with_progress(caller.runtime, target)
         except KeyboardInterrupt:
-            tell(f"\ndetached; the work goes on. To stop it: gpusched cancel {target}")
+            tell(f"\ndetached; the jobs keep running. To stop them: gpusched cancel {target}")
             raise
 
 

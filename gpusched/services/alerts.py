@@ -35,7 +35,7 @@ def remove(runtime: Runtime, id: str) -> results.Removed:
     with runtime.db.write() as session:
         found = [alert for alert in prices.alerts(session) if id and alert.id.startswith(id)]
         if len(found) != 1:
-            raise InputError(f"{id!r} names {len(found)} alerts; see `gpusched alert list`")
+            raise InputError(f"{id!r} matches {len(found)} alerts; see `gpusched alert list`")
         session.delete(found[0])
     return {"removed": [found[0].id]}
 

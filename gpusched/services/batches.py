@@ -1,4 +1,4 @@
-"""Many commands over slots of the caller's own machine."""
+"""Batches: many commands that run in the caller's folder, on its GPU slots or a private pool."""
 
 import hashlib
 import json
@@ -81,7 +81,7 @@ def in_place(
 
 
 def on_local_gpus(runtime: Runtime, spec: JobSpec, words: Sequence[str], field: str) -> Submission:
-    """`words` are slots, or `auto`. A mistake in them is reported as one in `field`."""
+    """`words` are slots, or `auto`. Errors name `field` as their source."""
     slots = tuple(slot for word in words for slot in word.split() or [""])
     if detected := slots == (AUTO,):
         slots = _idle_slots(runtime, max(spec.gpu_count, 1), field)
@@ -136,7 +136,9 @@ def batch(
         parse_job({"command": command})
     for field in _NOT_FOR_BATCHES:
         if field in fields:
-            raise InputError(f"{field}: is not for a batch of commands; use `gpusched run`")
+            raise InputError(
+                f"{field}: cannot be used with a batch of commands; use `gpusched run`"
+            )
     spec = parse_job({"name": "queue", "gpu_count": 0, **fields, "command": commands[0]})
     slots = given_slots or _default_slots(runtime)
     submission = on_local_gpus(runtime, spec, slots, "available_gpus")

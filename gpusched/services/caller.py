@@ -74,7 +74,7 @@ class Caller:
         if names := sorted({name for name, _ in different}):
             log.warning(
                 "WARNING: the embedded workers were started with other values of %s, and yours do "
-                "not apply. End them with `kill %s`; `run` or `start` then carries on with yours",
+                "not apply. End them with `kill %s`; the next `run` or `start` uses yours",
                 ", ".join(names),
                 running.pid,
             )
@@ -106,17 +106,18 @@ def _is_this_machine(host: str | None) -> bool:
 
 @contextmanager
 def writing_in(home: Path) -> Iterator[None]:
+    """Reports an OSError in the block as a ServiceError about the home folder."""
     try:
         yield
     except OSError as error:
         raise ServiceError(
-            f"cannot write in {home}: {error.strerror}; mend that, or set GPUSCHED_HOME to"
+            f"cannot write in {home}: {error.strerror}; fix that, or set GPUSCHED_HOME to"
             " another folder"
         ) from None
 
 
 def fingerprints(settings: Settings) -> dict[str, str]:
-    """16 bits for each setting and secret: enough to notice a change, and no way back to a key."""
+    """A 16-bit hash of each setting and secret, which shows a change but cannot reveal a key."""
     values = {SECRET_PREFIX + name: value for name, value in job_secrets().items()}
     for name, value in settings.model_dump(exclude=_NOT_FOR_WORKERS).items():
         values[variable_of(name)] = revealed(value)

@@ -102,4 +102,4 @@ def _notify_urls(runtime: Runtime) -> str:
     for number, url in enumerate(runtime.settings.notify_urls, 1):
         if not apprise.Apprise().add(url):
             raise ServiceError(f"entry {number} of GPUSCHED_NOTIFY_URLS is not an Apprise URL")
-    return "every URL is understood; nothing was sent"
+    return "every URL is valid; nothing was sent"

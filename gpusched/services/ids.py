@@ -13,16 +13,16 @@ class UnknownId(InputError):
 
 
 def resolve(session: Session, prefix: str) -> str:
-    """The id of the one job or group that begins so."""
+    """The full id of the one job or group whose id starts with `prefix`."""
     found = jobs.ids_starting(session, prefix, 4) if prefix and prefix.isprintable() else []
-    # A removed group keeps its row for its costs; with no jobs left it would pass for a success.
+    # A removed group keeps its row for its costs; with no jobs, it would look successful.
     for group in jobs.groups(session, found):
         if not any(jobs.counts(session, [group.id]).values()):
             found.remove(group.id)
     if not found:
         raise UnknownId(f"no job or group has the id {prefix!r}; `gpusched status` lists them")
     if len(found) > 1:
-        raise InputError(f"{prefix!r} begins several ids ({', '.join(found)}); give more of it")
+        raise InputError(f"{prefix!r} matches several ids ({', '.join(found)}); give more of it")
     return found[0]
 
 

@@ -47,7 +47,7 @@ class Metrics(Collector):
         with runtime.db.read() as session:
             workers = coordination.workers(session, now)
             found = [
-                _gauge("workers", "Workers that have lately said they are alive", len(workers)),
+                _gauge("workers", "Workers with a recent heartbeat", len(workers)),
                 *_work(session, now),
                 *_money(session, now, runtime.settings.daily_budget_usd),
                 *_providers(session, now),
@@ -62,7 +62,7 @@ class Metrics(Collector):
 
 
 def _work(session: Session, now: float) -> Iterator[Metric]:
-    yield _by("status", "jobs", "Jobs, but for removed ones", jobs.counts(session))
+    yield _by("status", "jobs", "Jobs, excluding removed ones", jobs.counts(session))
     at_step = dict.fromkeys(STEPS, 0) | statistics.orders_by_step(session)
     yield _by("step", "open_orders", "Orders that have not closed", at_step)
     due_since = statistics.longest_due(session, now)
@@ -88,7 +88,7 @@ def _providers(session: Session, now: float) -> Iterator[Metric]:
     states = [state for state in markets.states(session) if state.private_pool is None]
     tried = [state for state in states if state.scanned_at or state.scan_note]
     ages = {state.name: now - (state.scanned_at or -math.inf) for state in tried}
-    yield _by("provider", "scan_age_seconds", "Since the last scan that succeeded began", ages)
+    yield _by("provider", "scan_age_seconds", "Since the start of the last successful scan", ages)
     errors = {state.name: state.errors for state in states}
     yield _by(
         "provider", "provider_errors", "Failed scans and listings", errors, CounterMetricFamily

@@ -23,7 +23,7 @@ from gpusched.settings import MARKETS
 from gpusched.spec import JobSpec
 from gpusched.store import Session, markets, prices
 
-LATELY_S = 7 * 86400
+OUTLOOK_S = 7 * 86400
 
 
 def for_job(runtime: Runtime, file: JobFile, fields: Mapping[str, Any]) -> results.Offers:
@@ -94,7 +94,7 @@ def _offer_view(offer: Offer) -> results.ListedOffer:
 
 
 def _outlook(session: Session, spec: JobSpec, now: float) -> list[results.Outlook]:
-    """How often each market's lowest rent was within the limit lately, and the likely wait."""
+    """How often each market's lowest rent was recently within the limit, and the likely wait."""
     found: list[results.Outlook] = []
     for series in prices.series(session) if spec.max_price is not None else ():
         fits = (
@@ -103,7 +103,7 @@ def _outlook(session: Session, spec: JobSpec, now: float) -> list[results.Outloo
             and series.provider in (spec.providers or MARKETS)
             and any(gpus.matches(gpu, series.gpu) for gpu in spec.gpu or [series.gpu])
         )
-        steps = steps_since(session, series, now - LATELY_S) if fits else []
+        steps = steps_since(session, series, now - OUTLOOK_S) if fits else []
         if steps and (seen := limit_outlook(steps, float(spec.max_price or 0), series.seen_at)):
             found.append(
                 {

@@ -72,7 +72,7 @@ def _end(runtime: Runtime, name: str, machine_id: str) -> str:
     except ProviderError as error:
         return f"failed: {error}"
     if not proven and (machine is None or machine.state != "gone"):
-        return "ending"  # stays an orphan until a listing lacks it
+        return "ending"  # it stays an orphan until the provider no longer lists it
     with suppress(NotWritable), runtime.db.write() as session:
         markets.forget_orphans(session, name, [machine_id])
         events.record(session, runtime.now(), "reaped", f"ended {name} machine {machine_id}")

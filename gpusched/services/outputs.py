@@ -26,9 +26,9 @@ def fetch(
     with runtime.db.read() as session:
         members = jobs.members(session, [target])
     if len(members) == 1 and members[0].pruned:
-        raise InputError(f"{target}'s files are deleted, being past GPUSCHED_RETENTION")
+        raise InputError(f"{target}'s files were deleted when GPUSCHED_RETENTION ran out")
     if not checkpoint and not any(job.status in jobs.ENDED for job in members):
-        raise InputError(f"{target} has not ended, so it has no outputs yet; `gpusched wait` it")
+        raise InputError(f"{target} has not ended, so it has no outputs yet; see `gpusched wait`")
     fetched = []
     try:
         for job in members:

@@ -64,7 +64,7 @@ def _current(runtime: Runtime, gpu: str | None) -> results.Prices:
     recent = now - 2 * max(settings.scan_interval, settings.poll_interval) - 5
     with runtime.db.read() as session:
         covered = {series.provider for series in of_this_gpu(session) if series.seen_at > recent}
-        # Where searches are rationed, scans see only the cheapest offers that jobs could use.
+        # On a market with a search quota, scans see only the cheapest offers that jobs could use.
         covered -= {state.name for state in markets.states(session) if state.searches}
         specs = unfinished_specs(session)
         wants = {

@@ -44,11 +44,11 @@ class _InputsRetired(Exception):
 
 class Submitted(NamedTuple):
     jobs: list[QueuedJob]
-    notes: Sequence[str]  # on its inputs
+    notes: Sequence[str]  # about its inputs
 
 
 class Entry(NamedTuple):
-    """One job of a submission: what sets it apart from the others."""
+    """The fields that differ between the jobs of one submission."""
 
     name: str | None
     command: str
@@ -60,7 +60,7 @@ class Submission:
     spec: JobSpec
     origin: SubmitContext
     id: str = field(default_factory=lambda: secrets.token_hex(6))
-    may_repeat: bool = False  # the id is the caller's own
+    may_repeat: bool = False  # the caller chose the id, so a repeat is not an error
     batch: Sequence[Entry] | None = None  # many commands in place of the spec's one
     batch_key: str | None = None
     pool: PoolConfig | None = None  # the settings of the private pool that `origin.pool` names
@@ -80,7 +80,7 @@ class Submission:
 def check(
     runtime: Runtime, spec: JobSpec, *, private: bool = False, batch: Sequence[Entry] | None = None
 ) -> None:
-    """What only the settings and the database can tell about a job."""
+    """Raise InputError if the job conflicts with the settings or with what the database knows."""
     with runtime.db.read() as session:
         if not private:
             _check_providers(runtime, session, spec)
@@ -94,8 +94,8 @@ def _check_providers(runtime: Runtime, session: Session, spec: JobSpec) -> None:
     for name in spec.providers:
         if name not in known and markets.find_state(session, name) is None:
             close = get_close_matches(name.lower(), known, 1)
-            mend = f"did you mean {close[0]}?" if close else f"choose from {', '.join(known)}"
-            raise InputError(f"providers: no provider {name!r}; {mend}")
+            advice = f"did you mean {close[0]}?" if close else f"choose from {', '.join(known)}"
+            raise InputError(f"providers: no provider {name!r}; {advice}")
     if spec.providers and set(spec.providers) <= set(MARKETS) and spec.max_price is None:
         raise InputError("max_price: is needed to rent, such as 0.35 (USD per hour)")
 
@@ -105,7 +105,7 @@ def _check_gpus(runtime: Runtime, session: Session, spec: JobSpec) -> None:
     clusters = {
         n for n in runtime.settings.pools if not runtime.settings.capabilities(n).assigns_gpus
     }
-    # A cluster's GPU types are the site's own words, which only the cluster can judge.
+    # Each cluster has its own names for GPU types, so only the cluster can check them.
     if not unknown or clusters & set(spec.providers or (() if spec.max_price else clusters)):
         return
     seen = {series.gpu for series in prices.series(session)}
@@ -115,8 +115,8 @@ def _check_gpus(runtime: Runtime, session: Session, spec: JobSpec) -> None:
     for name in unknown:
         if not any(gpus.matches(name, each) for each in seen):
             close = gpus.suggest(name, seen)
-            mend = f"did you mean {close}?" if close else "`gpusched prices` lists what is sold"
-            raise InputError(f"gpu: {name!r} is not a GPU that we know or have seen; {mend}")
+            advice = f"did you mean {close}?" if close else "`gpusched prices` lists what is sold"
+            raise InputError(f"gpu: {name!r} is not a known GPU; {advice}")
 
 
 def _is_timed_from_history(spec: JobSpec) -> bool:
@@ -204,7 +204,7 @@ def _store(
     spec, origin = submission.spec, submission.origin
     with runtime.db.write() as session:
         if spec.after or spec.inputs:
-            # Or a parent could end, or the inputs be retired, between our read and our insert.
+            # Otherwise a parent could end, or the inputs be retired, between our read and our insert.
             jobs.lock_queue(session)
         if spec.inputs and snapshots.is_retired(session, rows[0]["inputs"]):
             raise _InputsRetired
@@ -236,6 +236,7 @@ def with_upload_size(spec: JobSpec, input_bytes: int) -> JobSpec:
 
 
 def _shape(stored: Mapping[str, Any], origin: SubmitContext, group_id: str | None) -> str:
+    """A hash of all that affects placement. Jobs with the same shape are ranked once."""
     placed = {key: value for key, value in stored.items() if key not in _NOT_FOR_PLACEMENT}
     places = [origin.host, origin.slots, origin.detected, origin.pool]
     private = places if origin.slots or origin.pool else None
@@ -268,7 +269,7 @@ def _add_jobs(
     if ended := [parent for parent in parents if parent.status in ("failed", "cancelled")]:
         raise InputError(f"after: {ended[0].id} is {ended[0].status}; retry it first")
     if len(parents) * len(rows) > MOST_DEPENDENCIES:
-        raise InputError(f"after: makes over {MOST_DEPENDENCIES:,} links; wait through one job")
+        raise InputError(f"after: over {MOST_DEPENDENCIES:,} dependencies; put one job in between")
     for row in rows:
         row["unfinished_parents"] = sum(parent.status != "completed" for parent in parents)
     jobs.add(session, rows, [parent.id for parent in parents])
@@ -278,9 +279,9 @@ def _add_jobs(
 def submit_message(
     runtime: Runtime, task_id: str, fields: Mapping[str, Any], *, patient: bool = False
 ) -> None:
-    """From a producer that has only the broker: a mistake becomes a failed job that says why.
+    """Submit a job that came through the broker. An invalid one is stored as a failed job.
 
-    While `patient`, an unknown parent is raised instead, since its message may be on its way.
+    With `patient`, an unknown parent raises UnknownId instead: its message may still be queued.
     """
     job_id = job_id_for(task_id)
     try:

@@ -32,7 +32,7 @@ _TABLES: dict[str, Callable[[Any], Mapping[str, Any]]] = {
 
 
 def read_spec(file: JobFile, fields: Mapping[str, Any]) -> tuple[JobSpec, Path]:
-    """The job, with `fields` laid over the file's, and the folder that its paths start from."""
+    """The job, with `fields` overriding the file's, and the base folder of its relative paths."""
     if file is None:
         return parse_job(fields), Path.cwd()
     given, over = respelled(read_job_file(Path(file))), respelled(fields)

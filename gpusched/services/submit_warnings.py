@@ -1,4 +1,4 @@
-"""What a valid job asks for and will not get, said when it is submitted."""
+"""Warnings at submission about fields that are valid but will have no effect."""
 
 from collections.abc import Iterator
 from pathlib import PurePosixPath
@@ -32,7 +32,7 @@ def warnings(
     runtime: Runtime, spec: JobSpec, origin: SubmitContext, pool: PoolConfig | None
 ) -> list[str]:
     found = [*_of_fields(spec), *_of_sweep(spec)]
-    if spec.model_fields_set.isdisjoint(_DEPEND_ON_THE_PLACE):  # spares a producer the query
+    if spec.model_fields_set.isdisjoint(_DEPEND_ON_THE_PLACE):  # saves a query for each job
         return found
     places = {str(pool.type)} if pool else {_LOCAL} if origin.slots else _places(runtime, spec)
     return [*_of_places(spec, places), *found]
@@ -59,9 +59,9 @@ def _of_places(spec: JobSpec, places: set[str]) -> Iterator[str]:
         ignored = ["image"] * has_image + ["kind"] * (spec.kind == "spot")
         ignored += [name for name in _FOR_RENTALS if getattr(spec, name)]
         ignored += [name for name in _PLACEMENT_FOR_RENTALS if getattr(spec.placement, name)]
-        mend = "give a max_price" if spec.max_price is None else "add a market to providers"
+        advice = "give a max_price" if spec.max_price is None else "add a market to providers"
         for name in ignored:
-            yield f"{name}: is ignored, since it is for rented machines only; {mend} to rent one"
+            yield f"{name}: is ignored, since it is for rented machines only; {advice} to rent one"
     elif has_image and places != {_RENTAL}:
         yield (
             "image: is ignored if the job runs on one of your own machines; name only markets"
@@ -108,7 +108,7 @@ def _of_fields(spec: JobSpec) -> Iterator[str]:
 
 def _of_sweep(spec: JobSpec) -> Iterator[str]:
     for key in unused_keys(spec):
-        yield f"sweep: {{{key}}} is not filled in anywhere, so its runs are alike"
+        yield f"sweep: {{{key}}} is not filled in anywhere, so its runs are identical"
     paths = {
         "env": spec.env.values(),
         "checkpoint": [spec.checkpoint or ""],

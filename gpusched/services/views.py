@@ -171,7 +171,7 @@ def show(runtime: Runtime, session: Session, target: str) -> results.Details:
 
 
 def overall_status(counts: results.Counts) -> str:
-    """Jobs that were all removed count as cancelled."""
+    """A group's status, from its jobs' counts. With all its jobs removed, it is cancelled."""
     ranked = ("running", "pending", "failed", "cancelled", "completed")
     return next((status for status in ranked if counts[status]), "cancelled")
 
@@ -181,7 +181,7 @@ def counts_in_words(counts: results.Counts) -> str:
 
 
 def notes(runtime: Runtime, session: Session) -> list[str]:
-    """What an operator should know, the gravest first."""
+    """Problems with the installation, the most serious first."""
     settings, now = runtime.settings, runtime.now()
     found = [f"STUCK: job {o.job_id}: {o.trouble}" for o in orders.troubled(session) if o.trouble]
     found += [
@@ -204,7 +204,7 @@ def notes(runtime: Runtime, session: Session) -> list[str]:
         if settings.uses(market) and market not in {*scanned, *runtime.markets_in_use()}
     ]
     if keyless:
-        found.append(f"markets skipped for want of {', '.join(keyless)}")
+        found.append(f"markets are skipped because their keys are not set: {', '.join(keyless)}")
     return list(dict.fromkeys(found))
 
 

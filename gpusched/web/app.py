@@ -1,4 +1,4 @@
-"""The Flask application: who may ask, the headers on every answer, and the server."""
+"""The Flask application: access control, response headers and the server."""
 
 import hmac
 import logging
@@ -40,7 +40,7 @@ def make_app(runtime: Runtime, address: str) -> Flask:
 
     @app.before_request
     def admit() -> None:
-        # A web page can point its own name at 127.0.0.1, and then read what answers there.
+        # Against DNS rebinding: a web page can point its own name at 127.0.0.1 and read this.
         if is_loopback(address) and not is_loopback(_requested_host()):
             abort(400, "This dashboard answers only to localhost and loopback addresses.")
         if request.endpoint in ("healthz", "static"):

@@ -94,7 +94,7 @@ class Frame:
         return "".join(moves) + (f"H{self.x(max(until, steps[-1][0]))}" if drawing else "")
 
     def _thinned(self, steps: Sequence[Step]) -> list[tuple[int, Decimal | None]]:
-        """Of each pixel's steps, the last, and before it the lowest, so that no dip is lost."""
+        """Keep each pixel's lowest and last step, so that no price dip is lost."""
         kept: list[tuple[int, Decimal | None]] = []
         for x, column in groupby(steps, lambda step: round(self.x(step[0]))):
             prices = [price for _, price in column]

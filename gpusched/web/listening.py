@@ -22,7 +22,9 @@ def require_login(address: str, logins: str | None, variable: str) -> None:
     if logins and not all(all(each.partition(":")) for each in logins.split(",")):
         raise InputError(f"{variable}: write it as user:password, with commas only between logins")
     if not is_loopback(address) and not logins:
-        raise InputError(f"address: {address!r} is open to others; set {variable}=user:password")
+        raise InputError(
+            f"address: {address!r} is reachable from other machines; set {variable}=user:password"
+        )
 
 
 def bind(address: str, port: int, port_option: str) -> socket.socket:

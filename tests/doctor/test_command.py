@@ -33,7 +33,7 @@ def doctor(command):  # noqa: F811
         ("--report", "no rental on vast or runpod"),
         ("--rent --yes --max-cost 0", "max_cost: give from"),
         ("--rent --yes --max-cost 1/h", "max_cost: is a total"),
-        ("--rent --yes --providers local", "'local' is no market"),
+        ("--rent --yes --providers local", "'local' is not a market"),
         ("--rent --yes --providers ,", "providers: is empty"),
         ("--rent --yes --providers vast,clore", "set CLORE_API_KEY"),
         ("--rent --yes --transcript nowhere/t.json", "cannot write in nowhere"),

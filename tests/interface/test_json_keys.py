@@ -1,16 +1,34 @@
-"""The keys of `--json` and `Client` results. Lines may be added to json_keys.txt, never removed.
+"""The keys of `--json` and `Client` results. Lines may be added to json_keys.txt, never removed."""
 
-python -m tests.interface.test_json_keys > tests/interface/json_keys.txt
-"""
-
-import tempfile
+import json
+import re
 from pathlib import Path
+from typing import get_type_hints
 
+from pydantic import TypeAdapter
+
+from gpusched import Client
+from gpusched.results import Costs, GroupDetails, JobDetails, Log, Trials, Waited
 from gpusched.sandbox import Sandbox
+from tests.interface.json_reference import COMMANDS, page, paths
 from tests.support.stack import Stack
 from tests.support.waiting import until
 
+LISTED = set(Path(__file__).with_name("json_keys.txt").read_text().splitlines())
+TYPES = {method: kind for _, method, kind in COMMANDS if method and method != "costs"}
+TYPES |= {f"costs by {by}": Costs for by in ("job", "group", "provider", "day")}
+TYPES |= {"show": JobDetails, "show group": GroupDetails}
+TYPES |= {"logs": Log, "wait command": Waited, "doctor --rent": Trials}
+# Keys that the scenario below does not produce. Only the types are compared with the list.
+NOT_PRODUCED = re.compile(
+    r"^doctor --rent|(orphans\[]|outlook\[]|last_save)\.|\.(why|trial|distance_km|rtt_source)$"
+    r"|(estimate|placement)\.rtt_ms$"
+)
 FREE_FORM = ("spec", "machine")  # a job's own fields, and what the machine said of itself
+AVAILABILITY = "trace,tick_s,start_s,end_s,instances\na,600,0,36000,1\n"
+PRICES = "time,provider,gpu,kind,usd_per_hour\n" + "".join(
+    f"2026-01-0{day}T00:00:00Z,vast,H100,on_demand,2\n" for day in (1, 5)
+)
 
 
 def keys(value, path):
@@ -52,22 +70,44 @@ def results(stack, sandbox):
     yield "show group", client.show(group)
     yield "status", client.status()
     yield "cancel", client.cancel(group)
+    yield "wait", client.wait(group)
+    yield "wait command", stack.json("wait", group, code=1)
     yield "retry", client.retry(group)
     yield "remove", client.remove(group)
     yield "queue", client.queue(["true"], available_gpus=[0], save_dir=stack.work / "log")
 
-
-def all_keys(folder):
-    with Sandbox(folder / "market", ["vast"]) as sandbox, Stack(folder, sandbox.env()) as stack:
-        return {key for name, result in results(stack, sandbox) for key in keys(result, name)}
-
-
-def test_every_listed_key_is_still_there(tmp_path):
-    listed = set(Path(__file__).with_name("json_keys.txt").read_text().splitlines())
-
-    assert sorted(listed - all_keys(tmp_path)) == [], "users rely on these"
+    for trace in (AVAILABILITY, PRICES):
+        (file := stack.work / "trace.csv").write_text(trace)
+        yield "backtest", client.backtest(file, work_h=1, deadline_h=2)
 
 
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as name:
-        print("\n".join(sorted(all_keys(Path(name)))))
+def test_real_results_match_their_types_and_have_every_listed_key(tmp_path):
+    found = set()
+    with Sandbox(tmp_path / "market", ["vast"]) as sandbox, Stack(tmp_path, sandbox.env()) as stack:
+        for name, result in results(stack, sandbox):
+            TypeAdapter(TYPES[name]).validate_json(json.dumps(result), strict=True, extra="forbid")
+            found |= set(keys(result, name))
+
+    assert [key for key in sorted(LISTED - found) if not NOT_PRODUCED.search(key)] == []
+
+
+def test_the_types_and_the_list_have_the_same_keys():
+    typed = {path for name, kind in TYPES.items() for path in paths(kind, name)}
+    mappings = [path.removesuffix("*") for path in typed if path.endswith("*")]
+    own_name = re.compile(f"^({'|'.join(map(re.escape, mappings))})[^.]+")
+    listed = {own_name.sub(r"\1*", key) for key in LISTED}
+
+    assert sorted(listed - typed) == [], "users rely on these"
+    assert sorted(key for key in typed - listed if key[-1] != "*") == [], "list these"
+
+
+def test_the_reference_names_the_type_that_each_method_returns():
+    for _, method, kind in COMMANDS:
+        if method and method != "events":  # an iterator
+            assert get_type_hints(getattr(Client, method))["return"] == kind, method
+
+
+def test_the_reference_is_up_to_date():
+    written = (Path(__file__).parents[2] / "docs/json.md").read_text()
+
+    assert written == page(), "python -m tests.interface.json_reference > docs/json.md"

@@ -169,7 +169,7 @@ def test_detected_gpus_that_others_use_are_left_alone(make_stack, tmp_path):
         (["true", " "], {}, "command: is empty"),
         (["true"], {"available_gpus": ["cuda:0"]}, "available_gpus: 'cuda:0' is not a GPU slot"),
         (["true"], {"gpu_count": 2}, "available_gpus: no slot has 2 GPUs"),
-        (["true"], {"max_price": 1}, "max_price: is not for a batch"),
+        (["true"], {"max_price": 1}, "max_price: cannot be used with a batch"),
         (["true"], {"save_dir": os.devnull}, "save_dir: "),
         (["true"], {"resume": True}, "resume: no batch"),
     ],

@@ -1,1 +1,1 @@
-"""`doctor --rent`: a trial is one small job that proves a market with one real rental."""
+"""`doctor --rent`: a trial is one small job that tests a market with one real rental."""

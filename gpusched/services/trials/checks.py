@@ -1,4 +1,4 @@
-"""Judges each belief about a market from a trial's order, its log and the market's word now."""
+"""Checks each assumption about a market against a trial's order, its log and the market's API."""
 
 import re
 import time
@@ -25,7 +25,7 @@ from gpusched.text import one_line
 RATE_TOLERANCE = Decimal("0.005")  # of the rate, for a market's rounding
 BILL_TOLERANCE = Decimal("0.05")  # of the cost
 BILL_ROUNDING_USD = Decimal("0.001")
-LATER = "`gpusched doctor --report` looks again"
+LATER = "`gpusched doctor --report` checks again"
 
 
 class Verdict(NamedTuple):
@@ -51,7 +51,7 @@ class Evidence:
         ending = order.end_detail if order.end_reason != EndReason.COMPLETED else None
         if why := why or order.stop_detail or ending:
             return Verdict("not run", why)
-        return Verdict("not run", "the job has not got this far")
+        return Verdict("not run", "the job has not reached this step")
 
 
 def _label(seen: Evidence) -> Verdict:
@@ -168,7 +168,7 @@ def _gone(seen: Evidence) -> Verdict:
         for machine in retry_rate_limited(seen.provider.machines)
     ):
         if runtime.now() > order.closed_at + runtime.settings.listing_grace:
-            return Verdict("failed", f"said to be gone, but still listed; {by_hand}")
+            return Verdict("failed", f"reported as gone, but still listed; {by_hand}")
         time.sleep(runtime.settings.poll_interval)
     return Verdict("ok", "confirmed gone, and no longer listed")
 

@@ -43,7 +43,9 @@ def chosen_markets(runtime: Runtime, names: Sequence[str]) -> list[str]:
     """Those named, or with no names all that have a key."""
     for name in names:
         if name not in MARKETS:
-            raise InputError(f"providers: {name!r} is no market; choose from {', '.join(MARKETS)}")
+            raise InputError(
+                f"providers: {name!r} is not a market; choose from {', '.join(MARKETS)}"
+            )
         if not runtime.settings.uses(name):
             raise InputError(f"providers: GPUSCHED_PROVIDERS leaves out {name}")
         if name not in runtime.markets_in_use():
@@ -74,7 +76,7 @@ def plan(runtime: Runtime, market: str, max_cost: Decimal) -> Trial:
 
 
 def image_traffic_usd(estimate: Mapping[str, Any]) -> Decimal:
-    """What pulling the image may cost. The market bills it, but no meter of ours sees it."""
+    """What pulling the image may cost. The market bills it, but gpusched cannot meter it."""
     parts = estimate.get("parts", ())
     return Decimal(str(sum(part["usd"] for part in parts if part["name"] == "traffic")))
 
@@ -86,7 +88,7 @@ def _spec(market: str, max_price: Decimal, max_cost: Decimal) -> JobSpec:
             "command": COMMAND,
             "image": DEFAULT_IMAGE,  # named, so that virtual machines run it too
             "providers": [market],
-            "kind": "on-demand",  # a preemption would pass for a machine that ended itself
+            "kind": "on-demand",  # a preemption would look like a machine that ended itself
             "max_price": max_price.quantize(MICRO),
             "max_cost": max_cost.quantize(MICRO),
             "max_runtime": "5m",
@@ -99,7 +101,7 @@ def queue(runtime: Runtime, trial: Trial) -> None:
     if trial.spec is not None:
         submission = submit.Submission(trial.spec, SubmitContext(host=runtime.host, trial=True))
         transcripts.store(runtime, submission.id, trial.calls)
-        trial.job_id, trial.calls = submission.id, []  # known first, in case of a Ctrl-C
+        trial.job_id, trial.calls = submission.id, []  # set first, so that Ctrl-C can cancel it
         submit.submit(runtime, submission)
 
 
@@ -109,8 +111,8 @@ def cancel(runtime: Runtime, trials: Sequence[Trial]) -> None:
             control.cancel(runtime, trial.job_id, force=False)
 
 
-class Watch:
-    """Tells of the trials' events as they happen."""
+class Monitor:
+    """Reports the trials' events as they happen."""
 
     def __init__(self, runtime: Runtime, trials: Sequence[Trial], tell: Callable[[str], None]):
         self._runtime, self._trials, self._tell = runtime, trials, tell
@@ -118,14 +120,14 @@ class Watch:
         self._busy_at = time.monotonic()
 
     def wait(self) -> None:
-        """Until each trial has ended or is stuck. One that finds no machine is cancelled."""
+        """Block until each trial has ended or is stuck. Cancels one that finds no machine."""
         while True:
             with suppress(ServiceError):  # the jobs outlast a restart of the database
-                if not self._look():
+                if not self._poll():
                     return
             time.sleep(0.5)
 
-    def _look(self) -> bool:
+    def _poll(self) -> bool:
         """Whether there is more to wait for."""
         runtime, waiting, is_busy = self._runtime, [], False
         with runtime.db.read() as session:

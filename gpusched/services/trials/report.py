@@ -132,7 +132,7 @@ def _is_about(row: Any, order: Order) -> bool:
 
 
 def _offer_words(order: Order | None) -> set[str]:
-    """What the catalogues' rows about the rented offer hold: its id, type or region."""
+    """The words that identify the rented offer in a catalogue: its id, type and region."""
     if order is None:
         return set()
     details = order.offer.get("details", {})
