@@ -11,8 +11,6 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from pathspec import GitIgnoreSpec
-
 from gpusched.artifacts import gitignore, links, local_files, trees
 from gpusched.artifacts.bucket import Bucket, open_url, read_range, without_credentials
 from gpusched.artifacts.trees import MAX_FILES, Entry, joined
@@ -172,6 +170,8 @@ def _is_secret(name: str) -> bool:
 
 
 def _from_url(rule: PathRule) -> Found:
+    from pathspec import GitIgnoreSpec  # slow to import
+
     scheme = rule.src.partition("://")[0]
     if scheme not in _STORAGE_SCHEMES or "::" in rule.src:
         raise InputError(f"inputs: give a path, or a URL of {', '.join(_STORAGE_SCHEMES)}")

@@ -13,7 +13,7 @@ from gpusched.remote.checkpoints.pull import PulledCheckpoint, pull_checkpoint
 from gpusched.remote.environment import load_image
 from gpusched.remote.errors import InvalidResponse
 from gpusched.remote.identity import Identity
-from gpusched.remote.local import LocalFolder
+from gpusched.remote.local_fast_path import LocalFolder
 from gpusched.remote.outputs import PulledOutputs, pull_outputs
 from gpusched.remote.run import (
     Run,

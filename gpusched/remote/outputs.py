@@ -6,8 +6,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from pathspec import GitIgnoreSpec
-
 from gpusched.artifacts import trees
 from gpusched.artifacts.store import Artifacts
 from gpusched.artifacts.trees import MAX_FILES, Entry, is_within, joined
@@ -71,6 +69,8 @@ def _pull(source: Source, artifacts: Artifacts, job_id: str) -> PulledOutputs:
 
 
 def _excluding(top: str, patterns: Sequence[str]) -> Callable[[str], bool]:
+    from pathspec import GitIgnoreSpec  # slow to import
+
     matches = GitIgnoreSpec.from_lines(patterns).match_file
     return lambda path: matches(path.removeprefix(f"{top}/"))
 

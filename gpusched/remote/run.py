@@ -17,6 +17,9 @@ from gpusched.spec import PathRule
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _RUNNERS_OWN = {"GPUSCHED_RUN", "GPUSCHED_ORDER_DIR", "GPUSCHED_CHECKPOINT_DIR", "PWD", "OLDPWD"}
 _LONGEST_S = 10**9
+_RESTORE_LOCALE = """\
+if [ -n "${GPUSCHED_LC_ALL+set}" ]; then LC_ALL=$GPUSCHED_LC_ALL; else unset LC_ALL; fi
+unset GPUSCHED_LC_ALL"""
 PLACE_TRIES = 10  # a second apart, while an earlier attempt holds the work folder's path
 
 
@@ -95,7 +98,7 @@ def control_files(run: Run, access: Access, label: str) -> dict[str, bytes]:
 
 def _job_script(run: Run, access: Access) -> str:
     """Whatever fails before `set-up` exists is reported as the setup's failure."""
-    lines = [f"cd {path_word(run.workdir) if run.workdir else '-P run/work'} || exit"]
+    lines = [_RESTORE_LOCALE, f"cd {path_word(run.workdir) if run.workdir else '-P run/work'} || exit"]
     if run.checkpoint:
         lines += [
             f'export GPUSCHED_CHECKPOINT_DIR="$PWD"/{quote(run.checkpoint)}',

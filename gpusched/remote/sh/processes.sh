@@ -15,13 +15,14 @@ clock() {
 }
 
 # Sets $born to the start time of a live process, which tells it from a later one with its id.
+# Where there is /proc, also sets $session.
 birth() {
     born=
     if [ ! -r /proc/self/stat ]; then
         born=$(ps -o stat= -o lstart= -p "$1" | awk '$1 !~ /^Z/ { print $2 $3 $4 $5 $6 }')
     elif read -r fields <"/proc/$1/stat"; then
         set -- ${fields##*) }
-        [ "$1" = Z ] || born=${20}
+        [ "$1" = Z ] || born=${20} session=$4
     fi 2>/dev/null
 }
 

@@ -6,9 +6,13 @@ trap 'woken=1' HUP USR1
 trap 'woken=1 evicted=1' TERM USR2
 evicted= cause= killed=0 clear=1 code=143 group=
 
+# Every tool would otherwise load the locale's files at start-up. job.sh restores the variable.
+[ -z "${LC_ALL+set}" ] || export GPUSCHED_LC_ALL="$LC_ALL"
+export LC_ALL=C
+
 # A file that merely cannot be reached, as on a file server that is away, is not deleted.
 is_deleted() {
-    [ ! -e "$1" ] && case $(LC_ALL=C ls -d "$1" 2>&1) in *"No such file"*) ;; *) false ;; esac
+    [ ! -e "$1" ] && case $(ls -d "$1" 2>&1) in *"No such file"*) ;; *) false ;; esac
 }
 
 is_whole() { ! is_deleted run/runner.sh && { [ -z "$place" ] || ! is_deleted "$place/$label.order"; }; }
@@ -83,6 +87,12 @@ watch() {
     done
 }
 
+# The command leads a new session, so all its descendants are in that session or a later one.
+is_in_older_session() {
+    session=
+    [ -n "$detach" ] && birth "$1" && [ "$session" -lt "$job" ]
+}
+
 # Process ids cannot wrap around within a second, so after so short a command only the few ids
 # given out since need a look. That spares reading the environment of the whole machine.
 left_nothing() {
@@ -92,7 +102,8 @@ left_nothing() {
         [ $((newest - job)) -lt 200 ] || return
     everyone=$suspects suspects= id=$job
     while [ $((id += 1)) -le "$newest" ]; do
-        [ "$id" = "$watcher" ] || [ ! -e "/proc/$id" ] || suspects="$suspects /proc/$id/environ"
+        [ "$id" != "$watcher" ] && [ -e "/proc/$id" ] || continue
+        [ -z "$suspects" ] && is_in_older_session "$id" || suspects="$suspects /proc/$id/environ"
     done
     find_members
     suspects=$everyone

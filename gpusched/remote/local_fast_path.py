@@ -10,9 +10,10 @@ import subprocess
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
-from gpusched.files import ensure_content, read_or_empty
+from gpusched.files import ensure_content, read_or_empty, replacing
 from gpusched.remote.channel import Result
 from gpusched.remote.errors import Unreachable
 from gpusched.remote.run_status import MAX_LOG_BYTES, RunStatus, left_nothing, parse_status
@@ -50,8 +51,12 @@ class LocalFolder:
             (run / "unsaved").mkdir()
             with suppress(OSError):  # saves the runner a fork, where the file system has pipes
                 os.mkfifo(run / "pipe", 0o600)
-            for name, content in files.items():
-                ensure_content(run / name, content)
+            *others, runner = files
+            for name in others:
+                with open(f"{run}/{name}", "xb", opener=partial(os.open, mode=0o600)) as file:
+                    file.write(files[name])
+            with replacing(run / runner) as file:  # its presence marks the staging as complete
+                file.write(files[runner])
         return True
 
     def send_log_to(self, log_file: str) -> None:
