@@ -15,7 +15,6 @@ from pydantic import TypeAdapter
 
 from gpusched.artifacts.store import Artifacts
 from gpusched.errors import InputError, ServiceError
-from gpusched.lifecycle.leases import Leases
 from gpusched.messaging import broker
 from gpusched.messaging.debounce import Debouncer
 from gpusched.messaging.rate_limiter import SharedRateLimiter
@@ -27,7 +26,8 @@ from gpusched.settings import MARKETS, Settings
 from gpusched.settings.providers import Pool
 from gpusched.store import coordination, jobs, markets, schema
 from gpusched.store.database import Database
-from gpusched.store.orders import StepMessage
+from gpusched.store.leases import Leases
+from gpusched.store.steps import StepMessage
 
 if TYPE_CHECKING:
     from celery import Celery
@@ -52,7 +52,8 @@ class Runtime:
         # Half the threads stay free for teardowns, however many transfers are due.
         self.transfer_slots = threading.BoundedSemaphore(settings.threads // 2)
         self.balances: dict[str, tuple[float, Decimal | None]] = {}  # and when each was asked for
-        self._pacer = SharedRateLimiter(self.db, settings.rate_limit_scale)
+        self.last_renewed_id = ""  # where the next round of reservation checks begins
+        self._rate_limiter = SharedRateLimiter(self.db, settings.rate_limit_scale)
         self._providers: dict[str, Provider] = {}
 
     def require_schema(self) -> None:
@@ -95,7 +96,7 @@ class Runtime:
 
     def provider(self, name: str) -> Provider:
         if name not in self._providers:
-            provider = registry.open_provider(name, self.settings, self._pacer)
+            provider = registry.open_provider(name, self.settings, self._rate_limiter)
             self._providers[name] = provider or self._private_pool(name)
         return self._providers[name]
 
@@ -111,7 +112,7 @@ class Runtime:
         return open_pool(name, TypeAdapter(Pool).validate_python(state.private_pool))
 
     def send(self, task: str, queue: str = broker.QUEUE, delay_s: float = 0, **ids: Any) -> bool:
-        """Publish a hint. Losing one costs time only, so a broker that is down is no error."""
+        """Publish a message, and return whether the broker took it. Reconcile resends lost ones."""
         from kombu.exceptions import OperationalError
 
         try:
@@ -128,16 +129,16 @@ class Runtime:
             return False
         return True
 
-    def send_steps(self, hints: Iterable[StepMessage]) -> None:
-        for hint in hints:
-            queue = broker.TRANSFER_QUEUE if hint.transfer else broker.QUEUE
+    def send_steps(self, messages: Iterable[StepMessage]) -> None:
+        for message in messages:
+            queue = broker.TRANSFER_QUEUE if message.transfer else broker.QUEUE
             if not self.send(
-                hint.step,
-                broker.host_queue(hint.worker_host) if hint.worker_host else queue,
-                hint.next_run_at - self.now(),
-                job_id=hint.job_id,
-                order_id=hint.order_id,
-                token=hint.token,
+                message.step,
+                broker.host_queue(message.worker_host) if message.worker_host else queue,
+                message.due_at - self.now(),
+                job_id=message.job_id,
+                order_id=message.row_id,
+                token=message.token,
             ):
                 return
 
@@ -146,7 +147,7 @@ class Runtime:
 
     @contextmanager
     def duty(self, name: str, gap_s: float) -> Iterator[bool]:
-        """Yields whether it is this caller's turn: nobody is at it, or began within the gap."""
+        """A lock across workers. Yields False if it is held, or was taken within `gap_s`."""
         with self.db.write() as session:
             now = self.now()
             mine = coordination.begin_duty(session, name, now, gap_s, self.settings.lease)

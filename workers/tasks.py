@@ -9,11 +9,10 @@ from celery.worker.request import Request
 
 from gpusched.errors import ServiceError
 from gpusched.lifecycle import engine
-from gpusched.lifecycle.allocations import monitor
-from gpusched.lifecycle.instances import boot, launch, probe, teardown
 from gpusched.periodic import emergency, notifications, reconcile, retention, sync
 from gpusched.scheduler import match, scan
 from gpusched.services import ids, submit
+from gpusched.store.states import Step
 from workers.app import app, runtime
 
 __all__ = ["HIDDEN", "app", "runtime"]
@@ -35,12 +34,12 @@ def task(name: str, work: Callable[..., None]) -> None:
     app.task(run, name=f"gpusched.{name}", shared=False)
 
 
-def step(work: engine.Step) -> None:
+def step_task(step: Step) -> None:
     def run(job_id: str, order_id: str, token: int) -> None:
         emergency.record_notes(runtime)
-        engine.run_step(runtime, work.__name__, work, order_id, token)
+        engine.run_step(runtime, step, order_id, token)
 
-    task(work.__name__, run)
+    task(step, run)
 
 
 def scan_market(provider: str | None = None, early: bool = False) -> None:
@@ -52,11 +51,8 @@ def scan_market(provider: str | None = None, early: bool = False) -> None:
 
 task("scan_market", scan_market)
 task("match_jobs", lambda asked_at: match.match_jobs(runtime, asked_at))
-step(launch.launch_job)
-step(boot.await_ready)
-step(probe.probe_network)
-step(monitor.monitor_order)
-step(teardown.settle_cost)
+for each in Step:
+    step_task(each)
 task("reconcile", lambda: reconcile.reconcile(runtime))
 task("watch_provider", lambda provider: sync.watch_provider(runtime, provider))
 task("notify", lambda: notifications.notify(runtime))

@@ -1,95 +1,125 @@
-"""What is left of each budget, and the renewal of live orders' reservations."""
+"""What is left of each budget: a job's max_cost, a group's, and the daily budget.
 
-from collections.abc import Sequence
+An attempt takes its reservation from its budgets while its instance is open, and its cost after
+that. Only `commit` and `settle` change what it takes, so that the running totals stay exact.
+Both need the queue's lock.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from datetime import UTC, datetime
 from decimal import Decimal
 
 from gpusched.billing import metering
-from gpusched.lifecycle.endings import EndReason
-from gpusched.placement.budgets import DAILY, GROUP, OWN, fund, stop_at
+from gpusched.placement.budgets import stop_at
+from gpusched.placement.offer import MICRO
 from gpusched.runtime import Runtime
-from gpusched.store import Session, jobs, orders, spending
-from gpusched.store.models import Group, Order
+from gpusched.store import Session, budgets
+from gpusched.store.budgets import Key, Scope
+from gpusched.store.models import Attempt, Group, Instance
 
 DAY_S = 86400
 
 
-def daily_left(runtime: Runtime, session: Session, now: float) -> Decimal | None:
-    budget = runtime.settings.daily_budget_usd
-    if budget is None:
+def _midnight(now: float) -> float:
+    return now // DAY_S * DAY_S
+
+
+def _day(now: float) -> str:
+    return datetime.fromtimestamp(now, UTC).date().isoformat()
+
+
+def committed(
+    session: Session, scope: Scope, keys: Collection[str], *, keep: bool = False
+) -> dict[str, Decimal]:
+    """What these jobs or groups have spent or reserved. `keep` starts any missing running total."""
+    totals = budgets.stored(session, scope, keys)
+    missing = budgets.summed(session, scope, [key for key in keys if key not in totals])
+    if keep:
+        budgets.start(session, scope, missing)
+    return totals | missing
+
+
+def group_left(
+    session: Session, groups: Sequence[Group], *, keep: bool = False
+) -> dict[str, Decimal]:
+    limits = {group.id: group.max_cost for group in groups if group.max_cost is not None}
+    totals = committed(session, Scope.GROUP, limits, keep=keep)
+    return {group_id: limit - totals[group_id] for group_id, limit in limits.items()}
+
+
+def daily_left(
+    runtime: Runtime, session: Session, now: float, *, keep: bool = False
+) -> Decimal | None:
+    """What is left for the UTC day. None if there is no daily budget."""
+    limit, day = runtime.settings.daily_budget_usd, _day(now)
+    if limit is None:
         return None
-    midnight = now // DAY_S * DAY_S
-    before_today = sum(
-        metering.cost(order, now).total * metering.share_between(order, 0, midnight, now)
-        for order in spending.open_across(session, midnight)
-    )
-    return budget - spending.committed_since(session, midnight) + before_today
+    if (total := budgets.stored(session, Scope.DAY, [day]).get(day)) is not None:
+        return limit - total
+    total = budgets.summed_since(session, _midnight(now))
+    for instance, attempt in budgets.held_across(session, _midnight(now)):
+        total -= (carried_usd := _cost_before_today(instance, now))
+        if keep:
+            attempt.carried_usd = carried_usd
+    if keep:
+        budgets.forget_days(session)
+        budgets.start(session, Scope.DAY, {day: total})
+    return limit - total
 
 
-def group_left(session: Session, groups: Sequence[Group]) -> dict[str, Decimal]:
-    caps = {group.id: group.max_cost for group in groups if group.max_cost is not None}
-    committed = spending.committed_by_group(session, caps)
-    return {group_id: cap - committed[group_id] for group_id, cap in caps.items()}
+def _cost_before_today(instance: Instance, now: float) -> Decimal:
+    share = metering.share_between(instance, 0, _midnight(now), now)
+    return (metering.cost(instance, now).total * share).quantize(MICRO) if share else Decimal(0)
 
 
-def budget_stop_at(runtime: Runtime, order: Order) -> float | None:
-    if order.funded_until is None:
+def changes(
+    job_id: str, group_id: str | None, usd: Decimal, now: float
+) -> list[tuple[Key, Decimal]]:
+    """The changes to the running totals when an open attempt takes this much more."""
+    return [(key, usd) for key in (*_owners(job_id, group_id), (Scope.DAY, _day(now)))]
+
+
+def _owners(job_id: str, group_id: str | None) -> Iterator[Key]:
+    yield Scope.JOB, job_id
+    if group_id:
+        yield Scope.GROUP, group_id
+
+
+def commit(session: Session, amounts: Iterable[tuple[Attempt, Decimal]], now: float) -> None:
+    """Set what each of these open attempts has spent and reserved."""
+    moved = []
+    for attempt, usd in amounts:
+        usd = usd.quantize(MICRO)
+        moved += changes(attempt.job_id, attempt.group_id, usd - attempt.committed_usd, now)
+        attempt.committed_usd = usd
+    budgets.add(session, moved)
+
+
+def settle(session: Session, instance: Instance, attempt: Attempt, now: float) -> None:
+    """Charge a closed instance's cost to its attempt's budgets, in place of what they held.
+
+    That is the higher of our figure and the provider's, until the provider's is final.
+    """
+    billed = instance.billed_usd
+    usd = metering.cost(instance, now).total
+    if billed is not None and (instance.bill_final or billed > usd):
+        usd = billed.quantize(MICRO)
+    more_usd = usd - attempt.committed_usd
+    moved = [(key, more_usd) for key in _owners(attempt.job_id, attempt.group_id)]
+    if (instance.closed_at or now) >= _midnight(now):
+        carried_usd = _cost_before_today(instance, now)
+        moved.append(((Scope.DAY, _day(now)), more_usd - carried_usd + attempt.carried_usd))
+        attempt.carried_usd = carried_usd
+    attempt.committed_usd = usd
+    budgets.add(session, moved)
+
+
+def stop_due_at(runtime: Runtime, attempt: Attempt) -> float | None:
+    """When the attempt must be stopped for its machine to be gone before its money is."""
+    if attempt.funded_until is None:
         return None
-    return stop_at(order.created_at, order.funded_until, runtime.wind_down_s)
+    return stop_at(attempt.created_at, attempt.funded_until, runtime.wind_down_s)
 
 
-def budget_reached(order: Order) -> str:
-    return f"stopped at the end of what its {order.funded_by} allows"
-
-
-def renew(runtime: Runtime) -> None:
-    """Fund each order anew from what it has really cost, and stop those that run out."""
-    settings = runtime.settings
-    has_daily = settings.daily_budget_usd is not None
-    hints = []
-    with runtime.db.write() as session:
-        jobs.lock_queue(session)
-        now = runtime.now()
-        funded = orders.budgeted(session, all_that_cost=has_daily)
-        if not funded:
-            return
-        groups = jobs.groups(session, {order.group_id for order, _ in funded if order.group_id})
-        shared = {(GROUP, key): usd for key, usd in group_left(session, groups).items()}
-        if (today := daily_left(runtime, session, now)) is not None:
-            shared[DAILY, ""] = today
-        caps = {order.job_id: cap for order, cap in funded if cap is not None}
-        committed = spending.committed_by_job(session, caps)
-
-        for order, _ in funded:
-            budgets = [key for key in ((GROUP, order.group_id or ""), (DAILY, "")) if key in shared]
-            left = {key[0]: shared[key] for key in budgets}
-            if order.job_id in caps:
-                left[OWN] = Decimal(caps[order.job_id]) - committed[order.job_id]
-            reserved_before = order.reserved_usd
-            _refund(order, left, now, settings.reserve_ahead)
-            if order.job_id in caps:
-                committed[order.job_id] += order.reserved_usd - reserved_before
-            for key in budgets:
-                shared[key] -= order.reserved_usd - reserved_before
-            stop = budget_stop_at(runtime, order)
-            if stop is not None and now >= stop and order.live and order.stop_reason is None:
-                session.flush()
-                detail = budget_reached(order)
-                hints += orders.ask_to_stop(session, [order.id], EndReason.BUDGET, detail, now)
-    runtime.send_steps(hints)
-
-
-def _refund(order: Order, left: dict[str, Decimal], now: float, ahead_s: float) -> None:
-    spent = metering.spent(order, now)
-    if not order.live:  # only its teardown is left, and the rest belongs to the job's next order
-        order.reserved_usd = spent
-        return
-    unspent = order.reserved_usd - spent
-    funding = fund(order.usd_per_hour, {name: usd + unspent for name, usd in left.items()}, ahead_s)
-    if funding.seconds is None:
-        order.funded_until = order.funded_by = None
-        return
-    until, old = now + funding.seconds, order.funded_until
-    # A reservation that is well ahead and still affordable is left alone, to spare the write.
-    if old is None or until < old - 1 or old - now < ahead_s / 2:
-        order.funded_until, order.funded_by = until, funding.tightest
-        order.reserved_usd = spent + funding.usd
+def exhausted_message(attempt: Attempt) -> str:
+    return f"stopped at the end of what its {attempt.funded_by} allows"

@@ -1,1 +1,1 @@
-"""What the tasks do: one file for each step of an order, and for each periodic duty."""
+"""Takes each order from its purchase to its booked cost, one leased step at a time."""

@@ -6,13 +6,13 @@ from decimal import Decimal
 from typing import Any
 
 from gpusched.errors import InputError
-from gpusched.lifecycle import endings
-from gpusched.lifecycle.endings import EndReason
-from gpusched.periodic import retention
+from gpusched.lifecycle import attempts
 from gpusched.runtime import Runtime
+from gpusched.scheduler import queue
 from gpusched.spec import JobSpec
-from gpusched.store import Session, events, jobs, orders
+from gpusched.store import Session, events, jobs, orders, steps
 from gpusched.store.models import Job
+from gpusched.store.states import EndReason, JobStatus
 
 log = logging.getLogger(__name__)
 
@@ -25,25 +25,19 @@ def cancel(runtime: Runtime, target: str, *, force: bool) -> list[str]:
         cancelled = list(jobs.cancel_childless(session, [target], now))
         events.record_for_each(session, now, "cancelled", "cancelled", cancelled)
         for job in jobs.members(session, [target], "pending"):
-            endings.finish(session, job, "cancelled", "cancelled", now)
+            queue.finish(session, job, JobStatus.CANCELLED, "cancelled", now)
             cancelled.append(job.id)
-        live = [order for order in orders.unclosed(session, [target]) if order.live]
-        stopping = [order.job_id for order in live]
+        live = [order for order in orders.lock_unclosed(session, [target]) if order.attempt.live]
+        stopping = [order.attempt.job_id for order in live]
         events.record_for_each(session, now, "cancelling", "asked to cancel", stopping)
         if force:
-            detail = "cancelled by force; the teardown goes on"
-            most = runtime.settings.max_losses
-            hints = [
-                hint
-                for order in live
-                for hint in endings.abandon(
-                    session, order.id, EndReason.CANCELLED, detail, now, most
-                )
-            ]
+            detail, most = "cancelled by force; the teardown goes on", runtime.settings.max_losses
+            messages = []
+            for order in live:
+                messages += attempts.abandon(session, order, EndReason.CANCELLED, detail, now, most)
         else:
-            ids = [order.id for order in live]
-            hints = orders.ask_to_stop(session, ids, EndReason.CANCELLED, "cancelled", now)
-    runtime.send_steps(hints)
+            messages = steps.ask_to_stop(live, EndReason.CANCELLED, "cancelled", now)
+    runtime.send_steps(messages)
     return cancelled + stopping
 
 
@@ -61,7 +55,11 @@ def retry(
             raise InputError(f"{target} has no failed or cancelled job to retry")
         if group_max_cost is not None and ended[0].group_id is None:
             raise InputError(f"group_max_cost: {target} is in no group; use max_cost")
-        unconfirmed = {order.job_id for order in orders.unclosed(session, [target]) if order.rental}
+        unconfirmed = {
+            attempt.job_id
+            for instance, attempt, _ in orders.unclosed(session, [target])
+            if instance.rental
+        }
         for job in ended:
             if job.id in unconfirmed:
                 raise InputError(f"{job.id}'s last machine is not confirmed gone; try again later")
@@ -110,7 +108,7 @@ def _revive(session: Session, job: Job, changes: Mapping[str, Any], now: float) 
     job.failures = job.losses = 0
     job.outputs = None
     job.runtime_s, job.exit_code, job.pruned, job.warned_late = 0, None, False, False
-    endings.requeue(session, job, "retried by the user", now)
+    queue.requeue(session, job, "retried by the user", now)
 
 
 def _count_parents(session: Session, job: Job) -> None:
@@ -126,13 +124,28 @@ def remove(runtime: Runtime, target: str) -> list[str]:
     with runtime.db.write() as session:
         jobs.lock_queue(session)
         if live := orders.unclosed(session, [target]):
-            raise InputError(f"{live[0].job_id} still has a machine; cancel it first")
+            raise InputError(f"{live[0].attempt.job_id} still has a machine; cancel it first")
         removed, now = jobs.members(session, [target]), runtime.now()
         for job in removed:
-            endings.finish(session, job, "cancelled", "removed", now)
+            queue.finish(session, job, JobStatus.CANCELLED, "removed", now)
         for job in removed:
             job.removed = True
             events.forget_job(session, job.id)
     for job in removed:
-        retention.prune_job(runtime, job.id)
+        prune_job(runtime, job.id)
     return [job.id for job in removed]
+
+
+def prune_job(runtime: Runtime, job_id: str) -> None:
+    """Delete an ended job's artifacts, and its inputs if no other job uses them."""
+    with runtime.db.write() as session:
+        jobs.lock_queue(session)
+        job = jobs.get(session, job_id)
+        if job.status not in jobs.ENDED:
+            return  # retried meanwhile
+        job.pruned, job.checkpoint, job.previous_checkpoint, job.outputs = True, None, None, None
+        session.flush()
+        inputs = job.inputs if job.inputs and not jobs.inputs_in_use(session, job.inputs) else None
+    runtime.artifacts.remove_job(job_id)
+    if inputs:
+        runtime.artifacts.remove(inputs)

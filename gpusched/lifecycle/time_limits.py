@@ -1,33 +1,35 @@
 """How long a job may run."""
 
-from gpusched.billing.budgets import budget_stop_at
-from gpusched.lifecycle.engine import StepContext
+from gpusched.billing.budgets import stop_due_at
+from gpusched.lifecycle.context import (
+    StepContext,
+)
 from gpusched.placement import images
 from gpusched.placement.budgets import OWN, max_runtime_s
 
 
 def runtime_left_s(ctx: StepContext) -> float | None:
     """What is left of max_runtime for this order, counted from its start."""
-    most = max_runtime_s(ctx.spec, ctx.job.created_at, rental=ctx.order.rental)
+    most = max_runtime_s(ctx.spec, ctx.job.created_at, rental=ctx.instance.rental)
     return None if most is None else max(most - ctx.job.runtime_s, 0)
 
 
 def runner_limit_s(ctx: StepContext) -> float | None:
     """The limit that the machine enforces by itself, counted from the command's start."""
     limits = [runtime_left_s(ctx)]
-    if (stop_at := budget_stop_at(ctx.runtime, ctx.order)) is not None:
-        limits.append(max(stop_at - (ctx.order.started_at or ctx.now()), 0))
+    if (stop_at := stop_due_at(ctx.runtime, ctx.attempt)) is not None:
+        limits.append(max(stop_at - (ctx.allocation.started_at or ctx.now()), 0))
     return min((each for each in limits if each is not None), default=None)
 
 
 def boot_timeout_s(ctx: StepContext) -> float:
-    if not ctx.order.rental:
+    if not ctx.instance.rental:
         return ctx.settings.unreachable_timeout
     return max(ctx.settings.boot_timeout, 3 * (ctx.offer.boot_s or 0))
 
 
 def uses_docker(ctx: StepContext) -> bool:
-    return ctx.order.rental and images.uses_docker(ctx.spec, ctx.order.provider)
+    return ctx.instance.rental and images.uses_docker(ctx.spec, ctx.instance.provider)
 
 
 def ready_within_s(ctx: StepContext) -> float:
@@ -41,14 +43,14 @@ def start_within_s(ctx: StepContext) -> float:
 
 def end_within_s(ctx: StepContext, *, extendable: bool) -> float | None:
     """For the provider's own timer, which is the last resort and so comes after all of ours."""
-    order, now = ctx.order, ctx.now()
+    attempt, allocation, now = ctx.attempt, ctx.allocation, ctx.now()
     left_s = runtime_left_s(ctx)
-    if left_s is None or not order.rental:
+    if left_s is None or not ctx.instance.rental:
         return left_s
-    if order.started_at is None:
+    if allocation.started_at is None:
         left_s += ready_within_s(ctx)
     else:
-        left_s -= now - order.started_at
-    if order.funded_until is not None and (extendable or order.funded_by == OWN):
-        left_s = min(left_s, order.funded_until - now)
+        left_s -= now - allocation.started_at
+    if attempt.funded_until is not None and (extendable or attempt.funded_by == OWN):
+        left_s = min(left_s, attempt.funded_until - now)
     return max(left_s, 0) + ctx.spec.keep_on_failure + ctx.settings.dead_man_grace

@@ -8,18 +8,18 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from gpusched.billing.budgets import budget_reached
-from gpusched.lifecycle import control
-from gpusched.lifecycle.endings import EndReason
-from gpusched.lifecycle.engine import SETTLE, provider_of
+from gpusched.billing.budgets import exhausted_message
+from gpusched.lifecycle import control, transitions
+from gpusched.lifecycle.context import provider_of
 from gpusched.periodic import heartbeat
 from gpusched.providers.base import ProviderError
 from gpusched.runtime import Runtime
 from gpusched.scheduler import disk_space
-from gpusched.store import Session, events, jobs, orders
+from gpusched.store import Session, events, jobs, orders, steps
 from gpusched.store.database import NotWritable
-from gpusched.store.models import Order
-from gpusched.store.orders import StepMessage
+from gpusched.store.orders import Order
+from gpusched.store.states import AllocationState, EndReason, InstanceState, Step
+from gpusched.store.steps import StepMessage
 
 log = logging.getLogger(__name__)
 
@@ -59,47 +59,58 @@ def end_overdue(runtime: Runtime, *, steps_may_run: bool = False) -> None:
         found = orders.neglected_rentals(session, now, runtime.settings.poll_interval)
     if steps_may_run:
         long_ago = now - runtime.settings.lease
-        found = [order for order in found if max(order.next_run_at, order.lease_until) < long_ago]
+        found = [
+            order
+            for order in found
+            if max(order.active.next_run_at or 0, order.active.lease_until) < long_ago
+        ]
     due = [(order, end) for order in found if (end := _due_ending(runtime, order, now))]
-    # Each is ended again until its order closes, so with few turns the new ones must go first.
+    # Each is ended again until its order closes, so under a rate limit the new ones must go first.
     _end_all(runtime, sorted(due, key=lambda each: _was_ended(runtime, each[0])))
 
 
 def _due_ending(runtime: Runtime, order: Order, now: float) -> str | None:
-    settings = runtime.settings
-    if order.stop_reason or (order.step == SETTLE and not order.fetch_pending):
-        return order.stop_reason or order.end_reason
-    if order.funded_until is not None and now >= order.funded_until:
+    settings, (_, attempt, allocation) = runtime.settings, order
+    is_collecting = allocation.state == AllocationState.COLLECTING
+    overdue_s = now - (order.active.next_run_at or now)
+    if attempt.stop_reason or (order.step == Step.SETTLE and not is_collecting):
+        return attempt.stop_reason or attempt.end_reason
+    if attempt.funded_until is not None and now >= attempt.funded_until:
         return EndReason.BUDGET
     # Results that wait to be fetched are kept for as long as the machine itself would keep them.
-    if order.step == SETTLE and now > order.next_run_at + settings.dead_man_grace:
-        return order.end_reason
-    if order.started_at is None and now > order.next_run_at + settings.unreachable_timeout:
+    if is_collecting and overdue_s > settings.dead_man_grace:
+        return attempt.end_reason
+    if allocation.started_at is None and overdue_s > settings.unreachable_timeout:
         return EndReason.ERROR
     return None
 
 
 def _was_ended(runtime: Runtime, order: Order) -> bool:
-    return bool(order.terminate_sent_at or _notes(runtime, _ENDED, order.id))
+    return bool(order.instance.terminate_sent_at or _notes(runtime, _ENDED, order.id))
 
 
 def _end_all(runtime: Runtime, due: Iterable[tuple[Order, str]]) -> None:
     for order, end in due:
-        if order.worker_host not in (None, runtime.host):
+        if order.instance.worker_host not in (None, runtime.host):
             continue
         try:
-            provider = provider_of(runtime, order)
-            machine_id = order.machine_id
-            if machine_id is None and order.create_sent_at is not None:
-                machine_id = {m.label: m.id for m in provider.machines()}.get(order.label)
+            provider = provider_of(runtime, order.instance)
+            machine_id = order.instance.machine_id
+            if machine_id is None and order.instance.create_sent_at is not None:
+                machine_id = {m.label: m.id for m in provider.machines()}.get(order.instance.label)
             if machine_id is None:
                 continue
             provider.terminate(machine_id)
         except ProviderError as error:
-            log.error("job %s: its machine may still bill: %s", order.job_id, error)
+            log.error("job %s: its machine may still bill: %s", order.attempt.job_id, error)
             continue
         if not _was_ended(runtime, order):
-            log.warning("job %s: ended %s machine %s", order.job_id, order.provider, machine_id)
+            log.warning(
+                "job %s: ended %s machine %s",
+                order.attempt.job_id,
+                order.instance.provider,
+                machine_id,
+            )
             _note(runtime, _ENDED, order.id, end)
 
 
@@ -123,32 +134,32 @@ def record_notes(runtime: Runtime) -> None:
         _, order_id, end = note.name.split(".")
         with suppress(FileNotFoundError):  # another thread has recorded it
             with runtime.db.write() as session:
-                hints = _record_end(session, order_id, end, note.stat().st_mtime, runtime.now())
+                messages = _record_end(session, order_id, end, note.stat().st_mtime, runtime.now())
             note.unlink()
-            runtime.send_steps(hints)
+            runtime.send_steps(messages)
 
 
 def _record_end(
     session: Session, order_id: str, end: str, at: float, now: float
 ) -> list[StepMessage]:
-    order = session.get(Order, order_id, with_for_update=True)
-    if order is None or order.closed_at is not None or order.terminate_sent_at is not None:
+    found = orders.lock(session, [order_id])
+    if not found or found[0].instance.closed_at or found[0].instance.terminate_sent_at:
         return []
+    instance, attempt, allocation = order = found[0]
     at = min(at, now)
-    if order.end_reason is None:
-        order.end_reason, order.ended_at = end, at
-        order.end_detail = (
-            budget_reached(order) if end == EndReason.BUDGET else order.stop_detail or _WHY
-        )
-    elif order.end_reason == EndReason.COMPLETED and order.fetch_pending:
-        order.end_reason = EndReason.OUTPUTS_LOST
-        order.end_detail = f"outputs lost: the command succeeded, but {_WHY}"
-    order.terminate_sent_at = order.teardown_began_at = at
-    order.token, order.lease_until, order.transfer = order.token + 1, 0, False
-    order.fetch_pending = False
-    if order.machine_id is not None:  # else the launch must first find it, or the reaper
-        order.step = SETTLE
+    if attempt.end_reason is None:
+        attempt.end_reason, attempt.ended_at = end, at
+        is_spent = end == EndReason.BUDGET
+        attempt.end_detail = exhausted_message(attempt) if is_spent else attempt.stop_detail or _WHY
+    elif (
+        attempt.end_reason == EndReason.COMPLETED and allocation.state == AllocationState.COLLECTING
+    ):
+        attempt.end_reason = EndReason.OUTPUTS_LOST
+        attempt.end_detail = f"outputs lost: the command succeeded, but {_WHY}"
+    instance.terminate_sent_at = instance.teardown_began_at = at
+    steps.revoke_leases(order)
+    if instance.machine_id is not None:  # otherwise the launch or the reaper must find it first
+        transitions.enter(order, InstanceState.TERMINATING, now)
     message = f"the machine was ended directly, since {_WHY}"
-    events.record(session, at, "warning", message, order.job_id, order.id)
-    session.flush()
-    return orders.wake(session, [order_id], now)
+    events.record(session, at, "warning", message, attempt.job_id, order.id)
+    return steps.wake([order], now)

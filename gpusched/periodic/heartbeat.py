@@ -10,7 +10,7 @@ import psutil
 from gpusched.errors import ServiceError
 from gpusched.runtime import Runtime
 from gpusched.scheduler import scan
-from gpusched.store import Session, coordination, orders
+from gpusched.store import Session, coordination, orders, steps
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class Heartbeat:
         self.is_guest = False  # serves its own host only, beside a team's workers
 
     def arrive(self) -> None:
-        threading.Thread(target=self._stay, name="presence", daemon=True).start()
+        threading.Thread(target=self._stay, name="heartbeat", daemon=True).start()
         self._show_up()
 
     def leave(self) -> None:
@@ -74,9 +74,9 @@ class Heartbeat:
         runtime = self._runtime
         with runtime.db.write() as session:
             # No worker was there to hear the exit of a local job, or to hold a countdown.
-            mine = orders.on_host(session, runtime.host)
-            hints = orders.wake(session, mine, runtime.now())
-        runtime.send_steps(hints)
+            mine = orders.lock(session, orders.on_host(session, runtime.host))
+            messages = steps.wake(mine, runtime.now())
+        runtime.send_steps(messages)
         if not self.is_guest:
             scan.scan_all(runtime)
         runtime.ask_for_match()

@@ -1,12 +1,12 @@
 """reconcile: the tick that makes lost messages and dead workers harmless."""
 
-from gpusched.billing import budgets
-from gpusched.lifecycle import endings
+from gpusched.billing import reservations
+from gpusched.lifecycle import attempts
 from gpusched.lifecycle.allocations import checkpoints
-from gpusched.lifecycle.endings import EndReason
 from gpusched.messaging import broker
 from gpusched.runtime import Runtime
-from gpusched.store import coordination, events, jobs, markets, orders
+from gpusched.store import coordination, events, jobs, markets, orders, steps
+from gpusched.store.states import EndReason
 
 
 def reconcile(runtime: Runtime) -> None:
@@ -16,7 +16,7 @@ def reconcile(runtime: Runtime) -> None:
             return
         _list_machines(runtime)
         with runtime.db.write() as session:
-            overdue = orders.take_unhinted(
+            overdue = steps.take_overdue(
                 session, runtime.now(), min(settings.poll_interval, 60), settings.lease
             )
             if not settings.notify_urls:
@@ -27,7 +27,7 @@ def reconcile(runtime: Runtime) -> None:
                 session, "ask for housekeeping", runtime.now(), settings.scan_interval * 2, 0
             )
         runtime.send_steps(overdue)
-        budgets.renew(runtime)
+        reservations.renew(runtime)
         _abandon_stranded(runtime)
         checkpoints.warn_of_unsaved(runtime)
     if has_waiting:
@@ -58,5 +58,8 @@ def _abandon_stranded(runtime: Runtime) -> None:
     for order in stranded:
         with runtime.db.write() as session:
             jobs.lock_queue(session)
-            detail = f"no worker has run on {order.worker_host} for {now - long_ago:.0f} s"
-            endings.abandon(session, order.id, EndReason.LOST, detail, now, settings.max_losses)
+            (locked,) = orders.lock(session, [order.id])
+            detail = (
+                f"no worker has run on {locked.instance.worker_host} for {now - long_ago:.0f} s"
+            )
+            attempts.abandon(session, locked, EndReason.LOST, detail, now, settings.max_losses)

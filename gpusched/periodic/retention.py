@@ -1,18 +1,12 @@
-"""What is not urgent: collecting bills, and deleting what has expired."""
+"""keep_house: deletes what has expired, thins the price history, and collects late bills."""
 
-import logging
 import time
-from collections import defaultdict
 
-from gpusched.providers.base import ProviderError
+from gpusched.billing.bills import collect_bills
+from gpusched.lifecycle.control import prune_job
 from gpusched.runtime import Runtime
-from gpusched.store import coordination, jobs, markets, orders, prices
-from gpusched.store.models import Order
+from gpusched.store import coordination, jobs, markets, prices
 
-log = logging.getLogger(__name__)
-
-BILL_SETTLES_S = 3 * 3600  # a bill that appears early may still grow
-BILL_PATIENCE_S = 3 * 86400
 ROLL_UP_EVERY_S = 3600
 PRUNED_PER_ROUND = 200
 
@@ -34,46 +28,11 @@ def keep_house(runtime: Runtime) -> None:
             prune_environments(runtime)
 
 
-def collect_bills(runtime: Runtime) -> None:
-    now = runtime.now()
-    awaiting: dict[str, list[Order]] = defaultdict(list)
-    with runtime.db.read() as session:
-        for order in orders.awaiting_bills(session, now - BILL_PATIENCE_S):
-            awaiting[order.provider].append(order)
-    for name, closed in awaiting.items():
-        ids = [order.machine_id or "" for order in closed]
-        try:
-            billed = runtime.provider(name).billed(ids, min(order.created_at for order in closed))
-        except ProviderError as error:
-            log.info("no bills from %s: %s", name, error)
-            continue
-        with runtime.db.write() as session:
-            for order in closed:
-                usd = billed.get(order.machine_id or "", order.billed_usd)
-                final = usd is not None and now - (order.closed_at or now) > BILL_SETTLES_S
-                if usd != order.billed_usd or final:
-                    orders.change(session, order.id, billed_usd=usd, bill_final=final)
-
-
 def prune_artifacts(runtime: Runtime) -> None:
     with runtime.db.read() as session:
         due = jobs.expired(session, runtime.now() - runtime.settings.retention, PRUNED_PER_ROUND)
     for job in due:
         prune_job(runtime, job.id)
-
-
-def prune_job(runtime: Runtime, job_id: str) -> None:
-    with runtime.db.write() as session:
-        jobs.lock_queue(session)
-        job = jobs.get(session, job_id)
-        if job.status not in jobs.ENDED:
-            return  # retried meanwhile
-        job.pruned, job.checkpoint, job.previous_checkpoint, job.outputs = True, None, None, None
-        session.flush()
-        inputs = job.inputs if job.inputs and not jobs.inputs_in_use(session, job.inputs) else None
-    runtime.artifacts.remove_job(job_id)
-    if inputs:
-        runtime.artifacts.remove(inputs)
 
 
 def prune_environments(runtime: Runtime) -> None:

@@ -8,7 +8,7 @@ from gpusched.errors import ServiceError
 from gpusched.periodic import emergency
 from gpusched.runtime import Runtime
 from gpusched.scheduler import disk_space
-from gpusched.store import clock, coordination, events, orders
+from gpusched.store import clock, coordination, events, instances
 from gpusched.store.database import NotWritable
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ def _keep_up(runtime: Runtime, full: str | None) -> bool:
         if full and coordination.begin_duty(session, f"disk on {runtime.host}", now, REMINDER_S, 0):
             log.error("%s", full)
             events.record(session, now, "stuck", full)
-        is_renting = orders.any_rental(session)
+        is_renting = instances.open_rentals(session) > 0
         silent_s = now - coordination.duty_began_at(session, "reconcile")
     if is_renting:
         with suppress(ServiceError):  # without a reserve, the rentals are ended directly

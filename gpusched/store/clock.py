@@ -1,13 +1,17 @@
 """Keeps stored times in step with a clock that was set back."""
 
-from sqlalchemy import ColumnElement, case, func, select, update
+from sqlalchemy import ColumnElement, case, delete, func, join, select, update
 from sqlalchemy.orm import Session
 
 from gpusched.store.models import (
+    Allocation,
+    Attempt,
     Base,
+    Budget,
+    Charge,
     Duty,
     Installation,
-    Order,
+    Instance,
     ProviderState,
     Quota,
     RateLimit,
@@ -33,15 +37,24 @@ def follow_step(session: Session, now: float, measured_s: float) -> float:
     if (ahead_s := lead_s(session, now)) < LEAST_STEP_S:
         return 0
     step_s = measured_s if ahead_s <= measured_s <= ahead_s + _MOST_MARK_AGE_S else ahead_s
-    is_open = Order.closed_at.is_(None)
     # All of a job's orders move together, so that they stay in sequence.
-    recent_jobs = select(Order.job_id).where(is_open | (Order.closed_at > now))
-    _move(session, Order, step_s, Order.job_id.in_(recent_jobs))
+    orders = select(Attempt.job_id).select_from(join(Instance, Allocation).join(Attempt))
+    recent_jobs = orders.where(Instance.closed_at.is_(None) | (Instance.closed_at > now))
+    attempts = select(Attempt.id).where(Attempt.job_id.in_(recent_jobs.correlate(None)))
+    attempts = attempts.correlate(None)
+    instances = select(Allocation.instance_id).where(Allocation.attempt_id.in_(attempts))
+    _move(session, Charge, step_s, Charge.attempt_id.in_(attempts))
+    _move(session, Allocation, step_s, Allocation.attempt_id.in_(attempts))
+    _move(session, Attempt, step_s, Attempt.id.in_(attempts))
+    _move(session, Instance, step_s, Instance.id.in_(instances))  # last: it defines `recent_jobs`
     for model in (Installation, Duty, RateLimit, Quota, Worker, ProviderState):
         _move(session, model, step_s)
     # A running step holds the old times in memory, and a message's countdown may be one of them.
-    token = Order.token + case((Order.lease_until > 0, 1), else_=0)
-    session.connection().execute(update(Order).where(is_open).values(token=token, hinted_at=0))
+    for leased in (Instance, Allocation):
+        token = leased.token + case((leased.lease_until > 0, 1), else_=0)
+        scheduled = update(leased).where(leased.next_run_at.is_not(None))
+        session.connection().execute(scheduled.values(token=token, message_at=0))
+    session.connection().execute(delete(Budget))  # costs may have moved to another day
     return step_s
 
 

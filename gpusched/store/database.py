@@ -81,6 +81,14 @@ class Database:
         with explained(), self._connect_reader() as connection, Session(connection) as session:
             yield session
 
+    @contextmanager
+    def snapshot(self) -> Iterator[Session]:
+        """Like `read`, but every query sees the database as it was at the first."""
+        with self.read() as session:
+            if not self.embedded:  # SQLite always reads so
+                session.execute(text("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ"))
+            yield session
+
     def _connect_reader(self) -> Connection:
         try:
             return self._reader.connect()

@@ -6,21 +6,30 @@ from typing import Any
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
-from gpusched.store.models import Dependency, Job, Order
+from gpusched.store.models import Allocation, Attempt, Dependency, Instance, Job
+from gpusched.store.orders import JOINED, OPEN, WITH_JOBS, Order, find_with_jobs
+from gpusched.store.states import AllocationState
 
 _SUBMISSION = func.coalesce(Job.group_id, Job.id)
+_HAS_DEADLINE = Job.spec["deadline"].as_string().is_not(None)
 _OPEN_ORDERS = (
-    select(Order.rental, Order.live, Order.group_id, Order.created_at, Order.started_at)
+    select(Instance.rental, Attempt.live, Attempt.job_id, Attempt.group_id, Attempt.created_at)
     .add_columns(
-        Order.base_work_s,
-        Order.placement["launch_s"].as_float().label("launch_s"),
-        Order.placement["compute_s"].as_float().label("compute_s"),
-        Job.spec,
+        Allocation.started_at,
+        Attempt.base_work_s,
+        Attempt.placement["launch_s"].as_float().label("launch_s"),
+        Attempt.placement["compute_s"].as_float().label("compute_s"),
         Job.shape,
         Job.created_at.label("queued_at"),
     )
-    .join(Job, Job.id == Order.job_id)
-    .where(Order.closed_at.is_(None))
+    .select_from(JOINED)
+    .join(Job, Job.id == Attempt.job_id)
+    .where(OPEN)
+)
+_RUNNING = WITH_JOBS.where(
+    *(OPEN, Instance.rental, Attempt.live, Attempt.stop_reason.is_(None), _HAS_DEADLINE),
+    *(Allocation.state == AllocationState.RUNNING, Allocation.unreachable_since.is_(None)),
+    Allocation.elapsed_s > 0,
 )
 _BLOCKED = (
     select(func.min(Job.seq).label("seq"), func.count().label("length"))
@@ -39,6 +48,11 @@ def open_orders(session: Session) -> Sequence[Any]:
     return session.connection().execute(_OPEN_ORDERS).all()
 
 
+def running(session: Session) -> list[tuple[Order, Job]]:
+    """The rentals on which a job with a deadline is known to be running."""
+    return find_with_jobs(session, _RUNNING)
+
+
 def blocked_heads(session: Session) -> list[tuple[Job, int]]:
     """Of the jobs that wait for others, one for each submission and shape, newest first."""
     return [(job, length) for job, length in session.execute(_BLOCKED_HEADS)]
@@ -53,7 +67,7 @@ def waiting_parents(session: Session, job_id: str) -> Collection[tuple[str, str]
 
 def any_waits(session: Session, group_id: str | None = None) -> bool:
     """Whether a job with a deadline waits, in this group or else in any."""
-    waits = (Job.status == "pending", Job.spec["deadline"].as_string().is_not(None))
+    waits = (Job.status == "pending", _HAS_DEADLINE)
     query = select(Job.seq).where(*waits)
     query = query.where(Job.group_id == group_id) if group_id else query
     return bool(session.scalar(select(query.exists())))

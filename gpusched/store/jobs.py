@@ -7,12 +7,29 @@ from sqlalchemy import ColumnElement, bindparam, delete, func, insert, or_, sele
 from sqlalchemy.orm import Session
 
 from gpusched.store.database import insert_missing
-from gpusched.store.models import Dependency, Group, Installation, Job, Json, Order, Shape
+from gpusched.store.models import (
+    Attempt,
+    Dependency,
+    Group,
+    Installation,
+    Instance,
+    Job,
+    Json,
+    Shape,
+)
+from gpusched.store.states import JobStatus, check_transition
 
 ENDED = ("completed", "failed", "cancelled")
 _READY = (Job.status == "pending", Job.unfinished_parents == 0)
 # Building a statement costs more than running it, so those of every step and launch are built once.
 _LOCK = select(Installation).with_for_update()
+_INSTALLATION = select(Installation)
+_BY_IDS = select(Job).where(Job.id.in_(bindparam("ids", expanding=True)))
+_RUNNING = (
+    select(Attempt.group_id, func.count())
+    .where(Attempt.live, Attempt.group_id.in_(bindparam("ids", expanding=True)))
+    .group_by(Attempt.group_id)
+)
 _ADD = insert(Job)
 _GET = select(Job).where(Job.id == bindparam("id"))
 _EXISTS = select(
@@ -47,7 +64,17 @@ def lock_queue(session: Session) -> Installation:
 
 
 def installation(session: Session) -> Installation:
-    return session.scalars(select(Installation)).one()
+    return session.scalars(_INSTALLATION).one()
+
+
+def by_id(session: Session, ids: Collection[str]) -> dict[str, Job]:
+    """The jobs with these ids as they are now."""
+    return {job.id: job for job in session.scalars(_BY_IDS, {"ids": list(ids)})} if ids else {}
+
+
+def running_by_group(session: Session, group_ids: Collection[str]) -> dict[str | None, int]:
+    """Groups with no running job are left out."""
+    return dict(session.execute(_RUNNING, {"ids": list(group_ids)}).all()) if group_ids else {}
 
 
 def add(session: Session, rows: Sequence[dict[str, Any]], parents: Collection[str]) -> None:
@@ -141,6 +168,7 @@ def waiting_children(session: Session, parent_id: str) -> Sequence[Job]:
 
 def cancel_childless(session: Session, ids: Collection[str], now: float) -> Sequence[str]:
     """Waiting jobs that nothing waits for, in one statement, since a sweep has many."""
+    check_transition(JobStatus, JobStatus.PENDING, JobStatus.CANCELLED)
     has_children = select(Dependency).where(Dependency.parent_id == Job.id).exists()
     statement = (
         update(Job)
@@ -189,8 +217,9 @@ def inputs_in_use(session: Session, pointer: str) -> bool:
 def anything_to_do(session: Session) -> bool:
     """A pool host that stays dead is no reason to keep workers up; a rental is."""
     pending = select(Job.seq).where(Job.status == "pending").exists()
-    open_orders = select(Order.id).where(Order.closed_at.is_(None), Order.live | Order.rental)
-    return bool(session.scalar(select(pending | open_orders.exists())))
+    live = select(Attempt.id).where(Attempt.live).exists()
+    rented = select(Instance.id).where(Instance.closed_at.is_(None), Instance.rental).exists()
+    return bool(session.scalar(select(pending | live | rented)))
 
 
 def unfinished_specs(session: Session) -> Sequence[Json]:

@@ -1,6 +1,7 @@
 """The schema. Times are Unix seconds on the database's clock; money is whole micro-dollars."""
 
 from decimal import Decimal
+from enum import StrEnum
 from typing import Any, ClassVar
 
 from sqlalchemy import (
@@ -9,6 +10,7 @@ from sqlalchemy import (
     CheckConstraint,
     Dialect,
     Double,
+    Enum,
     ForeignKey,
     Index,
     Integer,
@@ -17,7 +19,9 @@ from sqlalchemy import (
     TypeDecorator,
     text,
 )
-from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship, validates
+
+from gpusched.store.states import AllocationState, InstanceState, JobStatus, check_transition
 
 Json = dict[str, Any]
 # SQLite numbers rows by itself only for a plain INTEGER key.
@@ -41,6 +45,10 @@ def _partial(name: str, *columns: str, where: str, unique: bool = False) -> Inde
     )
 
 
+def _by_value(kind: type[StrEnum]) -> Enum:
+    return Enum(kind, native_enum=False, length=20, values_callable=lambda _: list(map(str, kind)))
+
+
 class Base(DeclarativeBase):
     metadata = MetaData(
         naming_convention={
@@ -57,6 +65,8 @@ class Base(DeclarativeBase):
         Decimal: MicroDollars,
         Json: JSON(none_as_null=True),
         list[str]: JSON(none_as_null=True),
+        InstanceState: _by_value(InstanceState),
+        AllocationState: _by_value(AllocationState),
     }
 
 
@@ -109,10 +119,10 @@ class Job(Base):
     reason: Mapped[str | None]
     exit_code: Mapped[int | None]
 
-    attempts: Mapped[int] = mapped_column(default=0)  # orders on which the command started
+    attempts: Mapped[int] = mapped_column(default=0)  # those on which the command started
     failures: Mapped[int] = mapped_column(default=0)  # retries spent
     losses: Mapped[int] = mapped_column(default=0)  # machines lost since the last progress
-    runtime_s: Mapped[float] = mapped_column(default=0)  # over closed orders
+    runtime_s: Mapped[float] = mapped_column(default=0)  # over finished attempts
     saved_work_s: Mapped[float] = mapped_column(default=0)  # running time in the checkpoint
     warned_late: Mapped[bool] = mapped_column(default=False)
 
@@ -127,6 +137,11 @@ class Job(Base):
     pruned: Mapped[bool] = mapped_column(default=False)  # its artifacts are deleted
     removed: Mapped[bool] = mapped_column(default=False)  # hidden, but kept for its costs
 
+    @validates("status")
+    def _check(self, _key: str, status: str) -> str:
+        check_transition(JobStatus, self.status, status)
+        return str(status)
+
 
 class Dependency(Base):
     __tablename__ = "dependencies"
@@ -134,114 +149,184 @@ class Dependency(Base):
     parent_id: Mapped[str] = mapped_column(ForeignKey("jobs.id"), primary_key=True, index=True)
 
 
-class Order(Base):
-    __tablename__ = "orders"
-    __table_args__ = (
-        _partial("uq_orders_live_job", "job_id", where="live", unique=True),
-        _partial("uq_orders_live_claim", "provider", "claim", where="live", unique=True),
-        _partial("ix_orders_due", "next_run_at", where="closed_at IS NULL"),
-        Index("ix_orders_machine", "provider", "machine_id"),
-        CheckConstraint("NOT (live AND closed_at IS NOT NULL)", name="live_is_open"),
-    )
+class Leased:
+    """The columns through which the engine schedules a row's step and gives it to one worker."""
+
     id: Mapped[str] = mapped_column(primary_key=True)
-    job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id"), index=True)
-    group_id: Mapped[str | None] = mapped_column(index=True)
+    next_run_at: Mapped[float | None]  # None while the row's state has no step
+    message_at: Mapped[float] = mapped_column(default=0)  # when its last message is due
+    transfer: Mapped[bool] = mapped_column(default=False)  # the step runs on the transfer queue
+    token: Mapped[int] = mapped_column(default=0)  # raised by each claim, to fence earlier ones
+    lease_until: Mapped[float] = mapped_column(default=0)
+    woken: Mapped[bool] = mapped_column(default=False)  # while its step ran; it then runs again
+    retry_count: Mapped[int] = mapped_column(default=0)  # failed tries in a row
+    last_error: Mapped[str | None]  # why the row is not moving on
+
+
+class Instance(Leased, Base):
+    """A rented machine or a pool's slot, from the intent to buy it until it is confirmed gone."""
+
+    __tablename__ = "instances"
+    __table_args__ = (
+        _partial("ix_instances_due", "next_run_at", where="next_run_at IS NOT NULL"),
+        Index("ix_instances_machine", "provider", "machine_id"),
+        CheckConstraint("(state = 'terminated') = (closed_at IS NOT NULL)", name="closed"),
+    )
+    state: Mapped[InstanceState]
     label: Mapped[str] = mapped_column(unique=True)
-    attempt: Mapped[int]
     provider: Mapped[str]
     account: Mapped[str | None]
     rental: Mapped[bool]
     offer: Mapped[Json]
     offer_id: Mapped[str]
     kind: Mapped[str]
-    claim: Mapped[str | None]  # the offer's claims, one per line
     host_id: Mapped[str | None]
-    worker_host: Mapped[str | None]
-    placement: Mapped[Json]  # why this offer won
+    worker_host: Mapped[str | None]  # the only host whose workers can reach it
     created_at: Mapped[float]
-
-    # A live order holds its job and its claim. One that is open but not live is a machine
-    # still to be ended after its job has moved on.
-    live: Mapped[bool] = mapped_column(default=True)
     closed_at: Mapped[float | None] = mapped_column(index=True)
-    step: Mapped[str] = mapped_column(default="launch_job")
-    transfer: Mapped[bool] = mapped_column(default=False)  # the step runs on the transfer queue
-    token: Mapped[int] = mapped_column(default=0)
-    lease_until: Mapped[float] = mapped_column(default=0)
-    next_run_at: Mapped[float]
-    hinted_at: Mapped[float] = mapped_column(default=0)  # when its last message is due
-    setbacks: Mapped[int] = mapped_column(default=0)  # in a row, for backing off
 
-    # Written from outside the step, without the token.
-    woken: Mapped[bool] = mapped_column(default=False)
-    stop_reason: Mapped[str | None]
-    stop_detail: Mapped[str | None]
-    stop_asked_at: Mapped[float | None]
-    forced: Mapped[bool] = mapped_column(default=False)
-    changed_at: Mapped[float | None]  # about when the listing began to disagree with this row
-    followed_until: Mapped[float] = mapped_column(default=0)
-    reserved_usd: Mapped[Decimal]
-    funded_until: Mapped[float | None]
-    funded_by: Mapped[str | None]  # the tightest budget
-    warned_unsaved_at: Mapped[float | None]
-
+    # Buying and ending it.
     quoted_at: Mapped[float | None]
     earlier_machines: Mapped[list[str] | None]  # already listed, where there are no labels
     create_sent_at: Mapped[float | None]
     create_done_at: Mapped[float | None]
+    timer_at: Mapped[float | None]  # when the provider's own timer ends the machine
+    bid_checked_at: Mapped[float] = mapped_column(default=0)
+    teardown_began_at: Mapped[float | None]
+    terminate_sent_at: Mapped[float | None]
+    alarmed_at: Mapped[float | None]  # when the user was last told that it is stuck
+
+    # What the provider and the machine last reported.
     machine_id: Mapped[str | None]
     machine_state: Mapped[str | None]
     seen_at: Mapped[float | None]
+    changed_at: Mapped[float | None]  # about when the listing began to disagree with this row
     absent_since: Mapped[float | None]
     access: Mapped[Json | None]
     host_key: Mapped[str | None]
     ports: Mapped[Json | None]
-    timer_at: Mapped[float | None]  # when the provider's own timer ends the machine
     probe: Mapped[Json | None]
 
-    started_at: Mapped[float | None]
-    base_work_s: Mapped[float] = mapped_column(default=0)  # in the checkpoint that it began from
-    elapsed_s: Mapped[float] = mapped_column(default=0)
-    log_offset: Mapped[int] = mapped_column(BigInteger, default=0)
-    unreachable_since: Mapped[float | None]
-    checkpoint_due_at: Mapped[float | None]
-    checkpoint_overdue_at: Mapped[float | None]  # with nothing stored by then, users are warned
-    checkpoint_problem: Mapped[str | None]  # why the last look stored nothing
-    awaited_save: Mapped[str | None]  # the one that the last look found unfinished
-    progressed: Mapped[bool] = mapped_column(default=False)
-    reviewed_at: Mapped[float] = mapped_column(default=0)  # its bid and its deadline
-    stop_sent_at: Mapped[float | None]
-    exit_code: Mapped[int | None]
-    exited_cleanly: Mapped[bool] = mapped_column(default=False)
-
-    end_reason: Mapped[str | None]
-    end_detail: Mapped[str | None]
-    ended_at: Mapped[float | None]
-    fetch_pending: Mapped[bool] = mapped_column(default=False)
-    teardown_began_at: Mapped[float | None]
-    terminate_sent_at: Mapped[float | None]
-    trouble: Mapped[str | None]  # why it is not moving
-    alarmed_at: Mapped[float | None]
-
+    # Metering. Disk is billed while the machine is held, and rent while it runs.
     rent_usd_per_hour: Mapped[Decimal]
     disk_usd_per_hour: Mapped[Decimal]
-    earlier_rent_usd: Mapped[Decimal] = mapped_column(default=Decimal(0))  # at earlier bids
-    held_from: Mapped[float | None]  # disk is billed while held, rent while rented
+    earlier_rent_usd: Mapped[Decimal] = mapped_column(default=Decimal(0))  # at earlier rates
+    held_from: Mapped[float | None]
     held_until: Mapped[float | None]
     rent_from: Mapped[float | None]
     rent_until: Mapped[float | None]
     bytes_in: Mapped[int] = mapped_column(BigInteger, default=0)
     bytes_out: Mapped[int] = mapped_column(BigInteger, default=0)
-    rent_usd: Mapped[Decimal] = mapped_column(default=Decimal(0))  # these four: once closed
-    disk_usd: Mapped[Decimal] = mapped_column(default=Decimal(0))
-    traffic_usd: Mapped[Decimal] = mapped_column(default=Decimal(0))
-    fees_usd: Mapped[Decimal] = mapped_column(default=Decimal(0))
-    billed_usd: Mapped[Decimal | None]
+    billed_usd: Mapped[Decimal | None]  # the provider's own figure
     bill_final: Mapped[bool] = mapped_column(default=False)
+    charges: Mapped[list["Charge"]] = relationship(cascade="all, delete-orphan")
 
     @property
     def usd_per_hour(self) -> Decimal:
         return self.rent_usd_per_hour + self.disk_usd_per_hour
+
+    @validates("state")
+    def _check(self, _key: str, state: InstanceState) -> InstanceState:
+        check_transition(InstanceState, self.state, state)
+        return state
+
+
+class Attempt(Base):
+    """One try at a job. It is live while it holds the job, which is then `running`."""
+
+    __tablename__ = "attempts"
+    __table_args__ = (_partial("uq_attempts_live_job", "job_id", where="live", unique=True),)
+    id: Mapped[str] = mapped_column(primary_key=True)
+    job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id"), index=True)
+    group_id: Mapped[str | None] = mapped_column(index=True)
+    number: Mapped[int]  # a try whose command never started passes its number on
+    live: Mapped[bool] = mapped_column(default=True)
+    placement: Mapped[Json]  # why its offer won
+    created_at: Mapped[float]
+    base_work_s: Mapped[float] = mapped_column(default=0)  # in the checkpoint that it began from
+    progressed: Mapped[bool] = mapped_column(default=False)  # it has stored a checkpoint
+
+    stop_reason: Mapped[str | None]
+    stop_detail: Mapped[str | None]
+    stop_asked_at: Mapped[float | None]
+    end_reason: Mapped[str | None]
+    end_detail: Mapped[str | None]
+    ended_at: Mapped[float | None]
+
+    # What it takes from its budgets: a reservation at first, and its cost in the end.
+    committed_usd: Mapped[Decimal] = mapped_column(default=Decimal(0))
+    carried_usd: Mapped[Decimal] = mapped_column(default=Decimal(0))  # the part from before today
+    funded_until: Mapped[float | None]
+    funded_by: Mapped[str | None]  # the tightest budget
+
+
+class Allocation(Leased, Base):
+    """One node of an attempt, on one instance."""
+
+    __tablename__ = "allocations"
+    __table_args__ = (
+        Index("uq_allocations_rank", "attempt_id", "rank", unique=True),
+        _partial("ix_allocations_due", "next_run_at", where="next_run_at IS NOT NULL"),
+    )
+    state: Mapped[AllocationState]
+    attempt_id: Mapped[str] = mapped_column(ForeignKey("attempts.id"))
+    rank: Mapped[int] = mapped_column(default=0)
+    instance_id: Mapped[str] = mapped_column(ForeignKey("instances.id"), index=True)
+    folder: Mapped[str]  # the name of the run's folder on the machine
+
+    started_at: Mapped[float | None]
+    elapsed_s: Mapped[float] = mapped_column(default=0)
+    log_offset: Mapped[int] = mapped_column(BigInteger, default=0)
+    followed_until: Mapped[float] = mapped_column(default=0)  # a user is following its log
+    unreachable_since: Mapped[float | None]
+    stop_sent_at: Mapped[float | None]
+    exit_code: Mapped[int | None]
+    exited_cleanly: Mapped[bool] = mapped_column(default=False)
+
+    checkpoint_due_at: Mapped[float | None]
+    checkpoint_overdue_at: Mapped[float | None]  # with nothing stored by then, users are warned
+    checkpoint_problem: Mapped[str | None]  # why the last try stored nothing
+    awaited_save: Mapped[str | None]  # the save that the last try found unfinished
+    warned_unsaved_at: Mapped[float | None]
+
+    @validates("state")
+    def _check(self, _key: str, state: AllocationState) -> AllocationState:
+        check_transition(AllocationState, self.state, state)
+        return state
+
+
+class Claim(Base):
+    """An offer, slot or GPU that only one instance may hold. The row is deleted on release."""
+
+    __tablename__ = "claims"
+    provider: Mapped[str] = mapped_column(primary_key=True)
+    key: Mapped[str] = mapped_column(primary_key=True)
+    instance_id: Mapped[str] = mapped_column(ForeignKey("instances.id"), index=True)
+
+
+class Charge(Base):
+    """A part of a terminated instance's cost. Its charges add up to the whole."""
+
+    __tablename__ = "charges"
+    id: Mapped[int] = mapped_column(Serial, primary_key=True)
+    instance_id: Mapped[str] = mapped_column(ForeignKey("instances.id"), index=True)
+    attempt_id: Mapped[str] = mapped_column(ForeignKey("attempts.id"), index=True)  # the payer
+    kind: Mapped[str]  # rent, disk, traffic or fees
+    usd: Mapped[Decimal]
+    billed_from: Mapped[float | None]
+    billed_until: Mapped[float | None]
+
+
+class Budget(Base):
+    """The running total of what attempts have spent or reserved, for one job, group or day.
+
+    The limit stays where the user set it. A total that has no row yet is summed from the attempts.
+    """
+
+    __tablename__ = "budgets"
+    scope: Mapped[str] = mapped_column(primary_key=True)
+    key: Mapped[str] = mapped_column(primary_key=True)
+    committed_usd: Mapped[Decimal]
 
 
 class Event(Base):

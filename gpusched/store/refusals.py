@@ -6,19 +6,21 @@ from typing import Any
 from sqlalchemy import bindparam, func, select
 from sqlalchemy.orm import Session
 
-from gpusched.store.models import Event, Job, Order
+from gpusched.store.models import Attempt, Event, Instance, Job
+from gpusched.store.orders import JOINED, OPEN
 
-_LATELY = Order.closed_at.is_(None) | (Order.closed_at >= bindparam("since"))
+_WITH_JOBS = JOINED.join(Job, Job.id == Attempt.job_id)
+_LATELY = OPEN | (Instance.closed_at >= bindparam("since"))
 _REFUSED = (
-    select(Job.shape, Order.provider, Order.offer_id, Order.kind, Order.rental)
-    .add_columns(Order.end_reason, Order.end_detail, Order.ended_at)
-    .join(Job, Job.id == Order.job_id)
-    .where(_LATELY, (Order.end_reason == "refused") | (Order.end_reason == "no_room"))
+    select(Job.shape, Instance.provider, Instance.offer_id, Instance.kind, Instance.rental)
+    .add_columns(Attempt.end_reason, Attempt.end_detail, Attempt.ended_at)
+    .select_from(_WITH_JOBS)
+    .where(_LATELY, (Attempt.end_reason == "refused") | (Attempt.end_reason == "no_room"))
 )
 _ACCEPTED = (
-    select(Order.provider)
-    .join(Job, Job.id == Order.job_id)
-    .where(_LATELY, Order.machine_id.is_not(None), Job.shape.startswith(bindparam("shape")))
+    select(Instance.provider)
+    .select_from(_WITH_JOBS)
+    .where(_LATELY, Instance.machine_id.is_not(None), Job.shape.startswith(bindparam("shape")))
     .distinct()
 )
 

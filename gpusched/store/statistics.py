@@ -6,14 +6,14 @@ from decimal import Decimal
 from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, func, select
-from sqlalchemy.orm import Session, defer
+from sqlalchemy.orm import Session, defer, selectinload
 
-from gpusched.store.models import Group, Job, Order
-from gpusched.store.orders import OPEN
-from gpusched.store.spending import BOOKED, total
+from gpusched.store.models import Allocation, Attempt, Charge, Group, Instance, Job
+from gpusched.store.orders import JOINED, OPEN, shown_step
+from gpusched.store.spending import total
 
 _HAS_JOBS = select(Job.id).where(Job.group_id == Group.id, ~Job.removed).exists()
-_FOR_METERING = select(Order).options(defer(Order.placement), defer(Order.probe))
+_FOR_METERING = select(Instance).options(defer(Instance.probe), defer(Instance.access))
 
 
 class Holding(NamedTuple):
@@ -55,47 +55,64 @@ def counts_by_group(session: Session, group_ids: Collection[str]) -> dict[str | 
 
 
 def holdings(session: Session) -> dict[str, Holding]:
-    """Each provider's open orders, and their rates."""
-    rate = total(Order.rent_usd_per_hour + Order.disk_usd_per_hour)
-    query = select(Order.provider, func.count(), rate).where(OPEN).group_by(Order.provider)
+    """Each provider's open instances, and their rates."""
+    rate = total(Instance.rent_usd_per_hour + Instance.disk_usd_per_hour)
+    query = select(Instance.provider, func.count(), rate).where(OPEN).group_by(Instance.provider)
     return {name: Holding(count, usd) for name, count, usd in session.execute(query)}
 
 
 def orders_by_step(session: Session) -> dict[str, int]:
-    query = select(Order.step, func.count()).where(OPEN).group_by(Order.step)
-    return dict(session.execute(query).all())
+    counts: Counter[str] = Counter()
+    for model in (Instance, Allocation):
+        query = select(model.state, func.count()).where(model.next_run_at.is_not(None))
+        for state, count in session.execute(query.group_by(model.state)):
+            counts[str(shown_step(state))] += count
+    return counts
 
 
 def longest_due(session: Session, now: float) -> dict[str, float]:
     """For each step, since when its oldest run has been due with no worker at it."""
-    query = select(Order.step, func.min(Order.next_run_at)).group_by(Order.step)
-    waiting = query.where(OPEN, Order.next_run_at <= now, Order.lease_until <= now)
-    return dict(session.execute(waiting).all())
+    due: dict[str, float] = {}
+    for model in (Instance, Allocation):
+        query = select(model.state, func.min(model.next_run_at)).group_by(model.state)
+        for state, at in session.execute(
+            query.where(model.next_run_at <= now, model.lease_until <= now)
+        ):
+            step = str(shown_step(state))
+            due[step] = min(due.get(step, now), at or now)
+    return due
 
 
-def open_orders(session: Session, group_ids: Collection[str] | None = None) -> Sequence[Order]:
-    query = _FOR_METERING.where(OPEN, Order.held_from.is_not(None))
-    chosen = query if group_ids is None else query.where(Order.group_id.in_(group_ids))
-    return session.scalars(chosen).all()
+def held_instances(session: Session) -> Sequence[Instance]:
+    """The open instances that have a machine."""
+    return session.scalars(_FOR_METERING.where(OPEN, Instance.held_from.is_not(None))).all()
+
+
+def held_by_groups(
+    session: Session, group_ids: Collection[str]
+) -> Sequence[tuple[Instance, str | None]]:
+    """The open instances of these groups, each with its group's id."""
+    query = _FOR_METERING.add_columns(Attempt.group_id).select_from(JOINED)
+    return session.execute(query.where(OPEN, Attempt.group_id.in_(group_ids))).all()
 
 
 def _closed_between(start: float, end: float) -> ColumnElement[bool]:
-    return (Order.closed_at >= start) & (Order.closed_at < end)
+    return (Instance.closed_at >= start) & (Instance.closed_at < end)
 
 
 def booked_within(session: Session, start: float, end: float) -> dict[str, Decimal]:
-    """By provider, over the orders that both took their machine and closed in the period."""
-    query = select(Order.provider, total(BOOKED)).group_by(Order.provider)
-    within = query.where(_closed_between(start, end), Order.held_from >= start)
+    """By provider, over the instances that were both first held and closed in the period."""
+    query = select(Instance.provider, total(Charge.usd)).join(Charge).group_by(Instance.provider)
+    within = query.where(_closed_between(start, end), Charge.billed_from >= start)
     return dict(session.execute(within).all())
 
 
-def carried_into(session: Session, start: float, end: float) -> Sequence[Order]:
-    """The orders that closed in the period, and took their machine before it."""
-    query = _FOR_METERING.where(_closed_between(start, end), Order.held_from < start)
-    return session.scalars(query).all()
+def carried_into(session: Session, start: float, end: float) -> Sequence[Instance]:
+    """The instances that closed in the period, and were first held before it."""
+    query = _FOR_METERING.where(_closed_between(start, end), Instance.held_from < start)
+    return session.scalars(query.options(selectinload(Instance.charges))).all()
 
 
 def booked_by_group(session: Session, group_ids: Collection[str]) -> dict[str | None, Decimal]:
-    query = select(Order.group_id, total(BOOKED)).group_by(Order.group_id)
-    return dict(session.execute(query.where(Order.group_id.in_(group_ids), ~OPEN)).all())
+    query = select(Attempt.group_id, total(Charge.usd)).join(Charge).group_by(Attempt.group_id)
+    return dict(session.execute(query.where(Attempt.group_id.in_(group_ids))).all())

@@ -22,7 +22,7 @@ from gpusched.errors import ServiceError
 from gpusched.lifecycle import engine
 from gpusched.lifecycle.allocations import monitor
 from gpusched.lifecycle.instances import boot, launch, probe, teardown
-from gpusched.lifecycle.leases import Lease
+from gpusched.store.leases import Lease
 from gpusched.periodic import reconcile, retention, sync
 from gpusched.providers.base import ProviderError, RateLimited
 from gpusched.remote import probes

@@ -2,11 +2,16 @@
 
 from typing import NamedTuple
 
-from gpusched.lifecycle.engine import MONITOR, StepContext, brief
+from gpusched.lifecycle.context import (
+    StepContext,
+    brief,
+)
 from gpusched.remote.host import PulledCheckpoint
 from gpusched.runtime import Runtime
-from gpusched.store import checkpoints, events, orders
-from gpusched.store.models import Job, Order
+from gpusched.store import checkpoints, events
+from gpusched.store.models import Allocation, Job
+from gpusched.store.orders import Order
+from gpusched.store.states import AllocationState
 
 NO_NEW_SAVE = "the job has written no new save to its checkpoint folder"
 _USE_A_MARKER = (
@@ -28,7 +33,7 @@ def last_save(job: Job) -> LastSave | None:
 
 
 def retry_s(ctx: StepContext) -> float:
-    """How soon to look again after finding nothing to store."""
+    """How soon to try again after finding nothing to store."""
     every_s = ctx.spec.checkpoint_every
     return min(every_s, max(every_s / 10, ctx.settings.poll_interval))
 
@@ -36,31 +41,34 @@ def retry_s(ctx: StepContext) -> float:
 def expect_save(ctx: StepContext, since: float) -> None:
     """Allow two intervals, and the time to notice a save that comes at their very end."""
     noticing_s = retry_s(ctx) + ctx.settings.poll_interval + ctx.settings.checkpoint_quiet
-    ctx.order.checkpoint_overdue_at = since + 2 * ctx.spec.checkpoint_every + noticing_s
+    ctx.allocation.checkpoint_overdue_at = since + 2 * ctx.spec.checkpoint_every + noticing_s
 
 
 def work_at_risk_s(job: Job, order: Order, now: float) -> float | None:
     """The running time that a preemption would lose now. None unless the command is running."""
-    if order.step != MONITOR or not order.live or not order.started_at or not order.elapsed_s:
+    _, attempt, allocation = order
+    is_running = allocation.state in (AllocationState.RUNNING, AllocationState.STOPPING)
+    if not (is_running and attempt.live and allocation.started_at and allocation.elapsed_s):
         return None
-    return max(order.base_work_s + now - order.started_at - job.saved_work_s, 0)
+    return max(attempt.base_work_s + now - allocation.started_at - job.saved_work_s, 0)
 
 
 def unsaved_warning(job: Job, order: Order, now: float) -> str | None:
-    overdue_at, at_risk_s = order.checkpoint_overdue_at, work_at_risk_s(job, order, now)
+    overdue_at, at_risk_s = order.allocation.checkpoint_overdue_at, work_at_risk_s(job, order, now)
     if overdue_at is None or now < overdue_at or at_risk_s is None:
         return None
     return (
-        f"This job is not being saved: {_cause(order, now)}. "
+        f"This job is not being saved: {_cause(order.allocation, now)}. "
         f"A preemption now would lose {duration_in_words(at_risk_s)} of work"
     )
 
 
-def _cause(order: Order, now: float) -> str:
-    is_late = now > (order.checkpoint_due_at or now) + 60
-    if is_late or order.checkpoint_problem is None:
-        return order.trouble or "its checkpoint is still being transferred, or waits for a worker"
-    return order.checkpoint_problem
+def _cause(allocation: Allocation, now: float) -> str:
+    is_late = now > (allocation.checkpoint_due_at or now) + 60
+    if is_late or allocation.checkpoint_problem is None:
+        waiting = "its checkpoint is still being transferred, or waits for a worker"
+        return allocation.last_error or waiting
+    return allocation.checkpoint_problem
 
 
 def duration_in_words(seconds: float) -> str:
@@ -78,7 +86,7 @@ def warn_of_unsaved(runtime: Runtime) -> None:
     for order, job in overdue:
         if warning := unsaved_warning(job, order, now):
             with runtime.db.write() as session:
-                orders.change(session, order.id, warned_unsaved_at=now)
+                checkpoints.mark_warned(session, order.id, now)
                 events.record(session, now, "unsaved", brief(warning), job.id, order.id)
 
 

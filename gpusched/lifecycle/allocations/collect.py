@@ -1,4 +1,4 @@
-"""Bringing checkpoints and outputs from a machine into the artifact store."""
+"""Fetches checkpoints and outputs from a machine into the artifact store."""
 
 import logging
 import threading
@@ -8,21 +8,20 @@ from contextlib import contextmanager, suppress
 
 from gpusched.errors import ServiceError
 from gpusched.lifecycle.allocations import checkpoints, runs
-from gpusched.lifecycle.endings import EndReason, is_last
-from gpusched.lifecycle.engine import (
+from gpusched.lifecycle.context import (
     NotSaved,
     StepContext,
     Superseded,
-    Transition,
     brief,
     open_host,
 )
 from gpusched.lifecycle.instances import status
-from gpusched.providers.base import Declined, ProviderError
+from gpusched.lifecycle.transitions import Transition
 from gpusched.remote.errors import InvalidResponse, RemoteError, Unreachable
 from gpusched.remote.host import PulledCheckpoint
 from gpusched.remote.source import FileChanged, KeepTrying
 from gpusched.store import jobs
+from gpusched.store.states import AllocationState, EndReason
 from gpusched.text import one_line
 
 log = logging.getLogger(__name__)
@@ -33,12 +32,12 @@ def save_running_checkpoint(ctx: StepContext) -> float:
     try:
         pulled = _save_checkpoint(ctx, settled=False)
     except (RemoteError, ServiceError) as error:
-        ctx.order.checkpoint_problem = brief(f"the transfer failed ({error})")
+        ctx.allocation.checkpoint_problem = brief(f"the transfer failed ({error})")
         return checkpoints.retry_s(ctx)
     except (Superseded, NotSaved):
         raise
     except Exception as error:
-        ctx.order.checkpoint_problem = _crash(error)
+        ctx.allocation.checkpoint_problem = _crash(error)
         return ctx.spec.checkpoint_every
     if pulled.has_more:
         return 0
@@ -53,14 +52,15 @@ def _crash(error: Exception) -> str:
 
 
 def _save_checkpoint(ctx: StepContext, *, settled: bool) -> PulledCheckpoint:
-    order, job, artifacts, began = ctx.order, ctx.job, ctx.runtime.artifacts, ctx.now()
+    attempt, allocation, job = ctx.attempt, ctx.allocation, ctx.job
+    artifacts, began = ctx.runtime.artifacts, ctx.now()
     keep_trying = _reconnecting(ctx, ctx.settings.last_fetch)
     pulled = ctx.host.pull_checkpoint(
         artifacts, job.id, runs.describe(ctx), job.checkpoint, settled, keep_trying
     )
     problem = pulled.problem or (None if pulled.save else checkpoints.NO_NEW_SAVE)
-    order.checkpoint_problem = problem and brief(problem)
-    order.awaited_save = pulled.awaited_save and one_line(pulled.awaited_save)
+    allocation.checkpoint_problem = problem and brief(problem)
+    allocation.awaited_save = pulled.awaited_save and one_line(pulled.awaited_save)
     checkpoints.warn_about_pull(ctx, pulled)
     if pulled.pointer is None:
         return pulled
@@ -68,15 +68,15 @@ def _save_checkpoint(ctx: StepContext, *, settled: bool) -> PulledCheckpoint:
     work_s, details = job.saved_work_s, job.checkpoint_details
     if pulled.save:
         name, saved_at = one_line(pulled.save), began - pulled.age_s
-        ran_s = min(max(saved_at - (order.started_at or began), 0), order.elapsed_s)
-        work_s = max(work_s, order.base_work_s + ran_s)
+        ran_s = min(max(saved_at - (allocation.started_at or began), 0), allocation.elapsed_s)
+        work_s = max(work_s, attempt.base_work_s + ran_s)
         save = checkpoints.LastSave(name, saved_at, pulled.is_certain, pulled.has_other_outputs)
-        details, order.progressed = save._asdict(), True
+        details, attempt.progressed = save._asdict(), True
         checkpoints.expect_save(ctx, ctx.now())
         ctx.note("checkpoint", f"checkpoint saved: {name} ({pulled.bytes / 1e6:.1f} MB moved)")
     with ctx.commit(lock_queue=True) as session:
-        if not order.live:
-            return PulledCheckpoint(None)  # the job has moved on, and its new machine owns the checkpoint
+        if not attempt.live:
+            return PulledCheckpoint(None)  # the job's next attempt owns the checkpoint
         jobs.save_checkpoint(session, job.id, pulled.pointer, work_s)
         jobs.change(session, job.id, checkpoint_details=details)
     job.previous_checkpoint, job.checkpoint = job.checkpoint, pulled.pointer
@@ -93,12 +93,12 @@ def _reconnecting(ctx: StepContext, patience_s: float) -> KeepTrying:
 
     def keep_trying(has_progressed: bool) -> bool:
         nonlocal failing_since
-        is_there = _is_there(ctx)
+        is_there = status.is_running(ctx)
         if has_progressed or _may_be_our_link(ctx, is_there):
             failing_since = time.monotonic()
         failing_s = time.monotonic() - failing_since
         if failing_s > patience_s:
-            ctx.order.unreachable_since = ctx.now() - failing_s  # so the step waits no longer
+            ctx.allocation.unreachable_since = ctx.now() - failing_s  # so the step waits no longer
             return False
         longest_s = ctx.settings.poll_interval
         pause_s = min(0.25 + failing_s, longest_s) if is_there else longest_s
@@ -109,72 +109,69 @@ def _reconnecting(ctx: StepContext, patience_s: float) -> KeepTrying:
 
 def _patience_s(ctx: StepContext) -> float:
     """How long the last fetch may go on failing."""
-    succeeded = ctx.order.end_reason == EndReason.COMPLETED
+    succeeded = ctx.attempt.end_reason == EndReason.COMPLETED
     return ctx.settings.output_grace if succeeded else ctx.settings.last_fetch
 
 
 def fetch_after_end(ctx: StepContext) -> Transition | None:
     """Fetch what an ended order left behind. Returns the next try, if one is needed."""
-    order, settings = ctx.order, ctx.settings
-    if not order.fetch_pending:
-        return None
+    attempt, allocation, settings = ctx.attempt, ctx.allocation, ctx.settings
     only_checks = runs.workdir(ctx) is not None and not ctx.spec.checkpoint
-    if not only_checks and not ctx.may_transfer():
-        if order.stop_asked_at is None or ctx.now() < order.stop_asked_at + settings.last_fetch:
+    if not only_checks and not ctx.take_transfer_slot():
+        if attempt.stop_asked_at is None or ctx.now() < attempt.stop_asked_at + settings.last_fetch:
             return ctx.queue_transfer()
-        ctx.give_up_fetching("no transfer slot came free in time")
+        give_up(ctx, "no transfer slot came free in time")
         return None
     # A fetch that moves may take long, unless a cancel or a budget asks for the machine's end.
-    already_waited_s = max((order.ended_at or 0) - (order.stop_asked_at or ctx.now()), 0)
+    already_waited_s = max((attempt.ended_at or 0) - (attempt.stop_asked_at or ctx.now()), 0)
     ctx.lease.patience_s = already_waited_s + settings.last_fetch
     try:
         fetch_results(ctx)
-        order.fetch_pending = False
+        allocation.state = AllocationState.HELD
     except (RemoteError, ServiceError) as error:
-        is_there = _is_there(ctx)
+        is_there = status.is_running(ctx)
         if isinstance(error, Unreachable) and _may_be_our_link(ctx, is_there):
-            order.unreachable_since = None
-        order.unreachable_since = order.unreachable_since or ctx.now()
-        give_up_at = order.unreachable_since + _patience_s(ctx)
+            allocation.unreachable_since = None
+        allocation.unreachable_since = allocation.unreachable_since or ctx.now()
+        give_up_at = allocation.unreachable_since + _patience_s(ctx)
         if ctx.now() < give_up_at and not ctx.lease.abort.is_set() and is_there is not False:
             return ctx.retry(error)
-        ctx.give_up_fetching(error)
+        give_up(ctx, error)
     return None
 
 
-def is_still_there(ctx: StepContext) -> bool:
-    return _is_there(ctx) is not False
-
-
-def _is_there(ctx: StepContext) -> bool | None:
-    """Whether the machine may still be running. None if its provider cannot be reached."""
-    try:
-        machine = status.sight(ctx) if ctx.order.rental else None
-    except ProviderError as error:
-        return True if isinstance(error, Declined) else None
-    return machine is None or machine.state == "running"
+def give_up(ctx: StepContext, cause: Exception | str) -> None:
+    """Stop fetching. A command that succeeded has then lost its outputs."""
+    attempt, ctx.allocation.state = ctx.attempt, AllocationState.HELD
+    if attempt.end_reason == EndReason.COMPLETED:
+        attempt.end_reason = EndReason.OUTPUTS_LOST
+        attempt.end_detail = brief(f"outputs lost: the command succeeded, but {cause}")
+    else:
+        ctx.note("warning", f"the last fetch was given up: {cause}")
 
 
 def _may_be_our_link(ctx: StepContext, is_there: bool | None) -> bool:
     """Giving up would then save nothing, since the machine could not be ended either."""
-    return is_there is None and not ctx.order.stop_reason
+    return is_there is None and not ctx.attempt.stop_reason
 
 
 def fetch_results(ctx: StepContext) -> None:
     """After the command: its last checkpoint and its outputs. Raises if worth another try."""
-    order, spec = ctx.order, ctx.spec
+    spec = ctx.spec
     with _holding_off_dead_man(ctx):
-        if spec.checkpoint and order.end_reason != EndReason.COMPLETED:
+        if spec.checkpoint and ctx.attempt.end_reason != EndReason.COMPLETED:
             _save_last_checkpoint(ctx)
-        if spec.outputs and is_last(ctx.job, order, spec):
+        if spec.outputs and ctx.is_last_attempt():
             _fetch_outputs(ctx)
 
 
 def _save_last_checkpoint(ctx: StepContext) -> None:
     """Raises only if another try may succeed, since the outputs are waiting."""
-    order = ctx.order
+    allocation = ctx.allocation
     try:
-        pulled = _save_checkpoint(ctx, settled=order.exited_cleanly and not order.exit_code)
+        pulled = _save_checkpoint(
+            ctx, settled=allocation.exited_cleanly and not allocation.exit_code
+        )
     except (InvalidResponse, FileChanged) as error:
         ctx.note("warning", f"The job's last save was not stored: {error}")
     except (RemoteError, ServiceError, Superseded, NotSaved):
@@ -187,31 +184,31 @@ def _save_last_checkpoint(ctx: StepContext) -> None:
 
 
 def _fetch_outputs(ctx: StepContext) -> None:
-    order = ctx.order
+    attempt = ctx.attempt
     run, keep_trying = runs.describe(ctx), _reconnecting(ctx, _patience_s(ctx))
     try:
-        fetched = ctx.host.pull_outputs(ctx.runtime.artifacts, order.job_id, run, keep_trying)
+        fetched = ctx.host.pull_outputs(ctx.runtime.artifacts, attempt.job_id, run, keep_trying)
     except InvalidResponse as error:
-        ctx.give_up_fetching(error)
+        give_up(ctx, error)
         return
     if fetched.refused:
         names = ", ".join(fetched.refused[:5])
-        order.end_detail = brief(f"{order.end_detail}; not fetched: {names}")
+        attempt.end_detail = brief(f"{attempt.end_detail}; not fetched: {names}")
         checkpoints.warn_once(
             ctx,
             "Some outputs were not fetched, because they are pipes, devices or links that lead "
             f"nowhere or out of the work folder: {names}. Have the job copy such files instead",
         )
-    if fetched.missing and order.end_reason == EndReason.COMPLETED:
-        order.end_reason = EndReason.OUTPUTS_LOST
-        order.end_detail = brief(f"exit code 0, but no output {', '.join(fetched.missing)}")
+    if fetched.missing and attempt.end_reason == EndReason.COMPLETED:
+        attempt.end_reason = EndReason.OUTPUTS_LOST
+        attempt.end_detail = brief(f"exit code 0, but no output {', '.join(fetched.missing)}")
     if fetched.pointer:
         ctx.runtime.artifacts.bucket.sync(fetched.pointer)  # the only other copy is ended next
         ctx.note("fetched", f"outputs stored ({fetched.bytes / 1e6:.1f} MB)")
         with ctx.commit(lock_queue=True) as session:
-            order.fetch_pending = False
-            if order.live:
-                jobs.change(session, order.job_id, outputs=fetched.pointer)
+            ctx.allocation.state = AllocationState.HELD
+            if attempt.live:
+                jobs.change(session, attempt.job_id, outputs=fetched.pointer)
 
 
 @contextmanager
@@ -225,7 +222,7 @@ def _holding_off_dead_man(ctx: StepContext) -> Iterator[None]:
             with suppress(RemoteError):
                 host.postpone_self_destruct(grace_s)
 
-    if ctx.order.rental:
+    if ctx.instance.rental:
         threading.Thread(target=postpone, daemon=True).start()
     try:
         yield

@@ -8,7 +8,9 @@ from pathlib import Path, PurePosixPath
 from shlex import join, quote
 
 from gpusched.lifecycle import time_limits
-from gpusched.lifecycle.engine import StepContext
+from gpusched.lifecycle.context import (
+    StepContext,
+)
 from gpusched.providers import activation
 from gpusched.remote.host import Run
 from gpusched.settings import job_secrets
@@ -19,8 +21,8 @@ LINKS_PER_CALL = 100
 
 def _is_at_home(ctx: StepContext) -> bool:
     """On the caller's machine, or on a private cluster that shares its files."""
-    shares_files = ctx.order.provider == "local" or (
-        ctx.origin.pool is not None and ctx.access.ssh is None
+    shares_files = ctx.access.ssh is None and (
+        not ctx.access.scheduled or ctx.origin.pool is not None
     )
     return shares_files and ctx.origin.host == ctx.runtime.host
 
@@ -42,13 +44,13 @@ def describe(ctx: StepContext) -> Run:
         env={},
         limit_s=time_limits.runner_limit_s(ctx),
         stop_grace_s=settings.stop_grace,
-        job_id=ctx.order.job_id,
-        attempt=ctx.order.attempt,
+        job_id=ctx.attempt.job_id,
+        attempt=ctx.attempt.number,
         workdir=workdir(ctx),
         outputs=spec.outputs,
         checkpoint=spec.checkpoint,
         checkpoint_marker=spec.checkpoint_marker,
-        awaited_save=ctx.order.awaited_save,
+        awaited_save=ctx.allocation.awaited_save,
         checkpoint_quiet_s=settings.checkpoint_quiet,
         log_file=ctx.origin.log_file if _is_at_home(ctx) else None,
         self_destruct="",
@@ -58,7 +60,7 @@ def describe(ctx: StepContext) -> Run:
 
 def prepare(ctx: StepContext) -> Run:
     """Raises KeyError for a secret that this worker lacks, OSError for a lost environment."""
-    spec, order, run = ctx.spec, ctx.order, describe(ctx)
+    spec, run = ctx.spec, describe(ctx)
     env: dict[str, str] = {}
     setup = spec.setup
     if _is_at_home(ctx):
@@ -75,17 +77,17 @@ def prepare(ctx: StepContext) -> Run:
     env |= spec.env | {name: secrets[name] for name in spec.secrets}
     gpu_count = ctx.offer.gpu_count  # a cluster's offer has none: it gives what was asked for
     env |= {
-        "GPUSCHED_JOB_ID": order.job_id,
-        "GPUSCHED_ATTEMPT": str(order.attempt),
+        "GPUSCHED_JOB_ID": ctx.attempt.job_id,
+        "GPUSCHED_ATTEMPT": str(ctx.attempt.number),
         "GPUSCHED_GPU_COUNT": str(spec.gpu_count if gpu_count is None else gpu_count),
     }
-    self_destruct = ctx.runtime.provider(order.provider).self_destruct
+    self_destruct = ctx.runtime.provider(ctx.instance.provider).self_destruct
     return replace(
         run,
         env=env,
         setup=setup,
         prelude=activation.prompt_tools(spec),
-        activation=activation.on_rental(spec) if order.rental else "",
+        activation=activation.on_rental(spec) if ctx.instance.rental else "",
         self_destruct=self_destruct,
     )
 
@@ -93,7 +95,7 @@ def prepare(ctx: StepContext) -> Run:
 def _head_log(log_file: Path, ctx: StepContext) -> None:
     """So that a folder of logs can be read without the database."""
     gpus = ctx.access.env.get("CUDA_VISIBLE_DEVICES")
-    facts = f"job {ctx.order.job_id}, attempt {ctx.order.attempt}, {time.strftime('%F %T')}"
+    facts = f"job {ctx.attempt.job_id}, attempt {ctx.attempt.number}, {time.strftime('%F %T')}"
     # Staging opens the same file, and reports what is wrong with it.
     with suppress(OSError), log_file.open("a", encoding="utf-8") as log:
         log.write(f"$ {ctx.spec.command}\n# {facts}{f', GPU {gpus}' if gpus else ''}\n")

@@ -7,10 +7,13 @@ from gpusched.artifacts.bucket import Missing
 from gpusched.billing import metering
 from gpusched.errors import InputError, ServiceError
 from gpusched.lifecycle import time_limits
-from gpusched.lifecycle.endings import EndReason
-from gpusched.lifecycle.engine import LAUNCH, MONITOR, READY, StepContext, Superseded, Transition
-from gpusched.lifecycle.instances import image_login, status
-from gpusched.periodic.sync import came_in_time, has_image, looks_like, reopen
+from gpusched.lifecycle.context import (
+    StepContext,
+    Superseded,
+)
+from gpusched.lifecycle.instances import image_login, preemption, status, teardown
+from gpusched.lifecycle.instances.identify import came_in_time, has_image, looks_like
+from gpusched.lifecycle.transitions import Transition
 from gpusched.placement.offer import MICRO
 from gpusched.providers.base import (
     BadKey,
@@ -19,6 +22,7 @@ from gpusched.providers.base import (
     Machine,
     NoFunds,
     OfferGone,
+    Provider,
     ProviderError,
     Purchase,
     QuotaSpent,
@@ -27,22 +31,23 @@ from gpusched.providers.base import (
 )
 from gpusched.scheduler import disk_space
 from gpusched.settings import SECRET_PREFIX, job_secrets
-from gpusched.store import orders
+from gpusched.store import jobs, orders
+from gpusched.store.states import AllocationState, EndReason, InstanceState
 
 log = logging.getLogger(__name__)
 
 QUOTE_LIFE_S = 15
-MOST_SETBACKS_BEFORE_BUYING = 3
+MOST_RETRIES_BEFORE_BUYING = 3
 MOST_POLLS_BETWEEN_TRIES = 6
 LONGEST_WAIT_TO_BUY_S = 120
 LONGEST_PAUSE_S = 3600
 
 
 def launch_job(ctx: StepContext) -> Transition:
-    order = ctx.order
-    if order.create_sent_at is not None:
+    instance = ctx.instance
+    if instance.state != InstanceState.REQUESTED:
         return _find(ctx)
-    if order.stop_reason:
+    if ctx.attempt.stop_reason:
         return ctx.end_as_asked()
     if ctx.spec.secrets and (unset := sorted(set(ctx.spec.secrets) - job_secrets().keys())):
         return ctx.end(EndReason.INVALID, f"{SECRET_PREFIX}{unset[0]} is not set on the worker")
@@ -52,7 +57,7 @@ def launch_job(ctx: StepContext) -> Transition:
             EndReason.INVALID, f"project_name: the workers' GPUSCHED_GCP_PROJECT is {theirs}"
         )
     try:
-        login = image_login.read(ctx.spec) if order.rental else None
+        login = image_login.read(ctx.spec) if instance.rental else None
     except InputError as error:
         return ctx.end(EndReason.INVALID, str(error))
     try:
@@ -60,15 +65,15 @@ def launch_job(ctx: StepContext) -> Transition:
     except RateLimited as error:
         return _wait_or_leave(ctx, error)
     except NoFunds:
-        return ctx.end(EndReason.NO_FUNDS, status.pause_for_funds(ctx))
+        return ctx.end(EndReason.NO_FUNDS, preemption.pause_for_funds(ctx))
     except BadKey as error:
-        return ctx.end(EndReason.OFFER_GONE, status.pause(ctx, str(error)))
+        return ctx.end(EndReason.OFFER_GONE, ctx.pause_provider(str(error)))
     except OfferGone as error:
         return ctx.end(EndReason.OFFER_GONE, str(error))
     except Refused as error:
         return ctx.end(EndReason.REFUSED, str(error))
     except ProviderError as error:
-        if order.setbacks >= MOST_SETBACKS_BEFORE_BUYING:
+        if ctx.row.retry_count >= MOST_RETRIES_BEFORE_BUYING:
             return ctx.end(EndReason.OFFER_GONE, str(error))
         return ctx.retry(error)
 
@@ -77,17 +82,17 @@ def _wait_or_leave(ctx: StepContext, limit: RateLimited) -> Transition:
     """An order that waits holds a rental slot, and keeps its job from the other markets."""
     settings, wait_s = ctx.settings, limit.retry_after_s
     patience_s = min(LONGEST_WAIT_TO_BUY_S, settings.cooldown)
-    waited_s = ctx.now() - ctx.order.created_at if ctx.order.setbacks else 0
+    waited_s = ctx.now() - ctx.instance.created_at if ctx.row.retry_count else 0
     if isinstance(limit, QuotaSpent) or waited_s + wait_s > patience_s:
         pause_s = min(max(wait_s, patience_s / 2), LONGEST_PAUSE_S)
-        return ctx.end(EndReason.RATE_LIMITED, status.pause(ctx, str(limit), pause_s))
-    # Thousands may be waiting for a few turns a minute.
+        return ctx.end(EndReason.RATE_LIMITED, ctx.pause_provider(str(limit), pause_s))
+    # Thousands may be waiting for a few calls a minute.
     return ctx.retry(limit, longest_s=MOST_POLLS_BETWEEN_TRIES * settings.poll_interval)
 
 
 def _check_stored(ctx: StepContext) -> Transition | None:
     """Staging would miss the inputs or the checkpoint too, but on a machine that is billing."""
-    if not ctx.order.rental:
+    if not ctx.instance.rental:
         return None
     if obstacle := disk_space.obstacle_to_renting(ctx.runtime):
         return _wait_for_our_side(ctx, obstacle)
@@ -103,71 +108,74 @@ def _check_stored(ctx: StepContext) -> Transition | None:
 
 def _wait_for_our_side(ctx: StepContext, obstacle: str) -> Transition:
     """Not for long: the job may be able to run on one of the user's own machines."""
-    order = ctx.order
-    if order.setbacks and ctx.now() - order.created_at > LONGEST_WAIT_TO_BUY_S:
-        return ctx.end(EndReason.OFFER_GONE, status.pause(ctx, obstacle))
+    if ctx.row.retry_count and ctx.now() - ctx.instance.created_at > LONGEST_WAIT_TO_BUY_S:
+        return ctx.end(EndReason.OFFER_GONE, ctx.pause_provider(obstacle))
     return ctx.retry(obstacle)
 
 
 def _confirm_price(ctx: StepContext) -> Transition | None:
     """The scan may be a minute old, and most markets take no price cap."""
-    order = ctx.order
-    if ctx.now() - (order.quoted_at or 0) < min(QUOTE_LIFE_S, ctx.settings.scan_interval):
+    instance = ctx.instance
+    if ctx.now() - (instance.quoted_at or 0) < min(QUOTE_LIFE_S, ctx.settings.scan_interval):
         return None
     quote = ctx.provider.quote(ctx.offer)
     rent = quote.rent_usd_per_hour.quantize(MICRO)
     storage = quote.disk_usd_per_hour(ctx.spec.disk_gb).quantize(MICRO)
-    if rent + storage > order.usd_per_hour:
-        rise = f"${order.usd_per_hour:.4f} to ${rent + storage:.4f}/h"
+    if rent + storage > instance.usd_per_hour:
+        rise = f"${instance.usd_per_hour:.4f} to ${rent + storage:.4f}/h"
         return ctx.end(EndReason.REPRICED, f"the price rose from {rise} before buying")
     if not quote.biddable:
-        order.rent_usd_per_hour, order.disk_usd_per_hour = rent, storage
-    ctx.offer, order.quoted_at = quote, ctx.now()
+        instance.rent_usd_per_hour, instance.disk_usd_per_hour = rent, storage
+    ctx.offer, instance.quoted_at = quote, ctx.now()
     return None
 
 
 def _buy(ctx: StepContext, login: tuple[str, str] | None) -> Transition:
-    order, provider = ctx.order, ctx.provider
+    instance, attempt, provider = ctx.instance, ctx.attempt, ctx.provider
     purchase = Purchase(
-        label=order.label,
+        label=instance.label,
         offer=ctx.offer,
         spec=ctx.spec,
-        rent_usd_per_hour=order.rent_usd_per_hour,
-        public_key=ctx.runtime.ssh_keys[1] if order.rental else "",
+        rent_usd_per_hour=instance.rent_usd_per_hour,
+        public_key=ctx.runtime.ssh_keys[1] if instance.rental else "",
         start_within_s=time_limits.start_within_s(ctx),
         end_within_s=time_limits.end_within_s(ctx, extendable=provider.timer_extends),
         image_login=login,
     )
     if not provider.labels:
         listed = provider.machines()
-        order.earlier_machines = [each.id for each in listed if each.offer_id == order.offer_id]
+        instance.earlier_machines = [
+            each.id for each in listed if each.offer_id == instance.offer_id
+        ]
     if not provider.lists:  # taking a slot twice is harmless, so there is nothing to write ahead
         return _keep(ctx, provider.create(purchase))
 
     with ctx.commit():
-        if not order.stop_reason:
-            order.account, order.create_sent_at = provider.account, ctx.now()
+        if not attempt.stop_reason:
+            instance.state = InstanceState.CREATING
+            instance.account, instance.create_sent_at = provider.account, ctx.now()
             if purchase.end_within_s is not None:
-                order.timer_at = order.create_sent_at + purchase.end_within_s
-    if order.stop_reason:
+                instance.timer_at = instance.create_sent_at + purchase.end_within_s
+    if attempt.stop_reason:
         return ctx.end_as_asked()
     try:
         created = provider.create(purchase)
     except Declined as error:
-        order.account = order.create_sent_at = None
+        instance.state = InstanceState.REQUESTED
+        instance.account = instance.create_sent_at = None
         if isinstance(error, OfferGone) and _asks_for_more_than_is_advertised(ctx):
             return ctx.end(EndReason.NO_ROOM, str(error))
         raise
     except ProviderError as error:
         ctx.note("unknown", f"{error}; looking for the machine instead of asking again")
         created = Created(None)
-    machine_id, following = created.machine_id, _keep(ctx, created)
+    machine_id, transition = created.machine_id, _keep(ctx, created)
     try:
         ctx.save()
     except Superseded:
-        _hand_over(ctx, machine_id)
+        _hand_over(ctx, provider, machine_id)
         raise
-    return following
+    return transition
 
 
 def _asks_for_more_than_is_advertised(ctx: StepContext) -> bool:
@@ -178,82 +186,89 @@ def _asks_for_more_than_is_advertised(ctx: StepContext) -> bool:
 
 
 def _keep(ctx: StepContext, created: Created) -> Transition:
-    order = ctx.order
-    order.create_done_at = ctx.now()
+    instance = ctx.instance
+    instance.create_done_at = ctx.now()
     if created.machine_id is None:
-        return Transition(LAUNCH)
-    _adopt(ctx, created.machine_id, order.create_done_at)
+        return Transition(InstanceState.UNCONFIRMED)
+    _adopt(ctx, created.machine_id, instance.create_done_at)
     if created.unusable:
-        order.rent_from = None
+        instance.rent_from = None
         return ctx.end(EndReason.OFFER_GONE, created.unusable)
-    if created.machine and not order.rental:
+    if created.machine and not instance.rental:
         status.record(ctx, created.machine)
         if created.machine.access and created.machine.access.ssh is None:
-            return Transition(MONITOR)  # no boot to wait for, and no network to probe
-    return Transition(READY)
+            return Transition(
+                AllocationState.STAGING
+            )  # no boot to wait for, and no network to probe
+    return Transition(InstanceState.BOOTING)
 
 
 def _adopt(ctx: StepContext, machine_id: str, held_from: float) -> None:
-    order, offer = ctx.order, ctx.offer
-    order.machine_id, order.absent_since = machine_id, None
-    metering.start(order, ctx.provider, held_from)
-    if order.rental:
+    instance, offer = ctx.instance, ctx.offer
+    instance.machine_id, instance.absent_since = machine_id, None
+    metering.start(instance, ctx.provider, held_from)
+    if instance.rental:
         what = f"{offer.gpu_count}x {offer.gpu}" if offer.gpu else "a machine"
-        terms = f"{order.kind}, ${order.usd_per_hour:.3f}/h"
-        ctx.note("rented", f"rented {what} on {order.provider} ({terms}) as {machine_id}")
+        terms = f"{instance.kind}, ${instance.usd_per_hour:.3f}/h"
+        ctx.note("rented", f"rented {what} on {instance.provider} ({terms}) as {machine_id}")
 
 
-def _hand_over(ctx: StepContext, machine_id: str | None) -> None:
+def _hand_over(ctx: StepContext, provider: Provider, machine_id: str | None) -> None:
     """This worker was thought dead while it bought. Record the machine, and end it if unwanted."""
     runtime = ctx.runtime
-    log.warning("bought %s after losing the order", machine_id, extra={"order_id": ctx.order.id})
+    log.warning("bought %s after losing the order", machine_id, extra=ctx.log_ids)
     with runtime.db.write() as session:
-        now = ctx.now()
-        order = orders.record_machine(session, ctx.order.id, machine_id, now)
-        if order.closed_at is None or machine_id is None:
+        jobs.lock_queue(session)
+        (order,) = orders.lock(session, [ctx.log_ids["order_id"]])
+        instance, now = order.instance, ctx.now()
+        instance.machine_id, instance.create_done_at = instance.machine_id or machine_id, now
+        if instance.closed_at is None or machine_id is None:
             return  # whoever holds the order, or the next listing, takes it from here
-        hint = reopen(session, order, ctx.provider, machine_id, now, now)
-    runtime.send_steps([hint])
+        message = teardown.reopen(session, order, provider, machine_id, now, now)
+    runtime.send_steps([message])
 
 
 def _find(ctx: StepContext) -> Transition:
     """The create went out and we have no id. It is never sent again; the listing decides."""
-    order, began = ctx.order, ctx.now()
-    order.create_done_at = order.create_done_at or began
-    if order.machine_id:  # handed over by the worker that bought it
-        _adopt(ctx, order.machine_id, order.create_done_at)
-        return Transition(READY)
+    instance, began = ctx.instance, ctx.now()
+    instance.state = InstanceState.UNCONFIRMED
+    instance.create_done_at = instance.create_done_at or began
+    if instance.machine_id:  # handed over by the worker that bought it
+        _adopt(ctx, instance.machine_id, instance.create_done_at)
+        return Transition(InstanceState.BOOTING)
     try:
         ours, unsure = _candidates(ctx, ctx.provider.machines())
     except ProviderError as error:
-        if not order.live and not order.rental:
+        if not ctx.attempt.live and not instance.rental:
             return ctx.end_as_asked()
         return ctx.retry(error)
     if unsure:
         ids = ", ".join(machine.id for machine in unsure)
-        trouble = f"cannot tell which of {ids} on {order.provider} is ours, if any; end it there"
-        if order.alarmed_at is None:
-            order.alarmed_at = began
-            ctx.note("stuck", trouble)
-        return ctx.retry(trouble)
+        problem = f"cannot tell which of {ids} on {instance.provider} is ours, if any; end it there"
+        if instance.alarmed_at is None:
+            instance.alarmed_at = began
+            ctx.note("stuck", problem)
+        return ctx.retry(problem)
     if ours:
         # The provider's clock may be off, or count whole seconds.
-        made_at = max(ours.created_at or order.create_done_at, order.create_sent_at or 0)
+        made_at = max(ours.created_at or instance.create_done_at, instance.create_sent_at or 0)
         _adopt(ctx, ours.id, min(made_at, ctx.now()))
         status.record(ctx, ours)
-        return Transition(READY)
+        return Transition(InstanceState.BOOTING)
     if not status.stays_missing(ctx, began):
-        return ctx.retry(f"looking for the machine in {order.provider}'s listing")
-    return ctx.end(EndReason.NOT_CREATED, f"{order.provider} never listed the machine")
+        return ctx.retry(f"looking for the machine in {instance.provider}'s listing")
+    return ctx.end(EndReason.NOT_CREATED, f"{instance.provider} never listed the machine")
 
 
 def _candidates(
     ctx: StepContext, listed: Sequence[Machine]
 ) -> tuple[Machine | None, list[Machine]]:
     """The machine that is certainly ours, or else those that may be."""
-    order = ctx.order
+    instance = ctx.instance
     if ctx.provider.labels:
-        return next((machine for machine in listed if machine.label == order.label), None), []
-    alike = [m for m in listed if looks_like(order, m) and came_in_time(ctx.settings, order, m)]
+        return next((machine for machine in listed if machine.label == instance.label), None), []
+    alike = [
+        m for m in listed if looks_like(instance, m) and came_in_time(ctx.settings, instance, m)
+    ]
     with_image = [machine for machine in alike if has_image(ctx.spec, machine)]
     return (with_image[0], []) if len(with_image) == 1 else (None, with_image or alike)

@@ -2,12 +2,14 @@
 
 from dataclasses import asdict
 
-from gpusched.lifecycle.endings import EndReason
-from gpusched.lifecycle.engine import MONITOR, StepContext, Transition
-from gpusched.lifecycle.instances import status
-from gpusched.providers.base import ProviderError
+from gpusched.lifecycle.context import (
+    StepContext,
+)
+from gpusched.lifecycle.instances import preemption
+from gpusched.lifecycle.transitions import Transition
 from gpusched.remote import probes
 from gpusched.remote.errors import Aborted, RemoteError, Unreachable
+from gpusched.store.states import AllocationState, EndReason
 
 RENTAL_PROBE_MB = 2
 MOST_RECONNECTS = 2
@@ -28,14 +30,14 @@ def _megabytes(ctx: StepContext) -> float:
     placement = ctx.spec.placement
     if placement.probe_transfer_mb is not None:
         return placement.probe_transfer_mb
-    return RENTAL_PROBE_MB if ctx.order.rental or any(_floors(ctx).values()) else 0
+    return RENTAL_PROBE_MB if ctx.instance.rental or any(_floors(ctx).values()) else 0
 
 
 def _checks_machine(ctx: StepContext) -> bool:
     """The user's own hosts are trusted, unless the job needs what the pool does not state."""
     spec, offer = ctx.spec, ctx.offer
     unstated = (spec.gpu and not offer.gpu) or (spec.min_vram_gb and not offer.vram_gb)
-    return ctx.order.rental or bool(unstated)
+    return ctx.instance.rental or bool(unstated)
 
 
 def is_needed(ctx: StepContext) -> bool:
@@ -44,9 +46,8 @@ def is_needed(ctx: StepContext) -> bool:
 
 
 def probe_network(ctx: StepContext) -> Transition:
-    order = ctx.order
     ctx.lease.patience_s = 0
-    if order.stop_reason:
+    if ctx.attempt.stop_reason:
         return ctx.end_as_asked()
     try:
         ending = _check_machine(ctx) or _check_link(ctx)
@@ -54,7 +55,9 @@ def probe_network(ctx: StepContext) -> Transition:
         return ctx.retry(error)
     except RemoteError as error:
         return _blame(ctx, error)
-    return ending or Transition(MONITOR, transfer=bool(ctx.job.inputs or ctx.job.checkpoint))
+    return ending or Transition(
+        AllocationState.STAGING, transfer=bool(ctx.job.inputs or ctx.job.checkpoint)
+    )
 
 
 def _check_machine(ctx: StepContext) -> Transition | None:
@@ -62,18 +65,18 @@ def _check_machine(ctx: StepContext) -> Transition | None:
         return None
     spec = ctx.spec
     report = probes.probe_machine(ctx.host, spec, ctx.offer, spec.placement.probe_timeout_s)
-    ctx.order.probe = {"machine": report.facts}
+    ctx.instance.probe = {"machine": report.facts}
     if report.broken:
-        return status.bad_host(ctx, report.broken)
+        return preemption.end_bad_host(ctx, report.broken)
     return ctx.end(EndReason.TOO_SLOW, report.unfit) if report.unfit else None
 
 
 def _check_link(ctx: StepContext) -> Transition | None:
-    order, placement = ctx.order, ctx.spec.placement
+    instance, placement = ctx.instance, ctx.spec.placement
     if not (megabytes := _megabytes(ctx)):
         return None
     receipt = probes.probe_network(ctx.host, megabytes, placement.probe_timeout_s)
-    order.probe = {**(order.probe or {}), "network": asdict(receipt)}
+    instance.probe = {**(instance.probe or {}), "network": asdict(receipt)}
     ctx.remember("download_mbps", receipt.download_mbps)
     ctx.remember("upload_mbps", receipt.upload_mbps)
     speeds = f"{receipt.download_mbps:.0f} Mbit/s in, {receipt.upload_mbps:.0f} out"
@@ -88,12 +91,8 @@ def _check_link(ctx: StepContext) -> Transition | None:
 
 def _blame(ctx: StepContext, error: RemoteError) -> Transition:
     """A preemption in mid-probe is not the host's fault, so ask the provider first."""
-    try:
-        machine = status.sight(ctx)
-    except ProviderError:
-        machine = None
-    if machine and (ending := status.verdict(ctx, machine)):
+    if ending := preemption.check(ctx):
         return ending
-    if isinstance(error, Unreachable) and ctx.order.setbacks < MOST_RECONNECTS:
+    if isinstance(error, Unreachable) and ctx.row.retry_count < MOST_RECONNECTS:
         return ctx.retry(error)
-    return status.bad_host(ctx, f"the probe failed: {error}")
+    return preemption.end_bad_host(ctx, f"the probe failed: {error}")

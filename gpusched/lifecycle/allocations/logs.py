@@ -1,0 +1,31 @@
+"""Collects a running job's log into the artifact store."""
+
+from gpusched.errors import ServiceError
+from gpusched.lifecycle.allocations import masking
+from gpusched.lifecycle.context import StepContext
+from gpusched.remote.host import RunStatus
+from gpusched.settings import job_secrets
+
+PAST_ANY_LOG = 1 << 50  # the offset of a log that has reached its limit
+
+
+def store(ctx: StepContext, report: RunStatus) -> bool:
+    """Store the part of the log that a poll has read. Returns whether more is waiting."""
+    attempt, allocation, most = ctx.attempt, ctx.allocation, ctx.settings.max_log_gb * 1e9
+    if not report.log or allocation.log_offset >= PAST_ANY_LOG:
+        return False
+    log = report.log
+    if ctx.spec.secrets:
+        values = [value for name, value in job_secrets().items() if name in ctx.spec.secrets]
+        log = masking.mask(log, values, is_last=report.phase != "running" and not report.more_log)
+    is_full = allocation.log_offset + len(log) >= most
+    notice = b"\n[gpusched: the log passed GPUSCHED_MAX_LOG_GB; the rest is not kept]\n"
+    try:
+        text = log + notice if is_full else log
+        ctx.runtime.artifacts.append_log(
+            attempt.job_id, attempt.number, allocation.log_offset, text
+        )
+    except ServiceError:
+        return False  # read again next time; a log is no reason to keep a machine
+    allocation.log_offset = PAST_ANY_LOG if is_full else allocation.log_offset + len(log)
+    return report.more_log and not is_full

@@ -1,0 +1,60 @@
+"""Stops a running command, and decides what the exit of a command means."""
+
+from gpusched.billing.budgets import exhausted_message
+from gpusched.lifecycle import time_limits
+from gpusched.lifecycle.allocations import collect
+from gpusched.lifecycle.context import StepContext
+from gpusched.lifecycle.transitions import Transition
+from gpusched.remote.checkpoints.folder_scan import SIGNALLED
+from gpusched.remote.host import RunStatus
+from gpusched.store.states import AllocationState, EndReason
+
+
+def after_exit(ctx: StepContext, report: RunStatus) -> Transition:
+    allocation, code = ctx.allocation, report.exit_code
+    allocation.exit_code = code
+    # A command that a signal or a full disk cut short may have left its files half written.
+    cut_short = report.killed or report.cause == "disk full" or code is None or code >= SIGNALLED
+    allocation.exited_cleanly = not cut_short
+    if report.cause == "stopped":
+        if ctx.attempt.stop_reason:
+            return ctx.end_as_asked()
+        return ctx.end(EndReason.LOST, "the command was stopped on the machine")
+    if report.cause == "time":
+        return end_out_of_time(ctx)
+    if report.cause == "deleted":
+        return ctx.end(EndReason.FAILED, "the command deleted gpusched's own folder on the machine")
+    if code == 0 and report.cause != "setup":
+        return ctx.end(EndReason.COMPLETED, "exit code 0")
+    if report.cause == "disk full":
+        return ctx.end(EndReason.FAILED, "disk full; raise disk_gb")
+    what = "setup" if report.cause == "setup" else "the command"
+    return ctx.end(EndReason.FAILED, f"{what} exited with code {code}")
+
+
+def end_out_of_time(ctx: StepContext) -> Transition:
+    left_s = time_limits.runtime_left_s(ctx)
+    if ctx.attempt.funded_by and (left_s is None or ctx.allocation.elapsed_s < left_s - 1):
+        return ctx.end(EndReason.BUDGET, exhausted_message(ctx.attempt))
+    return ctx.end(EndReason.TIMEOUT, "stopped at max_runtime")
+
+
+def stop(ctx: StepContext) -> Transition:
+    """SIGTERM and a grace period, so that the command can write a last checkpoint."""
+    attempt, allocation, settings = ctx.attempt, ctx.allocation, ctx.settings
+    if allocation.stop_sent_at is None:
+        # A command that SIGTERM simply kills leaves files that cannot be trusted afterwards.
+        worth_saving = ctx.spec.checkpoint and attempt.stop_reason != EndReason.CANCELLED
+        if worth_saving and ctx.now() < (attempt.stop_asked_at or 0) + settings.last_fetch / 2:
+            if not ctx.take_transfer_slot():
+                return ctx.queue_transfer()
+            ctx.lease.patience_s = settings.last_fetch / 2
+            collect.save_running_checkpoint(ctx)
+            ctx.lease.patience_s = float("inf")
+            ctx.lease.abort.clear()
+        ctx.host.stop()
+        allocation.state, allocation.stop_sent_at = AllocationState.STOPPING, ctx.now()
+    waited_s = ctx.now() - allocation.stop_sent_at
+    if waited_s > settings.stop_grace + 10:
+        return ctx.end_as_asked()
+    return ctx.again(min(max(waited_s, 0.3), 3))

@@ -1,0 +1,95 @@
+"""What the end of an attempt means for its job: completed, failed, cancelled or queued again."""
+
+import math
+
+from gpusched.billing import budgets, metering
+from gpusched.placement.budgets import OWN, max_runtime_s
+from gpusched.scheduler import queue
+from gpusched.spec import JobSpec
+from gpusched.store import Session, events, jobs, steps
+from gpusched.store.models import Job
+from gpusched.store.orders import Order
+from gpusched.store.states import AllocationState, EndReason, JobStatus
+from gpusched.store.steps import StepMessage
+
+FATAL = frozenset({EndReason.TIMEOUT, EndReason.OUTPUTS_LOST, EndReason.INVALID, EndReason.CRASHED})
+
+
+def is_last(job: Job, order: Order, spec: JobSpec) -> bool:
+    """Whether the job ends with this attempt, given the reason that the attempt ended."""
+    end = order.attempt.end_reason
+    return (
+        end in FATAL
+        or end in (EndReason.COMPLETED, EndReason.CANCELLED)
+        or (end == EndReason.FAILED and job.failures >= spec.retries)
+        or (end == EndReason.BUDGET and order.attempt.funded_by == OWN)
+        or bool(
+            job.origin.get("trial") and order.instance.create_sent_at
+        )  # `doctor --rent` buys once
+    )
+
+
+def release(session: Session, order: Order, now: float, max_losses: int) -> None:
+    """Free the attempt's job, and the money that it has not spent. Needs the queue's lock."""
+    instance, attempt, allocation = order
+    attempt.live = False
+    budgets.commit(session, [(attempt, metering.spent(instance, now))], now)
+    job = jobs.get(session, attempt.job_id)
+    if allocation.started_at is not None:
+        job.attempts = attempt.number
+        job.runtime_s += allocation.elapsed_s
+        has_exited = attempt.end_reason in (EndReason.COMPLETED, EndReason.FAILED)
+        job.exit_code = allocation.exit_code if has_exited else None
+    job.losses = 0 if attempt.progressed else job.losses + _is_loss(order)
+    status, reason = _outcome(job, order, max_losses)
+    if status == JobStatus.PENDING:
+        job.failures += attempt.end_reason == EndReason.FAILED
+        queue.requeue(session, job, reason, now)
+    else:
+        queue.finish(session, job, status, reason, now)
+
+
+def _outcome(job: Job, order: Order, max_losses: int) -> tuple[JobStatus, str]:
+    attempt = order.attempt
+    end, detail = attempt.end_reason, attempt.end_detail or ""
+    if end == EndReason.COMPLETED:
+        return JobStatus.COMPLETED, detail
+    if end == EndReason.OUTPUTS_LOST and attempt.stop_reason == EndReason.CANCELLED:
+        return JobStatus.CANCELLED, f"cancelled; {detail}"  # the cancel cut the fetch short
+    spec = JobSpec.model_validate(job.spec)
+    if end != EndReason.CANCELLED and is_last(job, order, spec):
+        return JobStatus.FAILED, detail
+    if EndReason.CANCELLED in (end, attempt.stop_reason):
+        return JobStatus.CANCELLED, "cancelled"
+    limit_s = max_runtime_s(spec, job.created_at, rental=order.instance.rental)
+    if job.runtime_s >= (limit_s or math.inf):
+        return JobStatus.FAILED, f"max_runtime is used up; {detail}"
+    if job.losses >= max_losses:
+        reason = f"gave up after {job.losses} orders without progress; the last: {detail}"
+        return JobStatus.FAILED, reason
+    return JobStatus.PENDING, detail
+
+
+def _is_loss(order: Order) -> bool:
+    """Whether the attempt wasted money or work, or could be repeated for ever."""
+    instance, attempt, allocation = order
+    if attempt.end_reason == EndReason.ERROR:
+        return True
+    was_rented = instance.rental and instance.machine_id is not None
+    is_exempt = attempt.end_reason in (EndReason.FAILED, EndReason.NO_FUNDS, EndReason.OFFER_GONE)
+    return (allocation.started_at is not None or was_rented) and not is_exempt
+
+
+def abandon(
+    session: Session, order: Order, end: EndReason, detail: str, now: float, max_losses: int
+) -> list[StepMessage]:
+    """Free a locked order's job without proof that its machine is gone. Its teardown goes on."""
+    attempt = order.attempt
+    if attempt.live:
+        if attempt.end_reason is None or order.allocation.state == AllocationState.COLLECTING:
+            attempt.end_reason, attempt.end_detail, attempt.ended_at = end, detail, now
+        if end == EndReason.CANCELLED:
+            attempt.stop_reason = end
+        release(session, order, now, max_losses)
+        events.record(session, now, "abandoned", detail, attempt.job_id, order.id)
+    return steps.ask_to_stop([order], end, detail, now)

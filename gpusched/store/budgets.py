@@ -1,0 +1,96 @@
+"""Running totals of what attempts have spent or reserved. Every change needs the queue's lock."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from decimal import Decimal
+from enum import StrEnum, auto
+from typing import Any
+
+from sqlalchemy import Select, bindparam, delete, insert, select, update
+from sqlalchemy.orm import Session, selectinload
+
+from gpusched.store.models import Attempt, Budget, Instance, Job
+from gpusched.store.orders import JOINED, OPEN
+from gpusched.store.spending import open_since, total
+
+
+class Scope(StrEnum):
+    JOB = auto()
+    GROUP = auto()
+    DAY = auto()
+
+
+Key = tuple[Scope, str]
+_OWNERS = {Scope.JOB: Attempt.job_id, Scope.GROUP: Attempt.group_id}
+_ADD = (
+    update(Budget)
+    .where(Budget.scope == bindparam("its_scope"), Budget.key == bindparam("its_key"))
+    .values(committed_usd=Budget.committed_usd + bindparam("usd"))
+)
+_PAIRS = select(Instance, Attempt).select_from(JOINED)
+
+
+def stored(session: Session, scope: Scope, keys: Collection[str]) -> dict[str, Decimal]:
+    """The running totals of those keys that have one."""
+    if not keys:
+        return {}
+    query = select(Budget.key, Budget.committed_usd).where(Budget.scope == scope)
+    return dict(session.execute(query.where(Budget.key.in_(keys))).all())
+
+
+def summed(session: Session, scope: Scope, keys: Collection[str]) -> dict[str, Decimal]:
+    """The totals of jobs or groups, added up from their attempts."""
+    if not keys:
+        return {}
+    owner = _OWNERS[scope]
+    query = select(owner, total(Attempt.committed_usd)).where(owner.in_(keys)).group_by(owner)
+    found = dict(session.execute(query).all())
+    return {key: found.get(key, Decimal(0)) for key in keys}
+
+
+def summed_since(session: Session, moment: float) -> Decimal:
+    """The total of the attempts that were open at any time since, with their earlier parts."""
+    query = select(total(Attempt.committed_usd)).select_from(JOINED).where(open_since(moment))
+    return session.scalars(query).one()
+
+
+def held_across(session: Session, moment: float) -> Iterable[tuple[Instance, Attempt]]:
+    query = _PAIRS.where(open_since(moment), Instance.held_from < moment)
+    return session.execute(query.options(selectinload(Instance.charges))).all()
+
+
+def start(session: Session, scope: Scope, totals: Mapping[str, Decimal]) -> None:
+    """Keep these totals running from now on."""
+    if rows := [{"scope": scope, "key": k, "committed_usd": usd} for k, usd in totals.items()]:
+        session.connection().execute(insert(Budget), rows)
+
+
+def add(session: Session, changes: Iterable[tuple[Key, Decimal]]) -> None:
+    """Add amounts to those of the totals that are running."""
+    sums: dict[Key, Decimal] = defaultdict(Decimal)
+    for key, usd in changes:
+        sums[key] += usd
+    if rows := [{"its_scope": s, "its_key": k, "usd": usd} for (s, k), usd in sums.items() if usd]:
+        session.connection().execute(_ADD, rows)
+
+
+def forget_days(session: Session) -> None:
+    session.connection().execute(delete(Budget).where(Budget.scope == Scope.DAY))
+
+
+def _funded(all_that_cost: bool) -> Select[Any]:
+    costs = Instance.rent_usd_per_hour + Instance.disk_usd_per_hour > 0
+    query = _PAIRS.add_columns(Job.spec["max_cost"].as_string()).join(Job, Job.id == Attempt.job_id)
+    return query.where(OPEN, costs if all_that_cost else Attempt.funded_until.is_not(None))
+
+
+def running_out(session: Session, before: float, *, all_that_cost: bool) -> list[Any]:
+    """The instance, attempt and max_cost of each open order that is not funded until `before`."""
+    is_due = Attempt.funded_until.is_(None) | (Attempt.funded_until < before)
+    return list(session.execute(_funded(all_that_cost).where(is_due)))
+
+
+def funded_after(session: Session, attempt_id: str, limit: int | None) -> list[Any]:
+    """The same columns for one page of all funded orders, by the ids of their attempts."""
+    query = _funded(False).where(Attempt.id > attempt_id).order_by(Attempt.id)
+    return list(session.execute(query.limit(limit)))
