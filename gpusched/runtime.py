@@ -16,12 +16,11 @@ from pydantic import TypeAdapter
 from gpusched.artifacts.store import Artifacts
 from gpusched.errors import InputError, ServiceError
 from gpusched.messaging import broker
-from gpusched.messaging.debounce import Debouncer
+from gpusched.messaging.debounce import Coalescer, Debouncer
 from gpusched.messaging.rate_limiter import SharedRateLimiter
 from gpusched.providers import registry
 from gpusched.providers.base import BadKey, Provider
 from gpusched.remote import identity
-from gpusched.scheduler.offer_cache import OfferCache
 from gpusched.settings import MARKETS, Settings
 from gpusched.settings.providers import Pool
 from gpusched.store import coordination, jobs, markets, schema
@@ -47,8 +46,7 @@ class Runtime:
         self.now = self.db.now
         self.arrived_at = 0.0  # when this process began to work, if it is a worker
         self.leases = Leases(self.db, settings.lease)
-        self.offer_cache = OfferCache(self.db, settings)
-        self.bursts = Debouncer()
+        self.submissions, self.matches = Debouncer(), Coalescer()
         # Half the threads stay free for teardowns, however many transfers are due.
         self.transfer_slots = threading.BoundedSemaphore(settings.threads // 2)
         self.balances: dict[str, tuple[float, Decimal | None]] = {}  # and when each was asked for

@@ -24,8 +24,8 @@ def _midnight(now: float) -> float:
     return now // DAY_S * DAY_S
 
 
-def _day(now: float) -> str:
-    return datetime.fromtimestamp(now, UTC).date().isoformat()
+def day_key(now: float) -> Key:
+    return Scope.DAY, datetime.fromtimestamp(now, UTC).date().isoformat()
 
 
 def committed(
@@ -51,7 +51,7 @@ def daily_left(
     runtime: Runtime, session: Session, now: float, *, keep: bool = False
 ) -> Decimal | None:
     """What is left for the UTC day. None if there is no daily budget."""
-    limit, day = runtime.settings.daily_budget_usd, _day(now)
+    limit, (_, day) = runtime.settings.daily_budget_usd, day_key(now)
     if limit is None:
         return None
     if (total := budgets.stored(session, Scope.DAY, [day]).get(day)) is not None:
@@ -76,7 +76,7 @@ def changes(
     job_id: str, group_id: str | None, usd: Decimal, now: float
 ) -> list[tuple[Key, Decimal]]:
     """The changes to the running totals when an open attempt takes this much more."""
-    return [(key, usd) for key in (*_owners(job_id, group_id), (Scope.DAY, _day(now)))]
+    return [(key, usd) for key in (*_owners(job_id, group_id), day_key(now))]
 
 
 def _owners(job_id: str, group_id: str | None) -> Iterator[Key]:
@@ -108,7 +108,7 @@ def settle(session: Session, instance: Instance, attempt: Attempt, now: float) -
     moved = [(key, more_usd) for key in _owners(attempt.job_id, attempt.group_id)]
     if (instance.closed_at or now) >= _midnight(now):
         carried_usd = _cost_before_today(instance, now)
-        moved.append(((Scope.DAY, _day(now)), more_usd - carried_usd + attempt.carried_usd))
+        moved.append((day_key(now), more_usd - carried_usd + attempt.carried_usd))
         attempt.carried_usd = carried_usd
     attempt.committed_usd = usd
     budgets.add(session, moved)

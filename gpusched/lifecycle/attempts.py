@@ -18,14 +18,14 @@ FATAL = frozenset({EndReason.TIMEOUT, EndReason.OUTPUTS_LOST, EndReason.INVALID,
 def is_last(job: Job, order: Order, spec: JobSpec) -> bool:
     """Whether the job ends with this attempt, given the reason that the attempt ended."""
     end = order.attempt.end_reason
+    # `doctor --rent` buys only once.
+    is_spent_trial = bool(job.origin.get("trial") and order.instance.create_sent_at)
     return (
         end in FATAL
         or end in (EndReason.COMPLETED, EndReason.CANCELLED)
         or (end == EndReason.FAILED and job.failures >= spec.retries)
         or (end == EndReason.BUDGET and order.attempt.funded_by == OWN)
-        or bool(
-            job.origin.get("trial") and order.instance.create_sent_at
-        )  # `doctor --rent` buys once
+        or is_spent_trial
     )
 
 

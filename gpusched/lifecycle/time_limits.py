@@ -1,9 +1,7 @@
 """How long a job may run."""
 
 from gpusched.billing.budgets import stop_due_at
-from gpusched.lifecycle.context import (
-    StepContext,
-)
+from gpusched.lifecycle.context import StepContext
 from gpusched.placement import images
 from gpusched.placement.budgets import OWN, max_runtime_s
 

@@ -5,7 +5,7 @@ from gpusched.lifecycle import attempts
 from gpusched.lifecycle.allocations import checkpoints
 from gpusched.messaging import broker
 from gpusched.runtime import Runtime
-from gpusched.store import coordination, events, jobs, markets, orders, steps
+from gpusched.store import coordination, events, instances, jobs, markets, orders, steps
 from gpusched.store.states import EndReason
 
 
@@ -41,7 +41,7 @@ def reconcile(runtime: Runtime) -> None:
 def _list_machines(runtime: Runtime) -> None:
     """Markets are listed even when nothing runs there, since that is how orphans are found."""
     with runtime.db.read() as session:
-        in_use = orders.providers_in_use(session)
+        in_use = instances.providers_in_use(session)
         hosts = {state.name: state.worker_host for state in markets.states(session)}
     for name in sorted({*in_use, *runtime.markets_in_use()} - {"local"}):
         queue = broker.host_queue(host) if (host := hosts.get(name)) else broker.QUEUE

@@ -6,12 +6,12 @@ import heapq
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from decimal import Decimal
+from decimal import ROUND_DOWN, Decimal
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from gpusched.placement.backlog import Backlogs, Place
 from gpusched.placement.budgets import DAILY, GROUP, OWN, Funding, fund
-from gpusched.placement.offer import Offer
+from gpusched.placement.offer import MICRO, Offer
 from gpusched.placement.refusals import Refusals
 from gpusched.spec import JobSpec
 
@@ -91,7 +91,9 @@ class Assignment(Generic[Job]):
 
     @property
     def reserved_usd(self) -> Decimal:
-        return self.funding.usd + self.candidate.offer.creation_fee_usd
+        return (self.funding.usd + self.candidate.offer.creation_fee_usd).quantize(
+            MICRO, ROUND_DOWN
+        )
 
 
 @dataclass

@@ -14,13 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import IO
 
-from gpusched.remote.errors import (
-    Aborted,
-    DiskFull,
-    InvalidResponse,
-    RemoteError,
-    Unreachable,
-)
+from gpusched.remote.errors import Aborted, DiskFull, InvalidResponse, RemoteError, Unreachable
 from gpusched.remote.transports.base import Transport
 from gpusched.text import one_line, printable
 

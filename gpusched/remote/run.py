@@ -98,7 +98,10 @@ def control_files(run: Run, access: Access, label: str) -> dict[str, bytes]:
 
 def _job_script(run: Run, access: Access) -> str:
     """Whatever fails before `set-up` exists is reported as the setup's failure."""
-    lines = [_RESTORE_LOCALE, f"cd {path_word(run.workdir) if run.workdir else '-P run/work'} || exit"]
+    lines = [
+        _RESTORE_LOCALE,
+        f"cd {path_word(run.workdir) if run.workdir else '-P run/work'} || exit",
+    ]
     if run.checkpoint:
         lines += [
             f'export GPUSCHED_CHECKPOINT_DIR="$PWD"/{quote(run.checkpoint)}',

@@ -9,7 +9,6 @@ from decimal import Decimal
 from functools import cache, partial
 from typing import Any
 
-from gpusched.lifecycle.endings import base_shape
 from gpusched.placement.backlog import Backlog, Backlogs, Due, Place
 from gpusched.placement.budgets import max_runtime_s
 from gpusched.placement.matching import Capacity, Line
@@ -18,15 +17,15 @@ from gpusched.placement.timing.terms import padded_s
 from gpusched.runtime import Runtime
 from gpusched.scheduler import deadlines
 from gpusched.scheduler.offer_cache import OfferSnapshot
+from gpusched.scheduler.queue import base_shape
 from gpusched.spec import JobSpec
-from gpusched.store import Session, jobs
 from gpusched.store import deadlines as stored
+from gpusched.store import jobs
 from gpusched.store.models import Group, Job
 
 
 def read(
-    runtime: Runtime,
-    session: Session,
+    review: deadlines.Review,
     snapshot: OfferSnapshot,
     lines: Sequence[Line[Job]],
     heads: Sequence[tuple[Job, int]],
@@ -37,15 +36,16 @@ def read(
     timed = [(line, *head) for line, head in zip(lines, heads, strict=True) if line.spec.deadline]
     if not timed:
         return None
-    now, needed_by = runtime.now(), _needed_by(runtime, session, snapshot)
+    runtime, session, now = review.runtime, review.session, review.now
+    needed_by = _needed_by(review, snapshot)
     dues = {}
     for line, head, length in timed:
-        timing = deadlines.Timing(runtime, head, line.spec, line.spent_usd, now)
+        timing = deadlines.Timing(review, head, line.spec, line.spent_usd)
         if (candidate := timing.reference(line.candidates)) is None:
             continue
         if not timing.has_a_chance(candidate):
             if line.candidates[0].offer.rental:
-                deadlines.warn_late(session, head, TOO_LATE, now)
+                review.note_late(head, TOO_LATE)
             continue
         run_s = timing.run_s(candidate) + runtime.wind_down_s
         finish_by = min(timing.deadline, needed_by.get(line.key, math.inf))
@@ -58,7 +58,7 @@ def read(
     def busy_s(group_id: str | None) -> Iterator[float]:
         rows = open_orders()
         mine = (r for r in rows if (r.live and r.group_id == group_id if group_id else r.rental))
-        return _times_left_s(runtime, mine, now)
+        return _times_left_s(review, mine)
 
     rentals = Backlog(dues, room.max_rentals, room.rentals, partial(busy_s, None))
     backlogs = Backlogs(dues, rentals)
@@ -85,15 +85,16 @@ def holds_s(
     return min(likely_s, limit_s) + runtime.wind_down_s
 
 
-def _times_left_s(runtime: Runtime, open_orders: Iterable[Any], now: float) -> Iterator[float]:
+def _times_left_s(review: deadlines.Review, open_orders: Iterable[Any]) -> Iterator[float]:
+    runtime, now = review.runtime, review.now
     specs: dict[str, JobSpec] = {}
     for order in open_orders:
         if not order.live:
             yield runtime.wind_down_s
             continue
-        if order.shape not in specs:
-            specs[order.shape] = JobSpec.model_validate(order.spec)
-        spec, compute_s = specs[order.shape], order.compute_s
+        if (shape := order.shape.partition(":")[0]) not in specs:
+            specs[shape] = JobSpec.model_validate(jobs.get(review.session, order.job_id).spec)
+        spec, compute_s = specs[shape], order.compute_s
         if compute_s and spec.deadline:  # the others' estimates leave out the saved work already
             compute_s = max(compute_s - order.base_work_s, 1)
         began = order.started_at or max(order.created_at + (order.launch_s or 0), now)
@@ -123,10 +124,10 @@ def _rare_machines(
     return found
 
 
-def _needed_by(runtime: Runtime, session: Session, snapshot: OfferSnapshot) -> dict[str, float]:
+def _needed_by(review: deadlines.Review, snapshot: OfferSnapshot) -> dict[str, float]:
     """When each shape must be done, so that the jobs that come `after` it meet their deadlines."""
     blocked = defaultdict(list)
-    for job, length in stored.blocked_heads(session):
+    for job, length in stored.blocked_heads(review.session):
         blocked[job.group_id or job.id].append((job, length))
     by_submission: dict[str, float] = defaultdict(lambda: math.inf)
     by_shape: dict[str, float] = defaultdict(lambda: math.inf)
@@ -135,28 +136,26 @@ def _needed_by(runtime: Runtime, session: Session, snapshot: OfferSnapshot) -> d
         if "deadline" not in job.spec and submission not in by_submission:
             continue
         deadline = JobSpec.model_validate(job.spec).deadline or math.inf
-        start_by = min(deadline, by_submission[submission]) - _span_s(
-            runtime, session, snapshot, heads
-        )
-        for parent, shape in stored.waiting_parents(session, job.id):
+        start_by = min(deadline, by_submission[submission]) - _span_s(review, snapshot, heads)
+        for parent, shape in stored.waiting_parents(review.session, job.id):
             by_submission[parent] = min(by_submission[parent], start_by)
             by_shape[shape] = min(by_shape[shape], start_by)
     return by_shape
 
 
 def _span_s(
-    runtime: Runtime, session: Session, snapshot: OfferSnapshot, heads: Sequence[tuple[Job, int]]
+    review: deadlines.Review, snapshot: OfferSnapshot, heads: Sequence[tuple[Job, int]]
 ) -> float:
     """From the start of a submission's first job to the end of its last; infinite if unknown."""
-    runs_s = []
+    runtime, runs_s = review.runtime, []
     for job, length in heads:
         spec = JobSpec.model_validate(job.spec)
-        timing = deadlines.Timing(runtime, job, spec, Decimal(0), runtime.now())
+        timing = deadlines.Timing(review, job, spec, Decimal(0))
         candidate = timing.reference(snapshot.rank(snapshot.ranker, base_shape(job), spec, None))
         if candidate is None:
             return math.inf
         runs_s += [timing.run_s(candidate) + runtime.wind_down_s] * length
-    groups = jobs.groups(session, [job.group_id] if job.group_id else [])
+    groups = jobs.groups(review.session, [job.group_id] if job.group_id else [])
     cap = runtime.settings.max_concurrent_jobs
     at_once = min([cap, *(group.max_running or cap for group in groups)])
     longest_s = max(runs_s)

@@ -1,17 +1,22 @@
-"""Reads what is in use, what is resting and what money is left."""
+"""Reads what is in use, what is in its cooldown and what money is left."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 from gpusched.billing import budgets
-from gpusched.lifecycle.endings import FLEETING, HOST_AT_FAULT, OFFER_AT_FAULT, EndReason
 from gpusched.placement.matching import Capacity
 from gpusched.runtime import Runtime
 from gpusched.scheduler import disk_space
-from gpusched.store import Session, markets, orders
+from gpusched.store import Session, instances, jobs, markets, orders
 from gpusched.store.models import Group, ProviderState
+from gpusched.store.states import EndReason
 
 ORPHAN_PAUSE = "it has a machine with our label and no order; see `gpusched reap`"
+# After these the same offer may be taken again as soon as a newer scan shows it.
+TEMPORARY = frozenset({EndReason.REPRICED, EndReason.PREEMPTED})
+HOST_AT_FAULT = frozenset(
+    {EndReason.LOST, EndReason.BAD_HOST, EndReason.TOO_SLOW, EndReason.OVERPRICED}
+)
+OFFER_AT_FAULT = HOST_AT_FAULT | {EndReason.OFFER_GONE, EndReason.NOT_CREATED, EndReason.ERROR}
 
 
 def read(
@@ -28,30 +33,29 @@ def read(
         paused |= dict.fromkeys(runtime.markets_in_use(), full)
     capacity = Capacity(
         max_rentals=settings.max_concurrent_jobs,
+        rentals=instances.open_rentals(session),
+        claims=instances.claims(session),
+        busy_hosts=instances.busy_hosts(session),
         paused=paused,
         daily_left=budgets.daily_left(runtime, session, now),
         group_left=budgets.group_left(session, groups),
         reserve_ahead_s=settings.reserve_ahead,
         wind_down_s=runtime.wind_down_s,
     )
-    running: Counter[str] = Counter()
-    for provider, claim, host_id, rental, group_id, live in orders.holdings(session):
-        capacity.rentals += rental
-        if claim:
-            capacity.claims.update((provider, each) for each in claim.split("\n"))
-        if host_id:
-            capacity.busy_hosts.add((provider, host_id))
-        if group_id and live:
-            running[group_id] += 1
-    capacity.active_groups = set(running)
-    capacity.group_slots = {g.id: g.max_running - running[g.id] for g in groups if g.max_running}
+    running = jobs.running_by_group(session, [group.id for group in groups])
+    capacity.active_groups = {group.id for group in groups if group.id in running}
+    capacity.group_slots = {
+        group.id: group.max_running - running.get(group.id, 0)
+        for group in groups
+        if group.max_running
+    }
 
     scanned_at = {state.name: state.scanned_at or 0 for state in states}
     since = now - settings.cooldown
     for provider, offer_id, kind, host_id, rental, end, ended_at in orders.recent_endings(
         session, since
     ):
-        unseen_since = rental and end in FLEETING and ended_at >= scanned_at.get(provider, 0)
+        unseen_since = rental and end in TEMPORARY and ended_at >= scanned_at.get(provider, 0)
         if unseen_since or end in OFFER_AT_FAULT:
             capacity.offers_in_cooldown.add(f"{provider}/{offer_id}/{kind}")
         pool_said_no = not rental and end == EndReason.OFFER_GONE and provider != "local"

@@ -7,21 +7,17 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
 from gpusched.billing import metering
-from gpusched.lifecycle.endings import base_shape
-from gpusched.lifecycle.engine import StepContext
 from gpusched.placement import gpus
 from gpusched.placement.offer import Offer
 from gpusched.placement.timing import Advice, Holding, Quote, Task, advise
 from gpusched.placement.timing.terms import padded_s
 from gpusched.runtime import Runtime
-from gpusched.scheduler import capacity, refusals
-from gpusched.scheduler.offer_cache import OfferSnapshot
 from gpusched.spec import JobSpec
-from gpusched.store import Session, events, jobs, markets, prices, spending
-from gpusched.store import deadlines as stored
+from gpusched.store import Session, events, prices
 from gpusched.store.models import Job
 
 if TYPE_CHECKING:
@@ -29,6 +25,20 @@ if TYPE_CHECKING:
 
 HISTORY_S = 5 * 86400
 _FLOAT_DOUBT_S = 0.001
+
+
+class Review:
+    """One pass over jobs with deadlines, on one snapshot. It reads each price history once."""
+
+    def __init__(self, runtime: Runtime, session: Session) -> None:
+        self.runtime, self.session, self.now = runtime, session, runtime.now()
+        self.series = cache(partial(prices.series, session))
+        self.history = cache(partial(prices.history, session, since=self.now - HISTORY_S))
+        self.late: dict[str, str] = {}  # the jobs to warn about, and why
+
+    def note_late(self, job: Job, why: str) -> None:
+        if not job.warned_late:
+            self.late.setdefault(job.id, why)
 
 
 def clock(moment: float) -> str:
@@ -39,16 +49,15 @@ def _model(offer: Offer) -> tuple[str, int | None]:
     return gpus.canonical(offer.gpu, offer.vram_gb) if offer.gpu else "", offer.gpu_count
 
 
-def _market(provider: str, kind: str) -> str:
+def market_key(provider: str, kind: str) -> str:
     return f"{kind} on {provider}"
 
 
-def _quotes(
-    session: Session,
+def quotes_for(
+    review: Review,
     spec: JobSpec,
     like: Offer,
     candidates: Sequence[Candidate],
-    now: float,
     held: Holding | None = None,
 ) -> tuple[list[Quote], dict[str, Candidate]]:
     """One quote per provider and kind for one GPU model, on which the work takes equally long."""
@@ -56,15 +65,15 @@ def _quotes(
     best: dict[str, Candidate] = {}
     for candidate in candidates:
         if candidate.offer.rental and _model(candidate.offer) == model:
-            best.setdefault(_market(candidate.offer.provider, candidate.offer.kind), candidate)
+            best.setdefault(market_key(candidate.offer.provider, candidate.offer.kind), candidate)
     quotes = {
         key: Quote(key, each.offer.kind == "spot", float(each.usd_per_hour))
         for key, each in best.items()
     }
     if held:  # its own machine is off the market, and would be there again
         quotes.setdefault(held.key, Quote(held.key, held.spot, held.usd_per_hour))
-    for series in prices.series(session):
-        key = _market(series.provider, series.kind)
+    for series in review.series():
+        key = market_key(series.provider, series.kind)
         allowed = spec.kind in ("any", series.kind) and series.provider in (
             spec.providers or [series.provider]
         )
@@ -80,13 +89,13 @@ def _quotes(
         markup = Decimal(mine) / series.usd_per_hour if mine and series.usd_per_hour else 1
         history = [
             (at, float(price * markup) if price is not None and price * markup <= limit else None)
-            for at, price in prices.history(session, series.id, now - HISTORY_S)
+            for at, price in review.history(series.id)
         ]
         quotes[key] = Quote(key, series.kind == "spot", mine, history)
     return list(quotes.values()), best
 
 
-def _task(
+def task_for(
     runtime: Runtime,
     spec: JobSpec,
     work_s: float,
@@ -107,8 +116,9 @@ def _task(
 
 
 def warn_late(session: Session, job: Job, why: str, now: float) -> None:
+    """Needs the queue's lock, and the job as it was read under it."""
     if not job.warned_late:
-        jobs.change(session, job.id, warned_late=True)
+        job.warned_late = True
         events.record(session, now, "late", f"the deadline is at risk: {why}", job.id)
 
 
@@ -116,11 +126,10 @@ def warn_late(session: Session, job: Job, why: str, now: float) -> None:
 class Timing:
     """How long one waiting job would take on each candidate, and which would be in time."""
 
-    runtime: Runtime
+    review: Review
     job: Job
     spec: JobSpec
     spent_usd: Decimal
-    now: float
 
     @property
     def deadline(self) -> float:
@@ -131,19 +140,19 @@ class Timing:
         work_s = max(each.compute_s or 0 for each in candidates)
         launch_s = max(each.launch_s for each in candidates)
         done_s = self.job.saved_work_s
-        return _task(self.runtime, self.spec, work_s, done_s, launch_s, self.spent_usd)
+        return task_for(self.review.runtime, self.spec, work_s, done_s, launch_s, self.spent_usd)
 
     def run_s(self, *candidates: Candidate) -> float:
         task = self.task(*candidates)
         return (task.remaining_s if task.checkpointed else task.work_s) + task.launch_s
 
     def is_in_time(self, *candidates: Candidate) -> bool:
-        return self.now + self.run_s(*candidates) <= self.deadline
+        return self.review.now + self.run_s(*candidates) <= self.deadline
 
     def has_a_chance(self, candidate: Candidate) -> bool:
         """Whether it would be in time without the margins."""
         work_s = (candidate.compute_s or 0) - self.job.saved_work_s
-        return self.now + candidate.launch_s + work_s <= self.deadline
+        return self.review.now + candidate.launch_s + work_s <= self.deadline
 
     def fallback(self, candidates: Iterable[Candidate]) -> Candidate | None:
         """The best on-demand rental that is in time and within budget, or else the nearest."""
@@ -178,7 +187,6 @@ def is_too_slow(timing: Timing, ranking: Ranking, slot: Candidate) -> bool:
 
 def choose(
     timing: Timing,
-    session: Session,
     candidates: Sequence[Candidate],
     spare_s: float,
     may_wait: bool,
@@ -187,7 +195,7 @@ def choose(
 
     `spare_s` is the delay that other jobs' deadlines allow it.
     """
-    first, spec, now = candidates[0], timing.spec, timing.now
+    first, review, now = candidates[0], timing.review, timing.review.now
     model = _model(first.offer)
     fallback = timing.fallback(sorted(candidates, key=lambda each: _model(each.offer) != model))
     if fallback is None and first.compute_s is None:
@@ -198,9 +206,9 @@ def choose(
             for each in candidates
             if each is fallback or (each.compute_s and timing.is_in_time(each))
         ]
-    quotes, best = _quotes(session, spec, candidates[0].offer, candidates, now)
+    quotes, best = quotes_for(review, timing.spec, candidates[0].offer, candidates)
     if fallback and _model(fallback.offer) != _model(candidates[0].offer):
-        key = f"{_market(fallback.offer.provider, fallback.offer.kind)} ({fallback.offer.gpu})"
+        key = f"{market_key(fallback.offer.provider, fallback.offer.kind)} ({fallback.offer.gpu})"
         quotes.append(Quote(key, False, float(fallback.usd_per_hour)))
         best[key] = fallback
 
@@ -209,69 +217,27 @@ def choose(
     if fallback and timing.is_in_time(fallback):
         finish_by = max(finish_by, end_at)
     task = timing.task(*best.values())._replace(deadline=finish_by)
-    advice = advise(task, quotes, None, now, timing.runtime.settings.scan_interval)
+    advice = advise(task, quotes, None, now, review.runtime.settings.scan_interval)
     if advice.at_risk:
-        warn_late(session, timing.job, advice.reason, now)
+        review.note_late(timing.job, advice.reason)
     if advice.key:
         return best[advice.key]
-    return fallback if fallback and not may_wait else _in_words(advice)
+    return fallback if fallback and not may_wait else in_words(advice)
 
 
-def _in_words(advice: Advice) -> str:
+def in_words(advice: Advice) -> str:
     until = f", until {clock(advice.until)} at the latest" if advice.until else ""
     return advice.reason + until
 
 
-def why_none(session: Session, job: Job, spec: JobSpec, reason: str, now: float) -> str:
+def why_none(review: Review, job: Job, spec: JobSpec, reason: str) -> str:
     """For a job that fits nothing now: adds how long it can afford to wait."""
-    placement = spec.placement
+    placement, now = spec.placement, review.now
     work_s = placement.compute_s or min(placement.compute_s_by_gpu.values(), default=0)
     start_by = (spec.deadline or 0) - max(work_s - job.saved_work_s, 0)
     # Said while a tenth of the slack is left, so that the user can still raise the limit.
     if now >= start_by - (start_by - job.created_at) / 10:
-        warn_late(session, job, reason, now)
+        review.note_late(job, reason)
     if now >= start_by:
         return f"{reason}; the deadline can no longer be met"
     return f"{reason}; to meet its deadline it must start by {clock(start_by)}"
-
-
-def reason_to_move(ctx: StepContext, snapshot: OfferSnapshot) -> str | None:
-    """For a running job. Once it has stopped, `choose` picks where it goes."""
-    runtime, order, spec, job = ctx.runtime, ctx.order, ctx.spec, ctx.job
-    work_s, launch_s = order.placement.get("compute_s"), order.placement.get("launch_s", 0)
-    if work_s is None:
-        return None
-    key = _market(order.provider, order.kind)
-    holding = Holding(key, order.kind == "spot", float(order.usd_per_hour))
-    with runtime.db.read() as session:
-        now = runtime.now()
-        room = capacity.read(runtime, session, markets.states(session), [], now)
-        ranked = snapshot.rank(snapshot.ranker, base_shape(job), spec, None)
-        refused = refusals.read(runtime, session, [job]).get(job.id)
-        free = [
-            each
-            for each in ranked
-            if not room.obstacle(each.offer, spec) and not (refused and refused.of(each.offer))
-        ]
-        quotes, _ = _quotes(session, spec, ctx.offer, free, now, holding)
-        committed = spending.committed_by_job(session, [job.id])[job.id]
-    spent = committed - order.reserved_usd + metering.cost(order, now).total
-    task = _task(runtime, spec, work_s, order.base_work_s + order.elapsed_s, launch_s, spent)
-    advice = advise(task, quotes, holding, now, ctx.settings.scan_interval)
-    if advice.at_risk and not job.warned_late:
-        with ctx.commit(lock_queue=True) as session:
-            warn_late(session, job, advice.reason, now)
-    # Only a job that has shown that it writes checkpoints is ever moved.
-    if advice.key == key or not job.checkpoint:
-        return None
-    with runtime.db.read() as session:
-        if _holds_up_others(session, job, room.rentals >= room.max_rentals):
-            return None
-    return f"moving: {_in_words(advice)}"
-
-
-def _holds_up_others(session: Session, job: Job, is_at_cap: bool) -> bool:
-    """A move takes time, which may be another job's to spare."""
-    if is_at_cap or jobs.waiting_children(session, job.id):
-        return stored.any_waits(session)
-    return job.group_id is not None and stored.any_waits(session, job.group_id)

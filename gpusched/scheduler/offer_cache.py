@@ -6,15 +6,16 @@ import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
 
 from pydantic import TypeAdapter
 
 from gpusched.placement.memory import Memory
 from gpusched.placement.offer import Offer
+from gpusched.runtime import Runtime
 from gpusched.settings import MARKETS, Settings
 from gpusched.spec import JobSpec
 from gpusched.store import Session, markets
-from gpusched.store.database import Database
 from gpusched.store.models import ProviderState
 
 if TYPE_CHECKING:
@@ -32,8 +33,8 @@ def make_ranker(settings: Settings, offers: Sequence[Offer], memory: Memory) -> 
 
 
 def is_fresh(state: ProviderState, settings: Settings, now: float) -> bool:
-    shelf_life_s = 2 * max(settings.scan_interval, settings.poll_interval) + 5
-    return state.scanned_at is not None and now - state.scanned_at <= shelf_life_s
+    max_age_s = 2 * max(settings.scan_interval, settings.poll_interval) + 5
+    return state.scanned_at is not None and now - state.scanned_at <= max_age_s
 
 
 @dataclass
@@ -57,35 +58,36 @@ class OfferSnapshot:
         return self.refusals[key]
 
 
-class OfferCache:
-    def __init__(self, database: Database, settings: Settings) -> None:
-        self._database, self._settings = database, settings
-        self._lock = threading.Lock()
-        self._decoded: dict[str, tuple[str, list[Offer]]] = {}
-        self._stock: tuple[object, OfferSnapshot] | None = None
+@dataclass
+class _Cache:
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    decoded: dict[str, tuple[str, list[Offer]]] = field(default_factory=dict)  # with their digest
+    latest: tuple[object, OfferSnapshot] | None = None
 
-    def snapshot(self, session: Session, states: Sequence[ProviderState]) -> OfferSnapshot:
-        now = self._database.now()
-        fresh = [state for state in states if is_fresh(state, self._settings, now)]
-        # Memory of hosts is read again at least once a scan.
-        version = (
-            [(state.name, state.offers_digest) for state in fresh],
-            now // self._settings.scan_interval,
-        )
-        with self._lock:
-            if self._stock is None or self._stock[0] != version:
-                offers = [offer for state in fresh for offer in self._offers(state)]
-                memory = Memory(markets.observations(session), now)
-                self._stock = (
-                    version,
-                    OfferSnapshot(make_ranker(self._settings, offers, memory), memory),
-                )
-            return self._stock[1]
+    def offers(self, state: ProviderState) -> list[Offer]:
+        if self.decoded.get(state.name, (None,))[0] != state.offers_digest:
+            self.decoded[state.name] = state.offers_digest, OFFERS.validate_json(state.offers)
+        return self.decoded[state.name][1]
 
-    def _offers(self, state: ProviderState) -> list[Offer]:
-        if self._decoded.get(state.name, (None,))[0] != state.offers_digest:
-            self._decoded[state.name] = state.offers_digest, OFFERS.validate_json(state.offers)
-        return self._decoded[state.name][1]
 
-    def forget(self) -> None:
-        self._stock = None
+_caches: WeakKeyDictionary[Runtime, _Cache] = WeakKeyDictionary()
+
+
+def snapshot(
+    runtime: Runtime, session: Session, states: Sequence[ProviderState] | None = None
+) -> OfferSnapshot:
+    """The offers of every provider whose last scan is fresh."""
+    settings, now, cache = runtime.settings, runtime.now(), _caches.setdefault(runtime, _Cache())
+    fresh = [s for s in states or markets.states(session) if is_fresh(s, settings, now)]
+    # The history of hosts is read again at least once a scan.
+    version = [(s.name, s.offers_digest) for s in fresh], now // settings.scan_interval
+    with cache.lock:
+        if cache.latest is None or cache.latest[0] != version:
+            offers = [offer for state in fresh for offer in cache.offers(state)]
+            memory = Memory(markets.observations(session), now)
+            cache.latest = version, OfferSnapshot(make_ranker(settings, offers, memory), memory)
+        return cache.latest[1]
+
+
+def forget(runtime: Runtime) -> None:
+    _caches.pop(runtime, None)

@@ -6,14 +6,15 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from gpusched.lifecycle.endings import EndReason, base_shape
 from gpusched.placement.refusals import HOLDS_S, Refusal, Refusals
 from gpusched.runtime import Runtime
 from gpusched.scheduler.offer_cache import is_fresh
 from gpusched.scheduler.offer_queries import want_key, want_of
+from gpusched.scheduler.queue import base_shape
 from gpusched.spec import JobSpec
 from gpusched.store import Session, refusals
 from gpusched.store.models import Job, ProviderState
+from gpusched.store.states import EndReason
 
 if TYPE_CHECKING:
     from gpusched.placement.ranking import Ranker

@@ -13,7 +13,7 @@ from gpusched.placement.offer import MICRO, Offer
 from gpusched.providers.base import EVERYTHING, ProviderError, Rationed, Scan, Want
 from gpusched.remote.probes import measure_rtt_ms
 from gpusched.runtime import Runtime
-from gpusched.scheduler import price_alerts
+from gpusched.scheduler import moves, offer_cache, price_alerts
 from gpusched.scheduler.match import match_jobs
 from gpusched.scheduler.offer_cache import OFFERS, make_ranker
 from gpusched.scheduler.offer_queries import (
@@ -53,11 +53,13 @@ def scan_market(runtime: Runtime, name: str, *, early: bool = False) -> None:
         if refresh(runtime, name, wants) is not None:
             measure_round_trips(runtime, specs)
     match_jobs(runtime)
+    if name in runtime.markets_in_use():
+        moves.review(runtime)
 
 
 @dataclass
 class Findings:
-    scan: Scan  # all that goes on the shelf
+    scan: Scan  # all the offers that are stored
     wants: Sequence[Want]  # what has been looked for
     lowest: dict[prices.SeriesKey, tuple[Decimal, int]]  # of the prices seen just now
     complete: Sequence[Want]  # what was looked for just now, with no offer left out
@@ -132,11 +134,7 @@ def _search_within_quota(
         for ending in orders.recent_endings(session, record.at or now):
             if ending.provider == provider.name:
                 offers.pop(f"{ending.provider}/{ending.offer_id}/{ending.kind}", None)
-        memory = (
-            runtime.offer_cache.snapshot(session, markets.states(session)).memory
-            if demands
-            else None
-        )
+        memory = offer_cache.snapshot(runtime, session).memory if demands else None
     ranker_of = partial(make_ranker, runtime.settings, memory=memory or Memory([], now))
     round = Round(provider, record, offers, ranker_of, now, runtime.settings.rate_limit_scale)
     notes = round.run(demands, asked)
@@ -150,7 +148,7 @@ def _search_within_quota(
     standing = _lowest(list({each.key: each for each in [*shelved, *seen]}.values()))
     lowest = {key: standing[key] for key in _lowest(seen)}
     unsure = standing.keys() - lowest.keys()
-    # With no wants at all, the shelf would seem to hold the whole market.
+    # With no wants at all, the stored offers would seem to hold the whole market.
     wants = round.searched(demands) or [Want()]
     return Findings(Scan(shelved, notes), wants, lowest, complete, unsure, record.model_dump())
 
@@ -172,12 +170,12 @@ def measure_round_trips(runtime: Runtime, specs: Sequence[JobSpec]) -> None:
     if not near:
         return
     with runtime.db.read() as session:
-        ranker = runtime.offer_cache.snapshot(session, markets.states(session)).ranker
+        ranker = offer_cache.snapshot(runtime, session).ranker
     offers = {offer.key: offer for spec in near for offer in ranker.rtt_targets(spec)}.values()
     if measured := round_trips(list(offers), runtime.now()):
         with runtime.db.write() as session:
             markets.remember(session, measured)
-        runtime.offer_cache.forget()
+        offer_cache.forget(runtime)
 
 
 def round_trips(offers: Sequence[Offer], now: float) -> list[Observation]:

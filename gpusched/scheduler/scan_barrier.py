@@ -1,4 +1,4 @@
-"""The first market to answer must not win merely by being first."""
+"""Delays matching until every market has been scanned, so that the quickest does not just win."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from gpusched.scheduler.offer_queries import want_key, want_of
 from gpusched.spec import JobSpec
 from gpusched.store.models import Job, ProviderState
 
-HEARING_S = 3  # the most that a slow market can delay a job
+LONGEST_WAIT_S = 3  # the most that a slow market can delay a job
 ASKING = "asking the markets first"
 
 
@@ -23,7 +23,7 @@ def _has_answered(runtime: Runtime, state: ProviderState | None, want: Want) -> 
 
 def must_wait(runtime: Runtime, states: Sequence[ProviderState], job: Job, spec: JobSpec) -> bool:
     """Just after a job or the worker arrived, while only some markets have been searched."""
-    if runtime.now() >= max(job.created_at, runtime.arrived_at) + HEARING_S:
+    if runtime.now() >= max(job.created_at, runtime.arrived_at) + LONGEST_WAIT_S:
         return False
     by_name, markets = {state.name: state for state in states}, runtime.markets_in_use()
     answers = [

@@ -16,14 +16,7 @@ from typing import TYPE_CHECKING
 from pydantic import BaseModel
 
 from gpusched.placement.offer import Kind, Offer
-from gpusched.providers.base import (
-    Page,
-    ProviderError,
-    QuotaSpent,
-    Rationed,
-    Refused,
-    Want,
-)
+from gpusched.providers.base import Page, ProviderError, QuotaSpent, Rationed, Refused, Want
 from gpusched.providers.rate_limits import time_of_day
 from gpusched.scheduler.offer_queries import Demand, want_key
 from gpusched.spec import JobSpec

@@ -13,14 +13,14 @@ from gpusched.results import CostRow, Costs
 from gpusched.runtime import Runtime
 from gpusched.spec.units import named_duration
 from gpusched.store import spending
-from gpusched.store.models import Order
+from gpusched.store.models import Instance
 from gpusched.text import plain
 
 GROUPINGS = ("job", "group", "provider", "day")
 
 
-def _days(order: Order, since: float, now: float) -> Iterator[tuple[str, float, float]]:
-    first, last = max(order.held_from or now, since), order.held_until or now
+def _days(instance: Instance, since: float, now: float) -> Iterator[tuple[str, float, float]]:
+    first, last = max(instance.held_from or now, since), instance.held_until or now
     for day in range(int(first // DAY_S), int(last // DAY_S) + 1):
         name = datetime.fromtimestamp(day * DAY_S, UTC).date().isoformat()
         yield name, max(day * DAY_S, since), (day + 1) * DAY_S
@@ -34,16 +34,16 @@ def report(runtime: Runtime, by: str, since: object) -> Costs:
         raise InputError(f"by: choose from {', '.join(GROUPINGS)}, not {by!r}")
     totals: dict[str, _Total] = {}
     with runtime.db.read() as session:
-        for order, job_name, group_name in spending.ledger(session, first):
+        for instance, job_id, job_name, group_id, group_name in spending.ledger(session, first):
             key, name = {
-                "job": (order.job_id, job_name),
-                "group": (order.group_id or "", group_name or "(no group)"),
-            }.get(by, (order.provider, order.provider))
-            periods = _days(order, first, now) if by == "day" else [(key, first, float("inf"))]
+                "job": (job_id, job_name),
+                "group": (group_id or "", group_name or "(no group)"),
+            }.get(by, (instance.provider, instance.provider))
+            periods = _days(instance, first, now) if by == "day" else [(key, first, float("inf"))]
             for key, start, end in periods:
-                if share := metering.share_between(order, start, end, now):
+                if share := metering.share_between(instance, start, end, now):
                     blank = _Total(key, key if by == "day" else plain(name))
-                    totals.setdefault(key, blank).add(order, share, now)
+                    totals.setdefault(key, blank).add(instance, share, now)
     total = sum((each.usd["total"] for each in totals.values()), Decimal(0))
     return {"by": by, "rows": [each.row() for each in totals.values()], "total_usd": _usd(total)}
 
@@ -60,14 +60,14 @@ class _Total:
     unbilled: int = 0
     usd: dict[str, Decimal] = field(default_factory=lambda: defaultdict(Decimal))
 
-    def add(self, order: Order, share: Decimal, now: float) -> None:
-        cost = metering.cost(order, now)
+    def add(self, instance: Instance, share: Decimal, now: float) -> None:
+        cost = metering.cost(instance, now)
         for part in ("rent", "disk", "traffic", "fees", "total"):
             self.usd[part] += getattr(cost, part) * share
         self.orders += 1
-        if order.billed_usd is not None:
-            self.usd["billed"] += order.billed_usd * share
-        elif order.rental:
+        if instance.billed_usd is not None:
+            self.usd["billed"] += instance.billed_usd * share
+        elif instance.rental:
             self.unbilled += 1
 
     def row(self) -> CostRow:

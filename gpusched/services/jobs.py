@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from gpusched.errors import InputError, ServiceError
 from gpusched.lifecycle import control
-from gpusched.lifecycle.engine import open_host
+from gpusched.lifecycle.context import open_host
 from gpusched.periodic import emergency
 from gpusched.results import Cancelled, Counts, Details, Removed, Retried, Status, Summary
 from gpusched.runtime import Runtime
@@ -96,6 +96,7 @@ def ssh_command(runtime: Runtime, id: str) -> list[str]:
     job_id = find_job(runtime, id)
     with runtime.db.read() as session:
         live = orders.of_jobs(session, [job_id], only_live=True)
-    if not live or not live[0].access or (live[0].rental and not live[0].host_key):
+    instance = live[0].instance if live else None
+    if not instance or not instance.access or (instance.rental and not instance.host_key):
         raise InputError(f"{job_id} has no machine that is up; see `gpusched show {job_id}`")
     return open_host(runtime, live[0]).interactive_argv()

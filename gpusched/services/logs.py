@@ -4,10 +4,10 @@ import time
 from collections.abc import Iterator
 
 from gpusched.artifacts.store import LogCursor
-from gpusched.lifecycle.engine import MONITOR
 from gpusched.runtime import Runtime
 from gpusched.services import ids, views
-from gpusched.store import jobs, orders
+from gpusched.store import jobs, orders, steps
+from gpusched.store.states import Step
 from gpusched.text import PrintableStream
 
 FOLLOW_S = 60
@@ -32,10 +32,12 @@ class LogReader:
         with runtime.db.read() as session:
             live = orders.of_jobs(session, [self._job_id], only_live=True)
         for order in live:
-            if order.step == MONITOR and order.followed_until < now + FOLLOW_S / 2:
+            if order.step == Step.MONITOR and order.allocation.followed_until < now + FOLLOW_S / 2:
                 with runtime.db.write() as session:
-                    hints = orders.wake(session, [order.id], now, followed_until=now + FOLLOW_S)
-                runtime.send_steps(hints)
+                    (locked,) = orders.lock(session, [order.id])
+                    locked.allocation.followed_until = now + FOLLOW_S
+                    messages = steps.wake([locked], now)
+                runtime.send_steps(messages)
 
     def follow(self) -> Iterator[str]:
         while not self._has_ended():

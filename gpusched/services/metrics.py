@@ -12,13 +12,13 @@ from kombu.exceptions import ChannelError, OperationalError
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from gpusched.lifecycle.engine import LAUNCH, MONITOR, PROBE, READY, SETTLE
 from gpusched.messaging import broker
 from gpusched.runtime import Runtime
 from gpusched.services import spend
 from gpusched.store import Session, coordination, jobs, markets, orders, statistics
+from gpusched.store.states import Step
 
-STEPS = (LAUNCH, READY, PROBE, MONITOR, SETTLE)
+STEPS = tuple(map(str, Step))
 
 
 def _gauge(name: str, meaning: str, value: SupportsFloat) -> Metric:
@@ -68,7 +68,7 @@ def _work(session: Session, now: float) -> Iterator[Metric]:
     due_since = statistics.longest_due(session, now)
     lag = {step: now - due_since.get(step, now) for step in STEPS}
     yield _by("step", "step_lag_seconds", "The longest wait of a due step for a worker", lag)
-    stuck = len(orders.troubled(session))
+    stuck = len(orders.stuck(session))
     yield _gauge("stuck_teardowns", "Machines that could not be ended in time", stuck)
     orphans = len(markets.orphans(session))
     yield _gauge("orphans", "Machines that look like ours and have no order", orphans)

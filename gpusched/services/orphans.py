@@ -10,7 +10,7 @@ from gpusched.providers.base import ProviderError
 from gpusched.runtime import Runtime
 from gpusched.services.provider_calls import in_parallel, retry_rate_limited
 from gpusched.services.views import usd
-from gpusched.store import events, markets, orders
+from gpusched.store import events, instances, markets
 from gpusched.store.database import NotWritable
 from gpusched.store.models import Orphan
 
@@ -20,7 +20,9 @@ log = logging.getLogger(__name__)
 def reap(runtime: Runtime, *, end: bool) -> results.Orphans:
     """List the orphans, and with `end` terminate them. One without a label is only listed."""
     with runtime.db.read() as session:
-        names = sorted({*runtime.markets_in_use(), *orders.providers_in_use(session)} - {"local"})
+        names = sorted(
+            {*runtime.markets_in_use(), *instances.providers_in_use(session)} - {"local"}
+        )
     try:
         notes = list(filter(None, in_parallel(names, partial(sync.compare, runtime))))
         with runtime.db.read() as session:
@@ -54,7 +56,7 @@ def _unowned(runtime: Runtime, name: str) -> list[Orphan]:
     """Machines with our label and no open order, found without a write."""
     listed = retry_rate_limited(runtime.provider(name).machines)
     with runtime.db.read() as session:  # after the listing, so that no new order is missed
-        owned = {order.label for order in orders.watched(session, name)}
+        owned = {each.label for each in instances.open_at(session, name)}
     return [
         Orphan(provider=name, machine_id=each.id, label=each.label, usd_per_hour=each.usd_per_hour)
         for each in listed

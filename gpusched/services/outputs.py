@@ -62,7 +62,7 @@ def _copy_from_where_it_ran(runtime: Runtime, job: Job, destination: Path) -> li
     """A job that ran in place left its outputs in the caller's folder."""
     origin = SubmitContext.model_validate(job.origin)
     with runtime.db.read() as session:
-        ran_here = orders.of_jobs(session, [job.id])[-1].worker_host == runtime.host
+        ran_here = orders.of_jobs(session, [job.id])[-1].instance.worker_host == runtime.host
     if not ran_here or origin.host != runtime.host or not origin.folder or origin.subfolder:
         return []
     copied = []

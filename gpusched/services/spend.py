@@ -16,14 +16,14 @@ def by_day(session: Session, now: float, days: int) -> dict[float, dict[str, Dec
         midnight: statistics.booked_within(session, midnight, midnight + DAY_S)
         for midnight in midnights
     }
-    to_split = list(statistics.open_orders(session))
+    to_split = list(statistics.held_instances(session))
     for midnight in midnights:
         to_split += statistics.carried_into(session, midnight, midnight + DAY_S)
-    for order in to_split:
-        total = metering.cost(order, now).total
+    for instance in to_split:
+        total = metering.cost(instance, now).total
         for midnight, sums in spent.items():
-            if share := metering.share_between(order, midnight, midnight + DAY_S, now):
-                sums[order.provider] = sums.get(order.provider, Decimal(0)) + total * share
+            if share := metering.share_between(instance, midnight, midnight + DAY_S, now):
+                sums[instance.provider] = sums.get(instance.provider, Decimal(0)) + total * share
     return spent
 
 
@@ -34,6 +34,6 @@ def today(session: Session, now: float) -> dict[str, Decimal]:
 
 def by_group(session: Session, now: float, group_ids: Collection[str]) -> dict[str | None, Decimal]:
     spent = defaultdict(Decimal, statistics.booked_by_group(session, group_ids))
-    for order in statistics.open_orders(session, group_ids):
-        spent[order.group_id] += metering.cost(order, now).total
+    for instance, group_id in statistics.held_by_groups(session, group_ids):
+        spent[group_id] += metering.cost(instance, now).total
     return spent

@@ -15,11 +15,11 @@ from gpusched import keys
 from gpusched.artifacts import inputs
 from gpusched.artifacts.bucket import Missing
 from gpusched.errors import InputError, ServiceError
-from gpusched.lifecycle import endings
 from gpusched.placement import gpus
 from gpusched.placement.memory import work_digest
 from gpusched.results import QueuedJob
 from gpusched.runtime import Runtime
+from gpusched.scheduler import queue
 from gpusched.scheduler.offer_cache import OFFERS
 from gpusched.scheduler.submit_context import SubmitContext
 from gpusched.services import submit_warnings
@@ -204,7 +204,7 @@ def _store(
     spec, origin = submission.spec, submission.origin
     with runtime.db.write() as session:
         if spec.after or spec.inputs:
-            # Otherwise a parent could end, or the inputs be retired, between our read and our insert.
+            # Or a parent could end, or the inputs be retired, between our read and our insert.
             jobs.lock_queue(session)
         if spec.inputs and snapshots.is_retired(session, rows[0]["inputs"]):
             raise _InputsRetired
@@ -219,7 +219,7 @@ def _store(
         if submission.is_group:
             _add_group(session, submission, now)
         _add_jobs(session, rows, spec.after, now)
-    if (wait_s := runtime.bursts.wait_for(runtime.now())) is not None:
+    if (wait_s := runtime.submissions.wait_for(runtime.now())) is not None:
         runtime.ask_for_match(wait_s)
     return [{"id": row["id"], "name": row["name"]} for row in rows]
 
@@ -301,4 +301,4 @@ def submit_message(
                 name, now = one_line(str(fields.get("name") or "invalid job")), runtime.now()
                 job = Job(id=job_id, name=name, spec={}, origin={}, shape="", created_at=now)
                 session.add(job)
-                endings.finish(session, job, "failed", str(error), now)
+                queue.finish(session, job, "failed", str(error), now)

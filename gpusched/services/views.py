@@ -9,7 +9,6 @@ from typing import cast, overload
 from gpusched import results
 from gpusched.billing import metering
 from gpusched.lifecycle.allocations import checkpoints
-from gpusched.lifecycle.engine import LAUNCH, MONITOR, PROBE, READY, SETTLE
 from gpusched.periodic import heartbeat
 from gpusched.providers import registry
 from gpusched.runtime import Runtime
@@ -17,17 +16,19 @@ from gpusched.scheduler import disk_space
 from gpusched.settings import MARKETS
 from gpusched.store import Session, events, jobs, markets, orders
 from gpusched.store.checkpoints import overdue
-from gpusched.store.models import Event, Job, Order
+from gpusched.store.models import Event, Job
+from gpusched.store.orders import Order
+from gpusched.store.states import Step
 
 NO_WORKER = "no worker is up; run `gpusched start`"
 WAITING_ITS_TURN = "waiting for its turn"
 MOST_UNSAVED_NOTES = 20
 _DOING = {
-    LAUNCH: "taking",
-    READY: "waiting for",
-    PROBE: "probing",
-    MONITOR: "running on",
-    SETTLE: "finishing on",
+    Step.LAUNCH: "taking",
+    Step.AWAIT_READY: "waiting for",
+    Step.PROBE: "probing",
+    Step.MONITOR: "running on",
+    Step.SETTLE: "finishing on",
 }
 
 
@@ -59,42 +60,46 @@ def event_view(event: Event) -> results.Event:
 
 
 def order_view(order: Order, now: float) -> results.Order:
-    cost = metering.cost(order, now)
-    held_s = (order.held_until or now) - order.held_from if order.held_from else 0
+    instance, attempt, allocation = order
+    cost = metering.cost(instance, now)
+    held_s = (instance.held_until or now) - instance.held_from if instance.held_from else 0
     return {
         "id": order.id,
-        "provider": order.provider,
-        "offer_id": order.offer_id,
-        "machine_id": order.machine_id,
-        "gpu": order.offer.get("gpu"),
-        "gpu_count": order.offer.get("gpu_count"),
-        "kind": order.kind,
-        "usd_per_hour": usd(order.usd_per_hour),
-        "step": None if order.closed_at else order.step,
-        "end_reason": order.end_reason,
-        "end_detail": order.end_detail,
-        "exit_code": order.exit_code,
-        "created_at": moment(order.created_at),
-        "closed_at": moment(order.closed_at),
+        "provider": instance.provider,
+        "offer_id": instance.offer_id,
+        "machine_id": instance.machine_id,
+        "gpu": instance.offer.get("gpu"),
+        "gpu_count": instance.offer.get("gpu_count"),
+        "kind": instance.kind,
+        "usd_per_hour": usd(instance.usd_per_hour),
+        "step": order.step and str(order.step),
+        "end_reason": attempt.end_reason,
+        "end_detail": attempt.end_detail,
+        "exit_code": allocation.exit_code,
+        "created_at": moment(instance.created_at),
+        "closed_at": moment(instance.closed_at),
         "held_s": round(held_s, 3),
-        "run_s": round(order.elapsed_s, 3),
+        "run_s": round(allocation.elapsed_s, 3),
         "cost_usd": usd(cost.total),
         "rent_usd": usd(cost.rent),
         "disk_usd": usd(cost.disk),
         "traffic_usd": usd(cost.traffic),
         "fees_usd": usd(cost.fees),
-        "billed_usd": usd(order.billed_usd),
-        "ports": order.ports or {},
-        "probe": cast("results.Probe | None", order.probe),
-        "placement": cast("results.RentalPlacement | results.PoolPlacement", order.placement),
+        "billed_usd": usd(instance.billed_usd),
+        "ports": instance.ports or {},
+        "probe": cast("results.Probe | None", instance.probe),
+        "placement": cast("results.RentalPlacement | results.PoolPlacement", attempt.placement),
     }
 
 
 def _running_reason(order: Order) -> str:
-    doing = "queued on" if order.machine_state == "queued" else _DOING[order.step]
-    price = f" at ${order.usd_per_hour:.3f}/h" if order.usd_per_hour else ""
-    remarks = [order.end_detail or order.stop_detail, order.trouble]
-    return "; ".join(filter(None, [f"{doing} {order.provider} {order.offer_id}{price}", *remarks]))
+    instance, attempt, _ = order
+    doing = "queued on" if instance.machine_state == "queued" else _DOING[order.step or Step.SETTLE]
+    price = f" at ${instance.usd_per_hour:.3f}/h" if instance.usd_per_hour else ""
+    remarks = [attempt.end_detail or attempt.stop_detail, order.active.last_error]
+    return "; ".join(
+        filter(None, [f"{doing} {instance.provider} {instance.offer_id}{price}", *remarks])
+    )
 
 
 def summaries(runtime: Runtime, session: Session, found: Sequence[Job]) -> list[results.JobSummary]:
@@ -103,7 +108,7 @@ def summaries(runtime: Runtime, session: Session, found: Sequence[Job]) -> list[
     tried = [job.id for job in found if job.status != "pending" or ":" in job.shape]
     for start in range(0, len(tried), 5000):
         for order in orders.of_jobs(session, tried[start : start + 5000]):
-            by_job[order.job_id].append(order)
+            by_job[order.attempt.job_id].append(order)
     waiting = jobs.shape_reasons(session)
     workers_up = heartbeat.workers_are_up(runtime, session)
 
@@ -124,7 +129,7 @@ def summaries(runtime: Runtime, session: Session, found: Sequence[Job]) -> list[
             "status": job.status,
             "reason": reason(job),
             "exit_code": job.exit_code,
-            "cost_usd": float(sum(metering.cost(order, now).total for order in by_job[job.id])),
+            "cost_usd": float(sum(metering.cost(o.instance, now).total for o in by_job[job.id])),
             "created_at": moment(job.created_at),
             "finished_at": moment(job.finished_at),
             "log_file": job.origin.get("log_file"),
@@ -164,7 +169,7 @@ def show(runtime: Runtime, session: Session, target: str) -> results.Details:
         "last_save": {"name": save.name, "saved_at": moment(save.saved_at)} if save else None,
         "work_at_risk_s": None if at_risk_s is None else round(at_risk_s, 1),
         "warnings": list(dict.fromkeys(warnings)),
-        "ports": (placed[-1].ports or {}) if job.status == "running" else {},
+        "ports": (placed[-1].instance.ports or {}) if job.status == "running" else {},
         "orders": [order_view(order, now) for order in placed],
         "events": [event_view(event) for event in history],
     }
@@ -183,7 +188,11 @@ def counts_in_words(counts: results.Counts) -> str:
 def notes(runtime: Runtime, session: Session) -> list[str]:
     """Problems with the installation, the most serious first."""
     settings, now = runtime.settings, runtime.now()
-    found = [f"STUCK: job {o.job_id}: {o.trouble}" for o in orders.troubled(session) if o.trouble]
+    found = [
+        f"STUCK: job {order.attempt.job_id}: {error}"
+        for order in orders.stuck(session)
+        if (error := order.active.last_error)
+    ]
     found += [
         f"ORPHAN: {each.provider} machine {each.machine_id}; see `gpusched reap`"
         for each in markets.orphans(session)

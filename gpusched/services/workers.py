@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, suppress
 
 from gpusched import supervisor
 from gpusched.errors import ServiceError
-from gpusched.lifecycle.engine import open_host
+from gpusched.lifecycle.context import open_host
 from gpusched.periodic import heartbeat
 from gpusched.runtime import Runtime
 from gpusched.scheduler import disk_space
@@ -13,7 +13,7 @@ from gpusched.services import ids, views
 from gpusched.services.caller import Caller
 from gpusched.services.jobs import show, wait
 from gpusched.settings import worker_environment
-from gpusched.store import jobs, orders, statistics
+from gpusched.store import jobs, orders
 
 
 def embedded(caller: Caller) -> AbstractContextManager[None]:
@@ -65,7 +65,6 @@ def close_ssh_connections(runtime: Runtime) -> None:
     with suppress(ServiceError):
         with runtime.db.read() as session:
             in_use = heartbeat.workers_are_up(runtime, session, here=True)
-            held = () if in_use else statistics.open_orders(session)
+            held = [] if in_use else orders.with_access(session)
         for order in held:
-            if order.access:
-                open_host(runtime, order).close()
+            open_host(runtime, order).close()

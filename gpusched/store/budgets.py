@@ -78,7 +78,7 @@ def forget_days(session: Session) -> None:
     session.connection().execute(delete(Budget).where(Budget.scope == Scope.DAY))
 
 
-def _funded(all_that_cost: bool) -> Select[Any]:
+def _funded(all_that_cost: bool) -> Select[*tuple[Any, ...]]:
     costs = Instance.rent_usd_per_hour + Instance.disk_usd_per_hour > 0
     query = _PAIRS.add_columns(Job.spec["max_cost"].as_string()).join(Job, Job.id == Attempt.job_id)
     return query.where(OPEN, costs if all_that_cost else Attempt.funded_until.is_not(None))

@@ -9,7 +9,7 @@ from gpusched.store.models import Allocation, Attempt, Job
 from gpusched.store.orders import OPEN, WITH_JOBS, Order, find_with_jobs
 
 
-def _overdue(now: float) -> Select[Any]:
+def _overdue(now: float) -> Select[*tuple[Any, ...]]:
     running = (OPEN, Attempt.live, Attempt.end_reason.is_(None))
     return WITH_JOBS.where(*running, Allocation.checkpoint_overdue_at <= now)
 

@@ -5,6 +5,7 @@ The queue's lock, if it is needed, comes before all three.
 """
 
 from collections.abc import Collection, Sequence
+from enum import StrEnum
 from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Select, bindparam, func, insert, join, select
@@ -63,17 +64,17 @@ _RECENT_ENDINGS = (
 )
 
 
-def shown_step(state: InstanceState | AllocationState) -> Step | None:
+def shown_step(state: StrEnum) -> Step | None:
     """Everything after the command's end counts as `settle_cost`, as it always has in the API."""
     has_ended = state in (AllocationState.COLLECTING, AllocationState.HELD)
     return Step.SETTLE if has_ended else STEPS.get(state)
 
 
-def find(session: Session, query: Select[Any]) -> list[Order]:
+def find(session: Session, query: Select[*tuple[Any, ...]]) -> list[Order]:
     return [Order._make(row) for row in session.execute(query)]
 
 
-def find_with_jobs(session: Session, query: Select[Any]) -> list[tuple[Order, Job]]:
+def find_with_jobs(session: Session, query: Select[*tuple[Any, ...]]) -> list[tuple[Order, Job]]:
     return [(Order._make(rows), job) for *rows, job in session.execute(query)]
 
 
@@ -84,15 +85,16 @@ def add(session: Session, new: Sequence[NewOrder]) -> None:
         for each in new
         for key in each.claims
     ]
-    tables = [*([each[part] for each in new] for part in range(3)), claims]
+    tables: list[Any] = [*([each[part] for each in new] for part in range(3)), claims]
     for statement, rows in zip(_INSERTS, tables, strict=True):
         if rows:
             session.connection().execute(statement, rows)
 
 
 def lock(session: Session, order_ids: Collection[str]) -> list[Order]:
-    rows = session.execute(_LOCK, {"ids": list(order_ids)}) if order_ids else ()
-    return [Order._make(row) for row in rows]
+    if not order_ids:
+        return []
+    return [Order._make(row) for row in session.execute(_LOCK, {"ids": list(order_ids)})]
 
 
 def _lock_where(session: Session, *where: ColumnElement[bool]) -> list[Order]:
@@ -123,12 +125,16 @@ def lock_unclosed(session: Session, ids: Collection[str]) -> list[Order]:
     return find(session, _unclosed(ids).with_for_update(of=LOCK_ORDER))
 
 
-def _unclosed(ids: Collection[str]) -> Select[Any]:
+def _unclosed(ids: Collection[str]) -> Select[*tuple[Any, ...]]:
     return ORDERS.join(Job, Job.id == Attempt.job_id).where(among(ids), OPEN)
 
 
 def stuck(session: Session) -> list[Order]:
     return find(session, ORDERS.where(OPEN, Instance.alarmed_at.is_not(None)))
+
+
+def with_access(session: Session) -> list[Order]:
+    return find(session, ORDERS.where(OPEN, Instance.access.is_not(None)))
 
 
 def on_host(session: Session, host: str) -> Sequence[str]:

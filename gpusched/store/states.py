@@ -107,7 +107,7 @@ TRANSITIONS: dict[type[StrEnum], dict[StrEnum, tuple[StrEnum, ...]]] = {
 }
 
 # The task that runs in each state. In any other state the row waits, or is finished.
-STEPS: dict[InstanceState | AllocationState, Step] = {
+STEPS: dict[StrEnum, Step] = {
     **dict.fromkeys((_I.REQUESTED, _I.CREATING, _I.UNCONFIRMED), Step.LAUNCH),
     _I.BOOTING: Step.AWAIT_READY,
     _I.PROBING: Step.PROBE,

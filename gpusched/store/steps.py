@@ -48,7 +48,7 @@ def _claim(step: Step) -> Update:
     )
 
 
-def _fence(model: Model) -> Select[Any]:
+def _fence(model: Model) -> Select[*tuple[Any, ...]]:
     query = select(model.woken, *_SHARED_ON_ATTEMPT, *_SHARED_ON_INSTANCE).select_from(JOINED)
     is_held = (model.id == bindparam("row_id"), model.token == bindparam("held"))
     return query.where(*is_held).with_for_update(of=LOCK_ORDER)
@@ -150,7 +150,8 @@ def take_overdue(
             model.message_at <= now - patience_s,
         )
         # Skipping locked rows keeps one frozen worker from stalling everyone's recovery.
-        rows = session.connection().execute(query.with_for_update(of=model, skip_locked=True)).all()
+        query = query.with_for_update(of=model, skip_locked=True)
+        rows: list[Any] = list(session.connection().execute(query))
         if rows:
             mark = update(model).where(model.id == bindparam("row_id")).values(message_at=now)
             session.connection().execute(mark, [{"row_id": row[0]} for row in rows])

@@ -22,7 +22,6 @@ from gpusched.errors import ServiceError
 from gpusched.lifecycle import engine
 from gpusched.lifecycle.allocations import monitor
 from gpusched.lifecycle.instances import boot, launch, probe, teardown
-from gpusched.store.leases import Lease
 from gpusched.periodic import reconcile, retention, sync
 from gpusched.providers.base import ProviderError, RateLimited
 from gpusched.remote import probes
@@ -32,6 +31,7 @@ from gpusched.scheduler import match, scan
 from gpusched.settings import Settings
 from gpusched.store import schema
 from gpusched.store.database import Database
+from gpusched.store.leases import Lease
 from tests.faults import model
 
 NOON = 20_000 * 86400 + 43200

@@ -2,10 +2,7 @@
 
 from typing import NamedTuple
 
-from gpusched.lifecycle.context import (
-    StepContext,
-    brief,
-)
+from gpusched.lifecycle.context import StepContext, brief
 from gpusched.remote.host import PulledCheckpoint
 from gpusched.runtime import Runtime
 from gpusched.store import checkpoints, events

@@ -8,13 +8,7 @@ from contextlib import contextmanager, suppress
 
 from gpusched.errors import ServiceError
 from gpusched.lifecycle.allocations import checkpoints, runs
-from gpusched.lifecycle.context import (
-    NotSaved,
-    StepContext,
-    Superseded,
-    brief,
-    open_host,
-)
+from gpusched.lifecycle.context import NotSaved, StepContext, Superseded, brief, open_host
 from gpusched.lifecycle.instances import status
 from gpusched.lifecycle.transitions import Transition
 from gpusched.remote.errors import InvalidResponse, RemoteError, Unreachable

@@ -81,9 +81,8 @@ def _poll(ctx: StepContext, machine: Machine | None) -> Transition:
     report = ctx.host.poll(allocation.log_offset, time_limits.runner_limit_s(ctx))
     more_log = logs.store(ctx, report)
     if ctx.access.scheduled and report.phase in ("running", "exited") and not allocation.elapsed_s:
-        allocation.started_at = (
-            ctx.now() - report.elapsed_s
-        )  # the wait in the queue was no run time
+        # The wait in the cluster's queue was no run time.
+        allocation.started_at = ctx.now() - report.elapsed_s
         staging.note_start(ctx)
     if report.phase in ("running", "exited"):
         allocation.elapsed_s = max(allocation.elapsed_s, report.elapsed_s, 0.001)
@@ -95,9 +94,8 @@ def _poll(ctx: StepContext, machine: Machine | None) -> Transition:
     if report.phase == "lost" and ctx.access.scheduled and not attempt.stop_reason:
         # The batch job ends with its runner, and only then does the cluster say why.
         return preemption.check(ctx) or ctx.retry("waiting for the cluster to say why it ended")
-    if report.phase == "lost" or (
-        report.phase == "new" and allocation.elapsed_s
-    ):  # or its disk was wiped
+    was_wiped = report.phase == "new" and allocation.elapsed_s
+    if report.phase == "lost" or was_wiped:
         return preemption.check(ctx) or ctx.end(
             EndReason.LOST, "the command died and left no exit code"
         )

@@ -8,9 +8,7 @@ from pathlib import Path, PurePosixPath
 from shlex import join, quote
 
 from gpusched.lifecycle import time_limits
-from gpusched.lifecycle.context import (
-    StepContext,
-)
+from gpusched.lifecycle.context import StepContext
 from gpusched.providers import activation
 from gpusched.remote.host import Run
 from gpusched.settings import job_secrets
@@ -21,9 +19,7 @@ LINKS_PER_CALL = 100
 
 def _is_at_home(ctx: StepContext) -> bool:
     """On the caller's machine, or on a private cluster that shares its files."""
-    shares_files = ctx.access.ssh is None and (
-        not ctx.access.scheduled or ctx.origin.pool is not None
-    )
+    shares_files = ctx.access.is_local and (not ctx.access.scheduled or ctx.origin.pool is not None)
     return shares_files and ctx.origin.host == ctx.runtime.host
 
 

@@ -7,9 +7,7 @@ from gpusched.artifacts.bucket import Missing
 from gpusched.errors import ServiceError
 from gpusched.lifecycle import time_limits
 from gpusched.lifecycle.allocations import checkpoints, runs
-from gpusched.lifecycle.context import (
-    StepContext,
-)
+from gpusched.lifecycle.context import StepContext
 from gpusched.lifecycle.transitions import Transition
 from gpusched.runtime import Runtime
 from gpusched.settings import SECRET_PREFIX
@@ -36,9 +34,8 @@ def stage_and_start(ctx: StepContext) -> Transition:
     except Missing as error:
         return ctx.end_unstored(error)
     except ServiceError as error:
-        if ctx.now() - (instance.held_from or instance.created_at) > time_limits.boot_timeout_s(
-            ctx
-        ):
+        waited_s = ctx.now() - (instance.held_from or instance.created_at)
+        if waited_s > time_limits.boot_timeout_s(ctx):
             return ctx.end(EndReason.ERROR, str(error))
         return ctx.retry(error)
 
@@ -55,11 +52,7 @@ def stage_and_start(ctx: StepContext) -> Transition:
         ctx.note("submitted", f"waiting in the queue of {instance.provider}")
     else:
         note_start(ctx)
-    if (
-        ctx.access.ssh is None
-        and not ctx.access.scheduled
-        and allocation.followed_until < ctx.now()
-    ):
+    if ctx.access.is_local and not ctx.access.scheduled and allocation.followed_until < ctx.now():
         return ctx.again(2 * ctx.settings.poll_interval)  # its exit wakes it
     # A first poll comes soon, since most broken commands fail at once.
     return ctx.again(min(1, ctx.settings.poll_interval))

@@ -4,12 +4,10 @@ from contextlib import suppress
 
 from gpusched.billing import metering
 from gpusched.lifecycle import time_limits
-from gpusched.lifecycle.context import (
-    StepContext,
-)
+from gpusched.lifecycle.context import StepContext
 from gpusched.placement import bids
 from gpusched.providers.base import ProviderError
-from gpusched.store import markets
+from gpusched.scheduler import offer_cache
 
 
 def is_bidding(ctx: StepContext) -> bool:
@@ -49,7 +47,7 @@ def _defend_bid(ctx: StepContext) -> None:
     if rival is None:
         return
     with ctx.runtime.db.read() as session:
-        snapshot = ctx.runtime.offer_cache.snapshot(session, markets.states(session))
+        snapshot = offer_cache.snapshot(ctx.runtime, session)
     ceiling = snapshot.ranker.rent_ceiling(ctx.spec, ctx.offer)
     raised = bids.raised_rent(instance.rent_usd_per_hour, rival, ceiling, ctx.settings.bid_margin)
     if raised is not None:

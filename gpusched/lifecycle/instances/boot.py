@@ -4,10 +4,7 @@ from contextlib import suppress
 
 from gpusched.errors import InputError
 from gpusched.lifecycle import time_limits
-from gpusched.lifecycle.context import (
-    ACCESS,
-    StepContext,
-)
+from gpusched.lifecycle.context import ACCESS, StepContext
 from gpusched.lifecycle.instances import image_login, preemption, probe, status
 from gpusched.lifecycle.transitions import Transition
 from gpusched.placement import images

@@ -7,10 +7,7 @@ from gpusched.artifacts.bucket import Missing
 from gpusched.billing import metering
 from gpusched.errors import InputError, ServiceError
 from gpusched.lifecycle import time_limits
-from gpusched.lifecycle.context import (
-    StepContext,
-    Superseded,
-)
+from gpusched.lifecycle.context import StepContext, Superseded
 from gpusched.lifecycle.instances import image_login, preemption, status, teardown
 from gpusched.lifecycle.instances.identify import came_in_time, has_image, looks_like
 from gpusched.lifecycle.transitions import Transition
@@ -196,10 +193,9 @@ def _keep(ctx: StepContext, created: Created) -> Transition:
         return ctx.end(EndReason.OFFER_GONE, created.unusable)
     if created.machine and not instance.rental:
         status.record(ctx, created.machine)
-        if created.machine.access and created.machine.access.ssh is None:
-            return Transition(
-                AllocationState.STAGING
-            )  # no boot to wait for, and no network to probe
+        # The worker's own machine has no boot to wait for, and no network to probe.
+        if created.machine.access and created.machine.access.is_local:
+            return Transition(AllocationState.STAGING)
     return Transition(InstanceState.BOOTING)
 
 

@@ -21,11 +21,11 @@ def ending_for(ctx: StepContext, machine: Machine) -> Transition | None:
     instance, provider = ctx.instance, ctx.instance.provider
     words = f" ({machine.detail})" if machine.detail else ""
     reachable = not instance.rental  # a pool keeps the run's folder
-    if machine.cause == StopCause.JOB:
+    if machine.stop_cause == StopCause.JOB_FAULT:
         return ctx.end(EndReason.FAILED, f"{provider} ended the job{words}", reachable=reachable)
     if instance.rental and _is_out_of_funds(ctx):
         return ctx.end(EndReason.NO_FUNDS, pause_for_funds(ctx), reachable=False)
-    if machine.state == "stopped" or machine.cause == StopCause.PREEMPTED:
+    if machine.state == "stopped" or machine.stop_cause == StopCause.PREEMPTED:
         if instance.rental and instance.kind == "spot" and instance.rent_from is not None:
             ctx.remember("preempted", (instance.rent_until or ctx.now()) - instance.rent_from)
         return ctx.end(EndReason.PREEMPTED, f"preempted on {provider}{words}", reachable=reachable)

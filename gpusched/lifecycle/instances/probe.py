@@ -2,9 +2,7 @@
 
 from dataclasses import asdict
 
-from gpusched.lifecycle.context import (
-    StepContext,
-)
+from gpusched.lifecycle.context import StepContext
 from gpusched.lifecycle.instances import preemption
 from gpusched.lifecycle.transitions import Transition
 from gpusched.remote import probes

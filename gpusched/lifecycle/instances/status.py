@@ -3,10 +3,7 @@
 from dataclasses import replace
 
 from gpusched.billing import metering
-from gpusched.lifecycle.context import (
-    ACCESS,
-    StepContext,
-)
+from gpusched.lifecycle.context import ACCESS, StepContext
 from gpusched.providers.base import Declined, Machine, ProviderError
 from gpusched.store import instances, markets
 from gpusched.store.states import InstanceState

@@ -4,16 +4,12 @@ from contextlib import suppress
 
 from gpusched.billing import budgets, metering
 from gpusched.lifecycle import attempts, transitions
-from gpusched.lifecycle.context import (
-    StepContext,
-    WrongAccount,
-)
+from gpusched.lifecycle.context import StepContext, WrongAccount
 from gpusched.lifecycle.instances import status, trial
 from gpusched.lifecycle.transitions import Transition
 from gpusched.placement.memory import run_subject
 from gpusched.providers.base import Declined, Provider, ProviderError, RateLimited
 from gpusched.remote.errors import RemoteError
-from gpusched.scheduler.match import ask_for_match
 from gpusched.store import Session, events, instances, steps
 from gpusched.store.budgets import forget_days
 from gpusched.store.orders import Order
@@ -36,7 +32,7 @@ def settle_cost(ctx: StepContext) -> Transition | None:
             if not _needs_no_proof(ctx, error):
                 return _not_gone_yet(ctx, error)
     _close(ctx)
-    ask_for_match(ctx.runtime)
+    ctx.runtime.ask_for_match()
     return None
 
 

@@ -6,10 +6,7 @@ The findings are stored with the order, so they do not depend on `doctor` stayin
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from gpusched.lifecycle.context import (
-    StepContext,
-    brief,
-)
+from gpusched.lifecycle.context import StepContext, brief
 from gpusched.lifecycle.instances import status
 from gpusched.lifecycle.instances.identify import has_image, looks_like
 from gpusched.lifecycle.transitions import Transition

@@ -7,10 +7,9 @@ from decimal import Decimal
 from typing import Literal, NamedTuple
 
 from gpusched.billing import metering
-from gpusched.lifecycle.endings import EndReason
-from gpusched.lifecycle.engine import ACCESS
+from gpusched.billing.bills import BILL_SETTLES_S
+from gpusched.lifecycle.context import ACCESS
 from gpusched.lifecycle.instances import trial
-from gpusched.periodic.retention import BILL_SETTLES_S
 from gpusched.placement import images
 from gpusched.providers.base import Provider, ProviderError
 from gpusched.runtime import Runtime
@@ -19,7 +18,8 @@ from gpusched.services.provider_calls import retry_rate_limited
 from gpusched.services.trials.command import CUDA_ANSWER
 from gpusched.services.trials.renting import image_traffic_usd
 from gpusched.spec import JobSpec
-from gpusched.store.models import Order
+from gpusched.store.orders import Order
+from gpusched.store.states import EndReason
 from gpusched.text import one_line
 
 RATE_TOLERANCE = Decimal("0.005")  # of the rate, for a market's rounding
@@ -47,9 +47,9 @@ class Evidence:
         return trial.findings(self.order)
 
     def not_run(self, why: str | None = None) -> Verdict:
-        order = self.order
-        ending = order.end_detail if order.end_reason != EndReason.COMPLETED else None
-        if why := why or order.stop_detail or ending:
+        attempt = self.order.attempt
+        ending = attempt.end_detail if attempt.end_reason != EndReason.COMPLETED else None
+        if why := why or attempt.stop_detail or ending:
             return Verdict("not run", why)
         return Verdict("not run", "the job has not reached this step")
 
@@ -68,24 +68,24 @@ def _label(seen: Evidence) -> Verdict:
 
 
 def _ssh(seen: Evidence) -> Verdict:
-    order = seen.order
-    if order.host_key:
+    instance, attempt, _ = seen.order
+    if instance.host_key:
         return Verdict("ok", "logged in with this installation's key")
-    if order.end_reason == EndReason.BAD_HOST:
-        return Verdict("failed", order.end_detail or "")
+    if attempt.end_reason == EndReason.BAD_HOST:
+        return Verdict("failed", attempt.end_detail or "")
     return seen.not_run()
 
 
 def _environment(seen: Evidence) -> Verdict:
-    order = seen.order
-    if order.host_key and images.uses_docker(seen.spec, order.provider):
-        has_container = ACCESS.validate_python(order.access).container is not None
-        if not has_container and order.end_reason in (
+    instance, attempt, _ = seen.order
+    if instance.host_key and images.uses_docker(seen.spec, instance.provider):
+        has_container = ACCESS.validate_python(instance.access).container is not None
+        if not has_container and attempt.end_reason in (
             EndReason.BAD_HOST,
             EndReason.TOO_SLOW,
             EndReason.INVALID,
         ):
-            return Verdict("failed", f"the image did not start: {order.end_detail}")
+            return Verdict("failed", f"the image did not start: {attempt.end_detail}")
     if "keys" not in seen.answers:
         return seen.not_run()
     missing, keys = (
@@ -99,38 +99,38 @@ def _environment(seen: Evidence) -> Verdict:
 
 
 def _cuda(seen: Evidence) -> Verdict:
-    order, answer = seen.order, seen.answers.get("cuda")
+    (instance, attempt, _), answer = seen.order, seen.answers.get("cuda")
     if answer == CUDA_ANSWER:
         return Verdict("ok", "PyTorch multiplied two matrices on the GPU")
     if answer is not None:
-        cause = one_line(answer) or f"see `gpusched logs {order.job_id}`"
+        cause = one_line(answer) or f"see `gpusched logs {attempt.job_id}`"
         return Verdict("failed", f"PyTorch could not multiply two matrices: {cause}")
-    if "keys" in seen.answers and order.end_reason == EndReason.TIMEOUT:
+    if "keys" in seen.answers and attempt.end_reason == EndReason.TIMEOUT:
         return Verdict("failed", "the operation did not finish")
     if "python" in seen.answers.get("missing", "").split():
         return seen.not_run("the job found no python")
-    was_refused = "machine" in (order.probe or {}) and order.end_reason in (
+    was_refused = "machine" in (instance.probe or {}) and attempt.end_reason in (
         EndReason.BAD_HOST,
         EndReason.TOO_SLOW,
     )
-    if was_refused and re.search("CUDA|GPU|capability", order.end_detail or ""):
-        return Verdict("failed", order.end_detail or "")
+    if was_refused and re.search("CUDA|GPU|capability", attempt.end_detail or ""):
+        return Verdict("failed", attempt.end_detail or "")
     return seen.not_run()
 
 
 def _rate(seen: Evidence) -> Verdict:
-    order, listed = seen.order, seen.found.listed_usd_per_hour
-    offer = OFFER.validate_python(order.offer)
+    instance, listed = seen.order.instance, seen.found.listed_usd_per_hour
+    offer = OFFER.validate_python(instance.offer)
     matched = offer.rent_usd_per_hour + offer.disk_usd_per_hour(seen.spec.disk_gb)
     # The order's own rate falls with a lower quote, and rises with what the market charges.
-    quoted = min(matched, order.usd_per_hour)
+    quoted = min(matched, instance.usd_per_hour)
     tolerance = quoted * RATE_TOLERANCE + metering.RATE_TOLERANCE
-    if order.usd_per_hour > quoted + tolerance:
-        charged = order.usd_per_hour
+    if instance.usd_per_hour > quoted + tolerance:
+        charged = instance.usd_per_hour
     elif listed is not None:
         charged = Decimal(listed)
     elif seen.found.listed:
-        return Verdict("unavailable", f"{order.provider} states no rate for the machine")
+        return Verdict("unavailable", f"{instance.provider} states no rate for the machine")
     else:
         return seen.not_run("the machine was not seen in a listing")
     if abs(charged - quoted) > tolerance:
@@ -157,43 +157,44 @@ def _self_destruct(seen: Evidence) -> Verdict:
 
 
 def _gone(seen: Evidence) -> Verdict:
-    order, runtime = seen.order, seen.runtime
-    by_hand = f"machine {order.machine_id} may still bill, so end it at {order.provider}"
-    if order.closed_at is None:
-        if order.alarmed_at is None:
+    instance, runtime = seen.order.instance, seen.runtime
+    by_hand = f"machine {instance.machine_id} may still bill, so end it at {instance.provider}"
+    if instance.closed_at is None:
+        if instance.alarmed_at is None:
             return seen.not_run("the rental has not ended yet")
-        return Verdict("failed", f"{order.trouble}; {by_hand}")
+        return Verdict("failed", f"{instance.last_error}; {by_hand}")
     while any(
-        machine.state != "gone" and (machine.id == order.machine_id or machine.label == order.label)
+        machine.state != "gone"
+        and (machine.id == instance.machine_id or machine.label == instance.label)
         for machine in retry_rate_limited(seen.provider.machines)
     ):
-        if runtime.now() > order.closed_at + runtime.settings.listing_grace:
+        if runtime.now() > instance.closed_at + runtime.settings.listing_grace:
             return Verdict("failed", f"reported as gone, but still listed; {by_hand}")
         time.sleep(runtime.settings.poll_interval)
     return Verdict("ok", "confirmed gone, and no longer listed")
 
 
 def _bill(seen: Evidence) -> Verdict:
-    order, provider, now = seen.order, seen.provider, seen.runtime.now()
+    (instance, attempt, _), provider, now = seen.order, seen.provider, seen.runtime.now()
     if type(provider).billed is Provider.billed:
         return Verdict("unavailable", f"{provider.name} shows bills only in its console")
-    if order.closed_at is None:
+    if instance.closed_at is None:
         return seen.not_run("the rental has not ended yet")
-    machine_id, booked = order.machine_id or "", metering.cost(order, now).total
-    bills = retry_rate_limited(lambda: provider.billed([machine_id], order.created_at))
+    machine_id, booked = instance.machine_id or "", metering.cost(instance, now).total
+    bills = retry_rate_limited(lambda: provider.billed([machine_id], instance.created_at))
     if (billed := bills.get(machine_id)) is None:
         return Verdict("pending", f"booked ${booked:.4f}, and no bill is shown yet; {LATER}")
     # A rental's start and end are known to within a poll, and a self-destruct's to within its wait.
     unsure_s = 2 * seen.runtime.settings.poll_interval
     unsure_s += (seen.found.ended_after_s or 0) if seen.found.ended_itself else 0
-    unsure_usd = order.usd_per_hour * Decimal(unsure_s) / 3600
+    unsure_usd = instance.usd_per_hour * Decimal(unsure_s) / 3600
     tolerance = booked * BILL_TOLERANCE + BILL_ROUNDING_USD + unsure_usd
     both = f"billed ${billed:.4f}, booked ${booked:.4f}"
     if abs(billed - booked) <= tolerance:
         return Verdict("ok", both)
-    if booked < billed <= booked + tolerance + image_traffic_usd(order.placement):
+    if booked < billed <= booked + tolerance + image_traffic_usd(attempt.placement):
         return Verdict("ok", f"{both}; the rest is no more than the image's download costs")
-    if billed < booked and now - order.closed_at < BILL_SETTLES_S:
+    if billed < booked and now - instance.closed_at < BILL_SETTLES_S:
         return Verdict("pending", f"{both}, and the bill may still grow; {LATER}")
     return Verdict("failed", both)
 

@@ -140,7 +140,7 @@ class Monitor:
                 if job["status"] == "pending":
                     waiting.append((trial, job["reason"]))
                 unclosed = orders.unclosed(session, [trial.job_id])
-                is_busy |= any(order.alarmed_at is None for order in unclosed)
+                is_busy |= any(order.instance.alarmed_at is None for order in unclosed)
         if is_busy:  # the others may be waiting for this one's place
             self._busy_at = time.monotonic()
         patience_s = max(LEAST_QUEUE_PATIENCE_S, 3 * runtime.settings.scan_interval)

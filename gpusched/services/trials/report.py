@@ -16,7 +16,8 @@ from gpusched.services.trials.command import read_answers
 from gpusched.services.trials.renting import Trial
 from gpusched.spec import JobSpec
 from gpusched.store import jobs, orders, trials
-from gpusched.store.models import Job, Order
+from gpusched.store.models import Job
+from gpusched.store.orders import Order
 from gpusched.text import printable
 
 Transcript = dict[str, Any]  # mostly the markets' own JSON; its format is not public
@@ -58,7 +59,7 @@ def _report_on(runtime: Runtime, trial: Trial) -> tuple[results.Trial, Transcrip
         with runtime.db.read() as session:
             job, placed = jobs.get(session, trial.job_id), orders.of_jobs(session, [trial.job_id])
     order = placed[-1] if placed else None
-    if job and order and order.machine_id:
+    if job and order and order.instance.machine_id:
         with transcripts.recorded(runtime, job):
             verdicts = {"rental": _rented(order), **judge(_evidence(runtime, job, order))}
     else:
@@ -67,7 +68,9 @@ def _report_on(runtime: Runtime, trial: Trial) -> tuple[results.Trial, Transcrip
     result: results.Trial = {
         "provider": trial.market,
         "job_id": trial.job_id,
-        "cost_usd": float(sum(metering.cost(each, runtime.now()).total for each in placed)),
+        "cost_usd": float(
+            sum(metering.cost(each.instance, runtime.now()).total for each in placed)
+        ),
         "checks": [
             {"name": n, "result": v.result, "detail": v.detail} for n, v in verdicts.items()
         ],
@@ -79,17 +82,19 @@ def _report_on(runtime: Runtime, trial: Trial) -> tuple[results.Trial, Transcrip
 def _evidence(runtime: Runtime, job: Job, order: Order) -> Evidence:
     answers = read_answers(printable(runtime.artifacts.tail_log(job.id, MOST_LOG_BYTES)))
     spec = JobSpec.model_validate(job.spec)
-    return Evidence(runtime, runtime.provider(order.provider), spec, order, answers)
+    return Evidence(runtime, runtime.provider(order.instance.provider), spec, order, answers)
 
 
 def _rented(order: Order) -> Verdict:
-    machine = f"{order.offer['gpu_count']}x {order.offer['gpu']}"
-    return Verdict("ok", f"{machine}, machine {order.machine_id}, job {order.job_id}")
+    machine = f"{order.instance.offer['gpu_count']}x {order.instance.offer['gpu']}"
+    return Verdict(
+        "ok", f"{machine}, machine {order.instance.machine_id}, job {order.attempt.job_id}"
+    )
 
 
 def _not_rented(trial: Trial, job: Job | None, order: Order | None) -> Verdict:
     reason = trial.problem or (job.reason if job else None)
-    last_try = (order.end_detail or order.trouble) if order else None
+    last_try = (order.attempt.end_detail or order.active.last_error) if order else None
     causes = dict.fromkeys(filter(None, [reason, last_try]))
     if not causes:
         return Verdict("not run", f"job {trial.job_id} has no machine yet")
@@ -102,9 +107,9 @@ def _transcript(
     """Without the checks' details, which may quote an address."""
     return {
         "provider": market,
-        "offer_id": order and order.offer_id,
-        "label": order and order.label,
-        "machine_id": order and order.machine_id,
+        "offer_id": order and order.instance.offer_id,
+        "label": order and order.instance.label,
+        "machine_id": order and order.instance.machine_id,
         "checks": {name: verdict.result for name, verdict in verdicts.items()},
         "calls": [_narrowed(call, order) for call in calls],
     }
@@ -125,20 +130,26 @@ def _narrowed(data: Any, order: Order | None, field: str = "") -> Any:
 def _is_about(row: Any, order: Order) -> bool:
     if not isinstance(row, dict):
         return False
-    ours = {order.label, order.machine_id, f"instance-{order.machine_id}"}
+    ours = {
+        order.instance.label,
+        order.instance.machine_id,
+        f"instance-{order.instance.machine_id}",
+    }
     names = {str(row.get(field)) for field in ("id", "podId", "source", "name", "label")}
     # Clore gives no id at the purchase, so until one is found only the server can tell.
-    return bool(names & ours) or (order.machine_id is None and str(row.get("si")) == order.offer_id)
+    return bool(names & ours) or (
+        order.instance.machine_id is None and str(row.get("si")) == order.instance.offer_id
+    )
 
 
 def _offer_words(order: Order | None) -> set[str]:
     """The words that identify the rented offer in a catalogue: its id, type and region."""
     if order is None:
         return set()
-    details = order.offer.get("details", {})
+    details = order.instance.offer.get("details", {})
     region = details.get("zone", "").rpartition("-")[0]
     types = (details.get(name, "") for name in ("machine_type", "shade_instance_type"))
-    return {order.offer_id, region, *types} - {""}
+    return {order.instance.offer_id, region, *types} - {""}
 
 
 def _mentions(row: Any, words: Collection[str]) -> bool:
