@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: run finetune test lint servers
+.PHONY: run finetune test quick lint servers
 
 run: .venv/installed
 	$(BIN)/gpusched run examples/spirals/job.toml --sandbox
@@ -11,7 +11,10 @@ finetune: .venv/installed .venv-finetune/installed
 	$(BIN)/python -m benchmarks.frameworks .venv-finetune/bin/python
 
 test: .venv/installed-dev .venv-vastai/installed servers
-	GPUSCHED_TEST_VASTAI=$(CURDIR)/.venv-vastai/bin/vastai $(BIN)/pytest -q -n 4 --dist loadfile
+	GPUSCHED_TEST_VASTAI=$(CURDIR)/.venv-vastai/bin/vastai $(BIN)/pytest -q -n 4 --dist loadgroup
+
+quick: .venv/installed-dev
+	$(BIN)/pytest -q -n 2 -rfE --quick
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

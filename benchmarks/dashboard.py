@@ -10,17 +10,42 @@ from pathlib import Path
 
 from sqlalchemy import insert, text
 
-from gpusched.store.models import Group, Job, Order, PricePoint, PriceSeries
+from gpusched.store.models import (
+    Allocation,
+    Attempt,
+    Charge,
+    Group,
+    Instance,
+    Job,
+    PricePoint,
+    PriceSeries,
+)
 from gpusched.web.app import make_app
+from tests.support.orders import new_order
 from tests.support.servers import Postgres
 from tests.support.stack import Stack
 
 WAITING, RUNNING, ENDED = 50_000, 5_000, 45_000
 DAY_S = 86400
+RATE = Decimal("0.3")
 PATHS = (
     *("/", "/?status=completed&page=900", "/jobs/job-0", "/jobs/group-99", "/groups"),
     *("/prices?span=7d", "/spend", "/providers", "/metrics"),
 )
+
+
+def _order(job_id, group_id, at, ended):
+    attempt = {"group_id": group_id, "live": not ended, "committed_usd": RATE}
+    return new_order(
+        job_id,
+        job_id,
+        state="terminated" if ended else "ready",
+        rent_usd_per_hour=RATE,
+        attempt=attempt | {"placement": {"score_usd": 0.3}},
+        allocation={"state": "done" if ended else "running", "next_run_at": None if ended else at},
+        **dict.fromkeys(("created_at", "held_from", "rent_from"), at),
+        **dict.fromkeys(("held_until", "closed_at"), at + 600 if ended else None),
+    )
 
 
 def fill(runtime):
@@ -34,20 +59,12 @@ def fill(runtime):
         job = {"name": f"run {n}", "spec": spec, "origin": {}, "shape": ids["group_id"]}
         jobs.append(ids | job | {"status": status, "created_at": at})
         if status != "pending":
-            orders.append(
-                ids
-                | dict.fromkeys(("job_id", "label", "offer_id"), ids["id"])
-                | dict.fromkeys(("created_at", "held_from", "rent_from", "next_run_at"), at)
-                | dict.fromkeys(("held_until", "closed_at"), at + 600 if ended else None)
-                | dict.fromkeys(("rent_usd_per_hour", "rent_usd", "reserved_usd"), Decimal("0.3"))
-                | {"provider": "vast", "kind": "spot", "rental": True, "live": not ended}
-                | {
-                    "attempt": 1,
-                    "offer": {},
-                    "placement": {"score_usd": 0.3},
-                    "disk_usd_per_hour": Decimal(0),
-                }
-            )
+            orders.append(_order(ids["id"], ids["group_id"], at, ended))
+    charges = [
+        {"instance_id": each["id"], "attempt_id": each["id"], "kind": "rent", "usd": RATE}
+        | {"billed_from": each["held_from"], "billed_until": each["held_until"]}
+        for each, *_ in orders[:ENDED]
+    ]
     groups = [{"id": f"group-{n}", "name": "sweep", "created_at": now} for n in range(100)]
     series = [
         {"id": n, "provider": ("vast", "clore")[n % 2], "gpu": "RTX 4090", "gpu_count": n // 2 + 1}
@@ -59,7 +76,10 @@ def fill(runtime):
         for n in range(12)
         for k in range(1000)
     ]
-    tables = {Group: groups, Job: jobs, Order: orders, PriceSeries: series, PricePoint: points}
+    tables = {Group: groups, Job: jobs, PriceSeries: series, PricePoint: points}
+    for part, model in enumerate((Instance, Attempt, Allocation)):
+        tables[model] = [order[part] for order in orders]
+    tables[Charge] = charges
     for model, rows in tables.items():
         for start in range(0, len(rows), 2000):
             with runtime.db.write() as session:

@@ -23,18 +23,15 @@ from sqlalchemy import event
 
 from gpusched import Client
 from gpusched.lifecycle import engine
-from gpusched.lifecycle.instances import boot, launch, teardown
 from gpusched.providers.rate_limits import DAY_S
 from gpusched.sandbox import Sandbox
 from gpusched.sandbox.vast import search_quota
 from gpusched.scheduler import match, scan
-from gpusched.store import orders
+from gpusched.store import instances, steps
+from gpusched.store.states import Step
 
 TARGET_S = 300
 DROP_LASTS_S = 900
-STEPS = {
-    each.__name__: each for each in (launch.launch_job, boot.await_ready, teardown.settle_cost)
-}
 CARDS = (  # name, memory, the lowest usual price of one
     ("RTX 4090", 24, 0.50),
     ("RTX 3090", 24, 0.30),
@@ -139,11 +136,9 @@ class Day:
 
     def _send(self, task, queue=None, delay_s=0, **ids):
         runtime = self.random.choice(self.runtimes)
-        if task in STEPS:
+        if task in tuple(Step):
             self._has_orders = True
-            work = partial(
-                engine.run_step, runtime, task, STEPS[task], ids["order_id"], ids["token"]
-            )
+            work = partial(engine.run_step, runtime, task, ids["order_id"], ids["token"])
         elif task == "scan_market":
             work = partial(scan.scan_market, runtime, ids["provider"], early="early" in ids)
         elif task == "match_jobs":
@@ -159,9 +154,9 @@ class Day:
             return
         runtime = self.runtimes[0]
         with runtime.db.write() as session:
-            hints = orders.take_unhinted(session, self.now, 10, runtime.settings.lease)
-            self._has_orders = bool(orders.holdings(session))
-        runtime.send_steps(hints)
+            messages = steps.take_overdue(session, self.now, 10, runtime.settings.lease)
+            self._has_orders = bool(instances.providers_in_use(session))
+        runtime.send_steps(messages)
 
 
 @contextmanager

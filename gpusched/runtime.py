@@ -19,7 +19,7 @@ from gpusched.messaging import broker
 from gpusched.messaging.debounce import Coalescer, Debouncer
 from gpusched.messaging.rate_limiter import SharedRateLimiter
 from gpusched.providers import registry
-from gpusched.providers.base import BadKey, Provider
+from gpusched.providers.base import AuthError, Provider
 from gpusched.remote import identity
 from gpusched.settings import MARKETS, Settings
 from gpusched.settings.providers import Pool
@@ -102,11 +102,11 @@ class Runtime:
         from gpusched.providers.registry import open_pool
 
         if name in MARKETS:
-            raise BadKey(f"{registry.credential_name(name)} is not set on {self.host}")
+            raise AuthError(f"{registry.credential_name(name)} is not set on {self.host}")
         with self.db.read() as session:
             state = markets.find_state(session, name)
         if state is None or state.private_pool is None:
-            raise BadKey(f"config.toml on {self.host} has no pool {name}")
+            raise AuthError(f"config.toml on {self.host} has no pool {name}")
         return open_pool(name, TypeAdapter(Pool).validate_python(state.private_pool))
 
     def send(self, task: str, queue: str = broker.QUEUE, delay_s: float = 0, **ids: Any) -> bool:
@@ -121,8 +121,7 @@ class Runtime:
                 countdown=delay_s if delay_s > 0.01 else None,
                 ignore_result=True,
             )
-        # Kombu raises AttributeError on a channel that a restart of Redis has just closed.
-        except (OperationalError, OSError, AttributeError) as error:
+        except (OperationalError, OSError) as error:
             log.warning("the broker is not available (%s); %s will be sent again", error, task)
             return False
         return True

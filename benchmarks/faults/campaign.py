@@ -19,7 +19,7 @@ from gpusched.errors import ServiceError
 from gpusched.sandbox import Sandbox
 from gpusched.services import submit_local
 from gpusched.settings import MARKETS
-from gpusched.store import jobs, orders
+from gpusched.store import instances, jobs
 from gpusched.store.models import Duty
 from tests.support import servers
 from tests.support.stack import Stack, isolated_environment
@@ -151,7 +151,10 @@ class Run:
     def settle(self):
         """Give the workers their chance. Whatever is left then is for the verdict to find."""
         with suppress(AssertionError):
-            until(lambda: not self.live() and not self._read(orders.holdings), STALLED_S / 3)
+            until(
+                lambda: not self.live() and not self._read(instances.providers_in_use),
+                STALLED_S / 3,
+            )
 
     def drill_late_rentals(self):
         """On each market a create takes effect only after its job was cancelled and has ended."""
@@ -162,7 +165,7 @@ class Run:
             until(lambda: all(fault.hits for fault in held), STALLED_S / 3)
             for job_id in drilled:
                 self.cancel(job_id)
-            until(lambda: not self._read(orders.holdings), STALLED_S / 3)
+            until(lambda: not self._read(instances.providers_in_use), STALLED_S / 3)
         before = len(ledger.rentals())
         for fault in held:
             fault.clear()

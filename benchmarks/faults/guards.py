@@ -2,34 +2,38 @@
 
 from contextlib import suppress
 
-from gpusched.lifecycle.engine import LAUNCH, Transition
+from sqlalchemy.orm.attributes import set_committed_value
+
 from gpusched.lifecycle.instances import launch, teardown
+from gpusched.lifecycle.transitions import Transition
 from gpusched.providers.base import ProviderError
-from gpusched.store import orders
+from gpusched.store import steps
+from gpusched.store.states import InstanceState
 
 
-def _fence_ignoring_the_token(session, order):
-    session.add(order)
+def _fence_ignoring_the_token(session, order, row):
+    session.add_all(order)
     return True
 
 
-def _create_again(turn):
-    turn.order.create_sent_at = None
-    return Transition(LAUNCH)
+def _create_again(ctx):
+    ctx.instance.create_sent_at = None
+    set_committed_value(ctx.instance, "state", InstanceState.CREATING)  # past the table's check
+    return Transition(InstanceState.REQUESTED)
 
 
-def _tear_down_unconfirmed(turn):
+def _tear_down_unconfirmed(ctx):
     with suppress(ProviderError):
-        turn.provider.terminate(turn.order.machine_id)
+        ctx.provider.terminate(ctx.instance.machine_id)
     return True
 
 
 # The arguments for a `setattr`.
 GUARDS = {
-    "fence": (orders, "fence", _fence_ignoring_the_token),
+    "fence": (steps, "fence", _fence_ignoring_the_token),
     "create-once": (launch, "_find", _create_again),
     "confirm-teardown": (teardown, "_tear_down", _tear_down_unconfirmed),
-    "quote": (launch, "_confirm_price", lambda turn: None),
+    "quote": (launch, "_confirm_price", lambda ctx: None),
 }
 
 

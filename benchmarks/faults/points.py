@@ -9,8 +9,9 @@ PROVIDER_CALLS = (
     *("offers", "quote", "create", "machines", "machine", "terminate"),
     *("balance", "billed", "extend", "rival_bid", "raise_bid"),
 )
-_ON_BEHALF_OF_OTHERS = {"engine.commit", "engine.save", "runtime.duty"}
+_ON_BEHALF_OF_OTHERS = {"context.commit", "context.save", "runtime.duty"}
 _PACKAGES = tuple(f"gpusched.{each}" for each in ("lifecycle", "scheduler", "billing", "periodic"))
+_ELSEWHERE = {"runtime.duty", "leases._renew"}
 
 
 def _committer():
@@ -21,8 +22,8 @@ def _committer():
         name = f"{module}.{frame.f_code.co_name}"
         if package.startswith(_PACKAGES) and name not in _ON_BEHALF_OF_OTHERS:
             site = site or name
-            step = frame.f_locals["name"] if name == "engine.run_step" else step
-        elif name == "runtime.duty":
+            step = frame.f_locals["step"] if name == "engine.run_step" else step
+        elif name in _ELSEWHERE:
             site = site or name
     return f"{site}({step})" if step and site.startswith("engine.") else site
 

@@ -7,16 +7,20 @@ from dataclasses import dataclass
 from decimal import Decimal
 from functools import partial
 
-from gpusched.lifecycle.engine import LAUNCH, MONITOR, PROBE, READY, SETTLE
 from gpusched.settings import MARKETS
+from gpusched.store.states import Step
 
-STEPS = (LAUNCH, READY, PROBE, MONITOR, SETTLE)
+STEPS = tuple(Step)
 TASKS = (*STEPS, "reconcile", "watch_provider", "match_jobs", "scan_market")
 FREEZING_POINTS = (
     *(f"before {market}.create" for market in MARKETS),
     *("after *.create", "before *.terminate", "after *.terminate", "before host.start"),
-    *("begin commit launch._buy", "begin commit monitor._start", "begin commit teardown._close"),
-    *("before commit leases._renew", "before commit match.match_jobs"),
+    *(
+        "begin commit launch._buy",
+        "begin commit staging.stage_and_start",
+        "begin commit teardown._close",
+    ),
+    *("before commit leases._renew", "before commit match._apply"),
 )
 # Points are known by their function's name, so the verdict checks that each is still reached.
 NAMED_POINTS = (
@@ -147,7 +151,7 @@ def cancel(run, random, step):
     if step == "pending":
         run.cancel(run.add(random, max_price=0.5))  # nothing is that cheap
         return step
-    with _trap(run, "hold", "before *.create" if step == LAUNCH else f"step {step}") as order:
+    with _trap(run, "hold", "before *.create" if step == Step.LAUNCH else f"step {step}") as order:
         run.cancel(order["job_id"])
     return step
 
@@ -155,7 +159,9 @@ def cancel(run, random, step):
 def _harm_at(run, step, how):
     """Has the market do that to the machine of an order that is just beginning the step."""
     while True:
-        with _trap(run, "hold", "after *.create" if step == LAUNCH else f"step {step}") as order:
+        with _trap(
+            run, "hold", "after *.create" if step == Step.LAUNCH else f"step {step}"
+        ) as order:
             for rental in run.live(order["provider"]):
                 is_unlabelled_twin = rental.label is None and rental.host.id == order["offer_id"]
                 if rental.label != order["label"] and not is_unlabelled_twin:
@@ -193,7 +199,7 @@ def _add_to_prices(market, usd):
 def raise_prices(run, random, _):
     """A market's on-demand prices pass the limit just after an order was matched there."""
     while True:
-        with _trap(run, "hold", f"step {LAUNCH}") as order:
+        with _trap(run, "hold", f"step {Step.LAUNCH}") as order:
             if order["provider"] in QUOTING and order["kind"] != "spot" and not order["quoted_at"]:
                 market, began_at = run.sandbox.market(order["provider"]), time.time()
                 _add_to_prices(market, RISE)

@@ -60,30 +60,24 @@ def _watch_providers(reach):
 
 
 def _watch_steps(reach):
-    run_step = engine.run_step
+    def announced(step, handler):
+        def run(ctx):
+            fields = ("id", "label", "provider", "offer_id", "machine_id", "kind", "quoted_at")
+            _current.order = {field: getattr(ctx.instance, field) for field in fields}
+            _current.order["job_id"] = ctx.job.id
+            reach(f"step {step}")
+            return handler(ctx)
 
-    def taken(runtime, name, step, order_id, token):
-        def announced(this_turn):
-            fields = (
-                "id",
-                "job_id",
-                "label",
-                "provider",
-                "offer_id",
-                "machine_id",
-                "kind",
-                "quoted_at",
-            )
-            _current.order = {field: getattr(this_turn.order, field) for field in fields}
-            reach(f"step {name}")
-            return step(this_turn)
+        return run
 
+    def run_step(*arguments, run=engine.run_step):
         try:
-            run_step(runtime, name, announced, order_id, token)
+            run(*arguments)
         finally:
             _current.order = {}
 
-    engine.run_step = taken
+    engine.HANDLERS |= {step: announced(step, each) for step, each in engine.HANDLERS.items()}
+    engine.run_step = run_step
 
 
 def _watch_messages(app, traps):

@@ -14,7 +14,7 @@ from benchmarks.scale.rig import Figure, cpu_s, exactly, installation, megabytes
 from gpusched.messaging.broker import QUEUE, TRANSFER_QUEUE
 from gpusched.sandbox.faults import Quota
 
-SIZES = {"live": 5000, "waiting": 50_000, "seconds": 600, "losses": 120, "quota": 180}
+SIZES = {"live": 10_000, "waiting": 50_000, "seconds": 600, "losses": 120, "quota": 180}
 CALM_S = 20  # without losses, at the start and at the end
 ALLOWED_GROWTH = {
     "worker MB": 20,
@@ -25,12 +25,23 @@ ALLOWED_GROWTH = {
     "timers beyond the steps that are due": 10,
 }
 _STATE = """
-    SELECT (SELECT count(*) FROM orders WHERE live AND machine_id IS NOT NULL),
-           (SELECT count(*) FROM orders WHERE closed_at IS NULL
-            AND hinted_at > 0 AND lease_until < :now),
+    WITH steps AS (
+        SELECT next_run_at, message_at FROM instances WHERE next_run_at > 0 AND lease_until < :now
+        UNION ALL
+        SELECT next_run_at, message_at FROM allocations WHERE next_run_at > 0 AND lease_until < :now
+    )
+    SELECT (SELECT count(*) FROM attempts JOIN instances USING (id)
+            WHERE live AND machine_id IS NOT NULL),
+           (SELECT count(*) FROM steps WHERE message_at > 0),
            (SELECT count(*) FROM jobs WHERE status = 'pending'),
-           (SELECT count(*) FROM orders WHERE closed_at IS NULL
-            AND next_run_at < :now - 5 AND lease_until < :now)
+           (SELECT count(*) FROM steps WHERE next_run_at < :now - 5)
+"""
+_LOST = (
+    "SELECT machine_id, ended_at FROM attempts JOIN instances USING (id) WHERE end_reason = 'lost'"
+)
+_WITH_DEADLINES = """
+    SELECT status, count(*) FROM jobs
+    WHERE spec ->> 'deadline' IS NOT NULL AND finished_at IS NULL GROUP BY 1
 """
 
 
@@ -40,7 +51,7 @@ def run(live, waiting, seconds, losses, quota):
     with installation(max_concurrent_jobs=live + spare, daily_budget_usd=10**6) as rig:
         orders = seeding.fill(rig, live + spare, waiting + 2 * spare, chance)
         rig.market.quota = Quota(quota)
-        lasting = [o for o in orders if o.elapsed_s < seeding.JOB_S - 2 * seconds]
+        lasting = [i for i, _, run in orders if run.elapsed_s < seeding.JOB_S - 2 * seconds]
         doomed = [rig.market.rentals[o.machine_id] for o in chance.sample(lasting, losses)]
         worker = psutil.Process(rig.start(simulated=True)[0].pid)
 
@@ -56,6 +67,8 @@ def run(live, waiting, seconds, losses, quota):
             held = [sample[name] for sample in samples]
             value = f"median {median(held):.0f}, least {min(held)}"
             yield Figure(name, value, f"{least}", min(held) >= least)
+        for status, count in rig.rows(_WITH_DEADLINES):
+            yield Figure(f"{status} jobs with a deadline", str(count))
         yield from _losses(rig, doomed)
         peak = max(sample["worker MB"] for sample in samples)
         yield under(f"worker memory per order ({peak:.0f} MB at most)", peak / live, 0.5, "MB")
@@ -90,7 +103,7 @@ def _soak(rig, worker, end_at, losses):
 
 
 def _losses(rig, doomed):
-    noticed = dict(rig.rows("SELECT machine_id, ended_at FROM orders WHERE end_reason = 'lost'"))
+    noticed = dict(rig.rows(_LOST))
     delays = sorted(noticed.get(each.id, math.inf) - each.ended_at for each in doomed)
     yield Figure(f"{len(delays)} losses", f"median {median(delays):.1f} s, most {delays[-1]:.1f} s")
     yield under("a loss is noticed, p99", delays[math.ceil(0.99 * len(delays)) - 1], 15, "s")
@@ -121,10 +134,10 @@ def _calls(rig, began, seconds, quota):
 
 
 def _aftermath(rig, losses):
-    ends = dict(rig.rows("SELECT end_reason, count(*) FROM orders WHERE NOT live GROUP BY 1"))
+    ends = dict(rig.rows("SELECT end_reason, count(*) FROM attempts WHERE NOT live GROUP BY 1"))
     yield Figure("orders ended", str(ends))
     yield exactly("orders ended as lost", ends.get("lost", 0), losses)
-    closed = {label for (label,) in rig.rows("SELECT label FROM orders WHERE closed_at > 0")}
+    closed = {label for (label,) in rig.rows("SELECT label FROM instances WHERE closed_at > 0")}
     leaked = sum(rental.label in closed for rental in rig.sandbox.ledger.live())
     yield exactly("machines of closed orders", leaked, 0)
     yield Figure("warnings logged", f"{len(rig.complaints())} {rig.complaints()[:3]}")

@@ -100,7 +100,7 @@ def _through_the_database(shapes, jobs, stock):
         rounds, made = [], [0]
         while len(made) < 2 or made[-1] > made[-2]:
             rounds.append(timed(match_jobs, rig.runtime))
-            made.append(rig.one("SELECT count(*) FROM orders"))
+            made.append(rig.one("SELECT count(*) FROM instances"))
         value = f"{sum(rounds):.1f} s in {len(rounds)} rounds, the longest {max(rounds):.2f} s"
         yield Figure(f"deciding, storing and publishing {made[-1]} orders", value)
         yield Figure("a round in which nothing is free", f"{rounds[-1]:.2f} s")

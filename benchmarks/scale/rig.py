@@ -87,7 +87,8 @@ class Rig:
         return self.rows(sql, **values)[0][0]
 
     def steps(self):
-        return int(self.one("SELECT sum(token) FROM orders"))
+        tables = ("instances", "allocations")
+        return sum(int(self.one(f"SELECT sum(token) FROM {table}")) for table in tables)
 
     def wait(self, sql, least, timeout=300):
         def reached():

@@ -11,7 +11,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-from gpusched.lifecycle import engine
+from gpusched.lifecycle import context
 from gpusched.remote import probes
 from gpusched.remote.host import RunStatus
 
@@ -47,7 +47,7 @@ class SimulatedHost:
 
 
 if __name__ == "__main__":
-    engine.Host = partial(SimulatedHost, Path(sys.argv[1]))
+    context.Host = partial(SimulatedHost, Path(sys.argv[1]))
     probes.probe_machine = lambda *_: probes.MachineReport({})
     probes.probe_network = lambda *_: probes.NetworkReceipt(900, 900, 2_000_000, 1, "")
     sys.argv = ["workers", "worker"]

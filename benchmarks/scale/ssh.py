@@ -18,7 +18,7 @@ def run(machines):
         command = f"echo >> {starts}; until [ -e {gate} ]; do sleep 5; done; echo done > result"
         group = rig.sweep(command, machines, outputs=["result"])["id"]
 
-        looked_at = "SELECT count(*) FROM orders WHERE live AND elapsed_s > 0"
+        looked_at = "SELECT count(*) FROM allocations WHERE state = 'running' AND elapsed_s > 0"
         yield Figure("all running after", f"{timed(rig.wait, looked_at, machines):.0f} s")
         psutil.cpu_percent()
         cpu_before, steps_before = cpu_s(worker), rig.steps()

@@ -262,16 +262,3 @@ class QuotaLimited(Provider):
         Bids within `max_price` come with the same machines' on-demand offers. Raises QuotaExceeded
         rather than touch the reserve.
         """
-
-
-# Former names, until every caller has the new ones.
-Want = OfferQuery
-Rationed = QuotaLimited
-Scan = ScanResult
-Page = SearchPage
-Created = CreateResult
-Refused = InvalidRequest
-BadKey = AuthError
-NoFunds = InsufficientFunds
-OfferGone = OfferUnavailable
-QuotaSpent = QuotaExceeded

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 
 from gpusched.placement import images
-from gpusched.providers.base import Want
+from gpusched.providers.base import OfferQuery
 from gpusched.spec import JobSpec
 from gpusched.store import Session, jobs, markets, prices
 
@@ -14,17 +14,17 @@ from gpusched.store import Session, jobs, markets, prices
 class Demand:
     """All that share one want, and how much they need fresh prices."""
 
-    want: Want
+    want: OfferQuery
     max_price: Decimal | None = None  # the highest of the jobs' limits
     waiting: list[JobSpec] = field(default_factory=list)  # one for each way of placing them
     watched: bool = False  # by an alert, or by a running job that may move to meet its deadline
 
 
-def want_of(spec: JobSpec, market: str) -> Want | None:
+def want_of(spec: JobSpec, market: str) -> OfferQuery | None:
     if spec.max_price is None or (spec.providers and market not in spec.providers):
         return None
     needs, placement = images.needs(spec), spec.placement
-    return Want(
+    return OfferQuery(
         gpus=spec.gpu,
         gpu_count=spec.gpu_count,
         regions=spec.regions,
@@ -37,7 +37,7 @@ def want_of(spec: JobSpec, market: str) -> Want | None:
         min_compute_capability=needs.min_compute_capability,
         max_compute_capability=needs.max_compute_capability,
         cpu_arch=needs.cpu_arch,
-        kinds=Want.kinds if spec.kind == "any" else (spec.kind,),
+        kinds=OfferQuery.kinds if spec.kind == "any" else (spec.kind,),
         disk_gb=spec.disk_gb,
         min_download_mbps=placement.min_host_download_mbps,
         min_upload_mbps=placement.min_host_upload_mbps,
@@ -47,7 +47,7 @@ def want_of(spec: JobSpec, market: str) -> Want | None:
     )
 
 
-def want_key(want: Want) -> str:
+def want_key(want: OfferQuery) -> str:
     return hashlib.sha256(repr(want).encode()).hexdigest()[:12]
 
 
@@ -56,14 +56,16 @@ def unfinished_specs(session: Session) -> list[JobSpec]:
     return [JobSpec.model_validate(spec) for spec in jobs.unfinished_specs(session)]
 
 
-def current_wants(session: Session, specs: list[JobSpec], market: str) -> list[Want]:
+def current_wants(session: Session, specs: list[JobSpec], market: str) -> list[OfferQuery]:
     wants = [want_of(spec, market) for spec in specs]
-    wants += [Want(gpus=(each.gpu,), gpu_count=each.gpu_count) for each in prices.alerts(session)]
+    wants += [
+        OfferQuery(gpus=(each.gpu,), gpu_count=each.gpu_count) for each in prices.alerts(session)
+    ]
     return [want for want in dict.fromkeys(wants) if want]
 
 
 def current_demands(session: Session, market: str) -> list[Demand]:
-    demands: dict[Want, Demand] = {}
+    demands: dict[OfferQuery, Demand] = {}
     for stored, is_waiting in markets.shoppers(session):
         spec = JobSpec.model_validate(stored)
         if not (want := want_of(spec, market)):

@@ -10,7 +10,7 @@ from functools import partial
 from gpusched.placement import gpus
 from gpusched.placement.memory import Memory, Observation
 from gpusched.placement.offer import MICRO, Offer
-from gpusched.providers.base import EVERYTHING, ProviderError, Rationed, Scan, Want
+from gpusched.providers.base import EVERYTHING, OfferQuery, ProviderError, QuotaLimited, ScanResult
 from gpusched.remote.probes import measure_rtt_ms
 from gpusched.runtime import Runtime
 from gpusched.scheduler import moves, offer_cache, price_alerts
@@ -59,17 +59,17 @@ def scan_market(runtime: Runtime, name: str, *, early: bool = False) -> None:
 
 @dataclass
 class Findings:
-    scan: Scan  # all the offers that are stored
-    wants: Sequence[Want]  # what has been looked for
+    scan: ScanResult  # all the offers that are stored
+    wants: Sequence[OfferQuery]  # what has been looked for
     lowest: dict[prices.SeriesKey, tuple[Decimal, int]]  # of the prices seen just now
-    complete: Sequence[Want]  # what was looked for just now, with no offer left out
+    complete: Sequence[OfferQuery]  # what was looked for just now, with no offer left out
     unchecked: Collection[prices.SeriesKey] = ()  # in stock earlier, and not looked at now
     searches: Json | None = None
 
 
 def refresh(
-    runtime: Runtime, name: str, wants: Sequence[Want], asked: Want | None = None
-) -> Scan | None:
+    runtime: Runtime, name: str, wants: Sequence[OfferQuery], asked: OfferQuery | None = None
+) -> ScanResult | None:
     """Ask one provider and store the answer. A failure is kept as a note for `status`.
 
     `asked` is what a user wants to see prices of, beside the wants of jobs and alerts.
@@ -79,11 +79,13 @@ def refresh(
     wants = [*wants, asked] if asked else wants
     try:
         provider = runtime.provider(name)
-        if isinstance(provider, Rationed):
+        if isinstance(provider, QuotaLimited):
             found = _search_within_quota(runtime, provider, asked, began)
         else:
             scan = provider.offers(wants)
-            either_kind = [replace(want, kinds=Want.kinds) for want in wants or [Want()]]
+            either_kind = [
+                replace(want, kinds=OfferQuery.kinds) for want in wants or [OfferQuery()]
+            ]
             found = Findings(scan, wants, _lowest(scan.offers), either_kind)
     except ProviderError as error:
         log.warning("scanning %s failed: %s", name, error)
@@ -123,7 +125,7 @@ def refresh(
 
 
 def _search_within_quota(
-    runtime: Runtime, provider: Rationed, asked: Want | None, now: float
+    runtime: Runtime, provider: QuotaLimited, asked: OfferQuery | None, now: float
 ) -> Findings:
     with runtime.db.read() as session:
         demands = current_demands(session, provider.name)
@@ -149,8 +151,10 @@ def _search_within_quota(
     lowest = {key: standing[key] for key in _lowest(seen)}
     unsure = standing.keys() - lowest.keys()
     # With no wants at all, the stored offers would seem to hold the whole market.
-    wants = round.searched(demands) or [Want()]
-    return Findings(Scan(shelved, notes), wants, lowest, complete, unsure, record.model_dump())
+    wants = round.searched(demands) or [OfferQuery()]
+    return Findings(
+        ScanResult(shelved, notes), wants, lowest, complete, unsure, record.model_dump()
+    )
 
 
 def _lowest(offers: Sequence[Offer]) -> dict[prices.SeriesKey, tuple[Decimal, int]]:

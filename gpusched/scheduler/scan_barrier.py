@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from gpusched.providers.base import Want
+from gpusched.providers.base import OfferQuery
 from gpusched.runtime import Runtime
 from gpusched.scheduler.offer_cache import is_fresh
 from gpusched.scheduler.offer_queries import want_key, want_of
@@ -13,7 +13,7 @@ LONGEST_WAIT_S = 3  # the most that a slow market can delay a job
 ASKING = "asking the markets first"
 
 
-def _has_answered(runtime: Runtime, state: ProviderState | None, want: Want) -> bool:
+def _has_answered(runtime: Runtime, state: ProviderState | None, want: OfferQuery) -> bool:
     if state is None:
         return False
     if not is_fresh(state, runtime.settings, runtime.now()):

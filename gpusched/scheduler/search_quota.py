@@ -16,7 +16,14 @@ from typing import TYPE_CHECKING
 from pydantic import BaseModel
 
 from gpusched.placement.offer import Kind, Offer
-from gpusched.providers.base import Page, ProviderError, QuotaSpent, Rationed, Refused, Want
+from gpusched.providers.base import (
+    InvalidRequest,
+    OfferQuery,
+    ProviderError,
+    QuotaExceeded,
+    QuotaLimited,
+    SearchPage,
+)
 from gpusched.providers.rate_limits import time_of_day
 from gpusched.scheduler.offer_queries import Demand, want_key
 from gpusched.spec import JobSpec
@@ -61,15 +68,15 @@ class Record(BaseModel):
 class Round:
     """One scan. `scale` multiplies every wait; at 0 only the reserve limits searching."""
 
-    provider: Rationed
+    provider: QuotaLimited
     record: Record
     offers: dict[str, Offer]
     ranker_of: Callable[[Sequence[Offer]], Ranker]
     now: float
     scale: float
-    pages: list[tuple[Want, Kind, Page]] = field(default_factory=list)  # as they came
+    pages: list[tuple[OfferQuery, Kind, SearchPage]] = field(default_factory=list)  # as they came
 
-    def run(self, demands: Sequence[Demand], asked: Want | None = None) -> list[str]:
+    def run(self, demands: Sequence[Demand], asked: OfferQuery | None = None) -> list[str]:
         """Make the searches that are due, and return notes. Raises if the first one fails."""
         self._earn()
         known = self.record.searches
@@ -84,8 +91,8 @@ class Round:
                 if self.record.credit > 0:
                     trouble += self._serve(demand, kind)
             if asked or not demands:
-                self._survey(asked or Want(), ASKED_GAP_S if asked else IDLE_GAP_S)
-        except QuotaSpent as error:
+                self._survey(asked or OfferQuery(), ASKED_GAP_S if asked else IDLE_GAP_S)
+        except QuotaExceeded as error:
             trouble.append(str(error).removeprefix(f"{self.provider.name}: "))
         except ProviderError as error:
             if not self.pages:
@@ -101,7 +108,7 @@ class Round:
         keys = {key for search in held for key in (*search.found, *search.deep_found)}
         return [offer for key, offer in self.offers.items() if key in keys]
 
-    def searched(self, demands: Sequence[Demand]) -> list[Want]:
+    def searched(self, demands: Sequence[Demand]) -> list[OfferQuery]:
         searches = self.record.searches
         return [each.want for each in demands if all(searches[key].at for key in _keys(each))]
 
@@ -145,21 +152,21 @@ class Round:
                 self._deepen(demand, kind, search)
             else:
                 search.deep_found, search.deep_usable, search.deep_cost = [], 0, 0
-        except Refused as error:  # this search alone is at fault, so the others go on
+        except InvalidRequest as error:  # this search alone is at fault, so the others go on
             search.at = self.now
             return [str(error)]
         return []
 
     def _ask(
-        self, want: Want, kind: Kind, rows: int, limit: Decimal | None, capped: bool = False
-    ) -> Page:
+        self, want: OfferQuery, kind: Kind, rows: int, limit: Decimal | None, capped: bool = False
+    ) -> SearchPage:
         page = self.provider.search(want, kind, rows, limit, capped=capped)
         self.record.credit -= page.cost
         self.offers |= {offer.key: offer for offer in page.offers}
         self.pages.append((want, kind, page))
         return page
 
-    def _check(self, demand: Demand, kind: Kind, search: Search) -> Page:
+    def _check(self, demand: Demand, kind: Kind, search: Search) -> SearchPage:
         want = demand.want
         page = self._ask(want, kind, search.rows, demand.max_price)
         # Whatever should have been on the page, and is not, is taken or dearer now.
@@ -205,7 +212,7 @@ class Round:
             if search.deep_usable or all(page.reach >= (demand.max_price or 0) for page in pages):
                 return
 
-    def _survey(self, want: Want, gap_s: float) -> None:
+    def _survey(self, want: OfferQuery, gap_s: float) -> None:
         surveys = self.record.surveys
         for key in [key for key, each in surveys.items() if self._is_over(IDLE_GAP_S, each.at)]:
             del surveys[key]
@@ -244,7 +251,7 @@ def _needs_the_whole_market(spec: JobSpec) -> bool:
     return bool(spec.placement.drop_cheapest_fraction or spec.placement.by_latency)
 
 
-def _key(want: Want, kind: Kind) -> str:
+def _key(want: OfferQuery, kind: Kind) -> str:
     return f"{want_key(want)} {kind}"
 
 

@@ -9,7 +9,7 @@ from gpusched.placement import gpus
 from gpusched.placement.memory import Memory
 from gpusched.placement.offer import Offer
 from gpusched.placement.timing import limit_outlook
-from gpusched.providers.base import ProviderError, Scan, Want
+from gpusched.providers.base import OfferQuery, ProviderError, ScanResult
 from gpusched.runtime import Runtime
 from gpusched.scheduler import capacity, scan
 from gpusched.scheduler.offer_cache import make_ranker
@@ -40,13 +40,13 @@ def dry_run(runtime: Runtime, spec: JobSpec, folder: Path) -> results.Offers:
     usable = [*local, *runtime.pools_in_use(), *runtime.markets_in_use()]
     names = [name for name in usable if name in (spec.providers or usable)]
 
-    def ask(name: str) -> Scan:
-        want = want_of(spec, name) or Want(gpus=spec.gpu, gpu_count=spec.gpu_count)
+    def ask(name: str) -> ScanResult:
+        want = want_of(spec, name) or OfferQuery(gpus=spec.gpu, gpu_count=spec.gpu_count)
         try:
             found = runtime.provider(name).offers([want])
         except ProviderError as error:
-            return Scan([], [str(error)])
-        return Scan(found.offers, [f"{name}: {note}" for note in found.notes])
+            return ScanResult([], [str(error)])
+        return ScanResult(found.offers, [f"{name}: {note}" for note in found.notes])
 
     scans = in_parallel(names, ask)
     offers = [offer for each in scans for offer in each.offers]

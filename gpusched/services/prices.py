@@ -8,7 +8,7 @@ from gpusched import results
 from gpusched.errors import InputError
 from gpusched.placement import gpus
 from gpusched.providers import registry
-from gpusched.providers.base import Want
+from gpusched.providers.base import OfferQuery
 from gpusched.runtime import Runtime
 from gpusched.scheduler import scan
 from gpusched.scheduler.offer_queries import current_wants, unfinished_specs
@@ -72,7 +72,7 @@ def _current(runtime: Runtime, gpu: str | None) -> results.Prices:
             for market in runtime.markets_in_use()
             if market not in covered
         }
-    asked = Want(gpus=(gpu,) if gpu else ())
+    asked = OfferQuery(gpus=(gpu,) if gpu else ())
     in_parallel(list(wants), lambda market: scan.refresh(runtime, market, wants[market], asked))
 
     rows: dict[tuple[str, int, str], results.Price] = {}

@@ -29,6 +29,7 @@ from gpusched.spec import JobSpec, Variant, commands, expand_sweep, parse_job
 from gpusched.spec.pools import PoolConfig
 from gpusched.store import IntegrityError, Session, events, jobs, markets, prices, snapshots
 from gpusched.store.models import Group, Job
+from gpusched.store.states import JobStatus
 from gpusched.text import native, one_line, printable
 
 log = logging.getLogger(__name__)
@@ -301,4 +302,4 @@ def submit_message(
                 name, now = one_line(str(fields.get("name") or "invalid job")), runtime.now()
                 job = Job(id=job_id, name=name, spec={}, origin={}, shape="", created_at=now)
                 session.add(job)
-                queue.finish(session, job, "failed", str(error), now)
+                queue.finish(session, job, JobStatus.FAILED, str(error), now)

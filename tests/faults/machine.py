@@ -24,9 +24,10 @@ from gpusched.services import submit
 from gpusched.spec import parse_job
 from gpusched.store import jobs
 from gpusched.store.models import Job
+from gpusched.store.states import Step
 from tests.faults.model import DEAR, MAX_PRICE, PRICE
 from tests.faults.promises import Promises
-from tests.faults.world import GRACE_S, POLL_S, STEPS, Message, Trap
+from tests.faults.world import GRACE_S, POLL_S, Message, Trap
 
 ENDLESS_S = 10**6
 CAP = 0.6  # a minute's rent
@@ -35,17 +36,22 @@ CALLS = (
     *(f"host.{name}" for name in ("start", "stage", "poll", "pull_outputs")),
 )
 COMMITS = (
-    *("launch._buy", "monitor._start", "collect._fetch_outputs", "collect._save_checkpoint"),
-    *("teardown._tear_down", "teardown._close", "sync.compare", "budgets.renew"),
-    *(f"engine.apply_transition({step.__name__})" for step in STEPS),
-    *(f"engine.run_step({step.__name__})" for step in STEPS),
+    *(
+        "launch._buy",
+        "staging.stage_and_start",
+        "collect._fetch_outputs",
+        "collect._save_checkpoint",
+    ),
+    *("teardown._tear_down", "teardown._close", "sync.compare", "reservations.renew"),
+    *(f"engine.apply_transition({step})" for step in Step),
+    *(f"engine.run_step({step})" for step in Step),
 )
 AROUND_CALLS = [f"{side} {call}" for call in CALLS for side in ("before", "after")]
 # SQLite has one writer, so a task frozen inside a transaction would only stop all the others.
 BETWEEN_COMMITS = [f"{side} commit {site}" for site in COMMITS for side in ("begin", "after")]
 AROUND_COMMITS = [
     f"{side} commit {site}"
-    for site in (*COMMITS, "match.match_jobs")
+    for site in (*COMMITS, "match._apply")
     for side in ("begin", "before", "after")
 ]
 AT_THE_TILL = [

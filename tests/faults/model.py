@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 
 from gpusched.placement.offer import Offer
-from gpusched.providers.base import Created, Machine, OfferGone, Provider, Scan
+from gpusched.providers.base import CreateResult, Machine, OfferUnavailable, Provider, ScanResult
 from gpusched.remote.access import Access, SshTarget
 from gpusched.remote.errors import Unreachable
 from gpusched.remote.host import PulledCheckpoint, PulledOutputs, RunStatus
@@ -94,7 +94,7 @@ class Market(Provider):
 
     def _offer(self, offer_id):
         if not self._is_free(offer_id):
-            raise OfferGone("taken")
+            raise OfferUnavailable("taken")
         return Offer(
             provider=self.name,
             id=offer_id,
@@ -106,7 +106,7 @@ class Market(Provider):
         )
 
     def offers(self, wants):
-        return Scan([self._offer(each) for each in self.prices if self._is_free(each)])
+        return ScanResult([self._offer(each) for each in self.prices if self._is_free(each)])
 
     def quote(self, offer):
         if self.prices[offer.id] <= MAX_PRICE:
@@ -118,7 +118,7 @@ class Market(Provider):
         box = self.rent(purchase.label, offer.id, purchase.spec.image)
         box.listed_from, self.next_lag_s = now + self.next_lag_s, 0
         self.on_create(self, box)
-        return Created(box.id if self.labels else None)
+        return CreateResult(box.id if self.labels else None)
 
     def rent(self, label, offer_id, image):
         now, rate = self.clock(), self.prices[offer_id]

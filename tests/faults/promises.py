@@ -2,10 +2,12 @@
 
 from sqlalchemy import select
 
+from gpusched.billing.budgets import day_key
 from gpusched.store import jobs
-from gpusched.store.models import Job, Order
+from gpusched.store.models import Budget, Charge, Job
 from tests.faults.model import MAX_PRICE, PRICE, outputs_of
 from tests.faults.world import GRACE_S, LEASE_S, NOON, POLL_S, World
+from tests.support.orders import ORDER_ROWS
 
 MIDNIGHT = NOON + 43200
 STRANGER = "gs-stranger-1"
@@ -26,6 +28,10 @@ class Promises:
         with self.world.db.read() as session:
             return session.connection().execute(select(table)).all()
 
+    def orders(self):
+        with self.world.db.read() as session:
+            return session.execute(ORDER_ROWS).all()
+
     def ours(self):
         return [box for box in self.world.boxes.values() if box.label != STRANGER]
 
@@ -43,7 +49,7 @@ class Promises:
         self.setbacks_s += seconds + LEASE_S + GRACE_S + 2 * POLL_S
 
     def on_create(self, market, box):
-        order = next((each for each in self.rows(Order) if each.label == box.label), None)
+        order = next((each for each in self.orders() if each.label == box.label), None)
         self._require(order and order.create_sent_at, "1: a rental has no record")
         self._require(sum(b.label == box.label for b in self.ours()) == 1, "1: bought twice")
         if order and order.live:
@@ -63,7 +69,7 @@ class Promises:
 
     def on_pause(self):
         assert not self.broken, self.broken
-        orders, boxes = self.rows(Order), self.world.boxes
+        orders, boxes = self.orders(), self.world.boxes
         live = [order.job_id for order in orders if order.live]
         assert len(live) == len(set(live)), "2: two live orders"
         for order in orders:
@@ -75,6 +81,7 @@ class Promises:
             if job.status == "completed":
                 self._check_success(job)
         self._check_budgets(orders)
+        self._check_running_totals(orders)
 
     def _check_success(self, job):
         box, command = (self.commands(job.id) or [(None, None)])[-1]
@@ -92,7 +99,7 @@ class Promises:
             budgets.append((self.daily_budget, orders))
         for cap, within in budgets:
             if any(order.id not in self._known_orders for order in within):
-                committed = sum(o.rent_usd if o.closed_at else o.reserved_usd for o in within)
+                committed = sum(self.booked(o) if o.closed_at else o.committed_usd for o in within)
                 assert float(committed) <= cap + 1e-5, "4: an order was made without the money"
             labels = {order.label for order in within}
             boxes = [box for box in self.ours() if box.label in labels]
@@ -101,6 +108,20 @@ class Promises:
             assert sum(box.billed(now) for box in boxes) <= cap + overshoot, "4: overspent"
         self._known_orders = {order.id for order in orders}
 
+    def booked(self, order):
+        return sum(charge.usd for charge in self.rows(Charge) if charge.instance_id == order.id)
+
+    def _check_running_totals(self, orders):
+        for total in self.rows(Budget):
+            if total.scope == "day":  # for a day that is over, nothing is kept up to date
+                if total.key != day_key(NOON)[1] or self.world.clock() >= MIDNIGHT:
+                    continue
+                within = orders
+            else:
+                within = [each for each in orders if total.key in (each.job_id, each.group_id)]
+            summed = sum(order.committed_usd for order in within)
+            assert total.committed_usd == summed, f"4: the running total of a {total.scope} is off"
+
     def is_quiet(self):
         with self.world.db.read() as session:
             busy = jobs.anything_to_do(session)
@@ -108,7 +129,7 @@ class Promises:
 
     def check_the_end(self):
         assert all(box.ended_at for box in self.ours()), "3: a machine leaked"
-        assert all(order.closed_at for order in self.rows(Order)), "an order never closed"
+        assert all(order.closed_at for order in self.orders()), "an order never closed"
         for job in self.rows(Job):
             assert self._ended_rightly(job), f"lost job: {job.status}, {job.reason}"
 

@@ -2,13 +2,13 @@
 
 import pytest
 
-from gpusched.lifecycle import engine
+from gpusched.lifecycle import context
 from gpusched.periodic import safeguard
 from gpusched.scheduler import disk_space
 from gpusched.scheduler.submit_context import SubmitContext
 from gpusched.services.submit import Submission, submit
 from gpusched.spec import parse_job
-from gpusched.store.models import Event, Job, Order
+from gpusched.store.models import Event, Job
 from tests.faults import model
 from tests.faults.promises import Promises
 from tests.faults.world import Trap
@@ -33,6 +33,10 @@ def outcome(promises):
     (job,) = promises.rows(Job)
     assert all(box.ended_at for box in promises.ours())
     return job
+
+
+def is_collecting(promises):
+    return any(order.allocation_state == "collecting" for order in promises.orders())
 
 
 def broken(self, *_, **__):
@@ -65,7 +69,7 @@ def test_outputs_outlast_an_outage_of_our_own_network(promises):
     world = promises.world
     add(promises, "1 0", providers=["runpod"], outputs=["out"])
     world.traps.append(Trap("before host.pull_outputs", "fail", times=10**6))
-    world.work(60, until=lambda: any(order.fetch_pending for order in promises.rows(Order)))
+    world.work(60, until=lambda: is_collecting(promises))
     world.traps.append(Trap("before provider.machine", "fail", times=10**6))
 
     world.runtime.settings = world.runtime.settings.model_copy(update={"output_grace": 30})
@@ -79,14 +83,14 @@ def test_an_order_that_cannot_be_bought_from_here_gives_up_its_slot(promises, mo
     monkeypatch.setenv("PATH", "")
     add(promises)
     promises.world.work(200)
-    assert "ssh is not on the PATH" in promises.rows(Order)[0].end_detail
+    assert "ssh is not on the PATH" in promises.orders()[0].end_detail
 
 
 def test_a_disk_that_is_only_low_ends_no_machine_whose_fetch_is_due(promises, monkeypatch):
     world = promises.world
     add(promises, "1 0", providers=["runpod"], outputs=["out"])
     world.traps.append(Trap("before host.pull_outputs", "fail", times=10**6))
-    world.work(60, until=lambda: any(order.fetch_pending for order in promises.rows(Order)))
+    world.work(60, until=lambda: is_collecting(promises))
     world.clock.at += 2 * world.runtime.settings.output_grace  # a laptop's nap
     world.traps.clear()
 
@@ -106,7 +110,7 @@ def test_a_crash_in_one_adapter_leaves_the_job_to_another_provider(promises, cal
     add(promises)
 
     assert outcome(promises).status == "completed"
-    assert [order.provider for order in promises.rows(Order)] == ["runpod", "clore"]
+    assert [order.provider for order in promises.orders()] == ["runpod", "clore"]
 
 
 def test_a_crash_in_the_look_at_a_machine_does_not_hold_its_teardown_up(promises):
@@ -138,12 +142,12 @@ def test_an_hours_sleep_is_billed_and_is_not_held_against_the_host(promises):
     world.clock.at += 3600
 
     assert outcome(promises).status == "completed"
-    (order,), (box,) = promises.rows(Order), promises.ours()
-    assert float(order.rent_usd) == pytest.approx(box.billed(world.clock()), abs=0.02)
+    (order,), (box,) = promises.orders(), promises.ours()
+    assert float(promises.booked(order)) == pytest.approx(box.billed(world.clock()), abs=0.02)
 
 
 def test_traffic_is_booked_by_a_step_that_lost_its_order(promises, monkeypatch):
-    world, open_host, look = promises.world, engine.open_host, model.Host.poll
+    world, open_host, look = promises.world, context.open_host, model.Host.poll
     counters = []
 
     def counting(runtime, order, lease=None, traffic=None):
@@ -156,11 +160,11 @@ def test_traffic_is_booked_by_a_step_that_lost_its_order(promises, monkeypatch):
         return look(host, *arguments)
 
     looks = []
-    monkeypatch.setattr(engine, "open_host", counting)
+    monkeypatch.setattr(context, "open_host", counting)
     monkeypatch.setattr(model.Host, "poll", look_and_count)
     world.traps.append(Trap("after host.poll", "freeze", 60))
     add(promises, "1 0", providers=["runpod"])
     world.work(90)
 
     assert not world.traps
-    assert [order.bytes_out for order in promises.rows(Order)] == [sum(looks)]
+    assert [order.bytes_out for order in promises.orders()] == [sum(looks)]

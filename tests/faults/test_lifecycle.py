@@ -14,7 +14,7 @@ def test_the_promises_hold_whatever_happens():
 def test_a_renamed_fault_point_fails_the_search(monkeypatch):
     renamed = teardown._close.__code__.replace(co_name="_book")
     monkeypatch.setattr(teardown._close, "__code__", renamed)
-    with pytest.raises(AssertionError, match=r"never reached.*commit settle\._close"):
+    with pytest.raises(AssertionError, match=r"never reached.*commit teardown\._close"):
         search(examples=1)
 
 

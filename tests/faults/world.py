@@ -19,9 +19,7 @@ from sqlalchemy import event
 from benchmarks.faults import points
 from gpusched import runtime
 from gpusched.errors import ServiceError
-from gpusched.lifecycle import engine
-from gpusched.lifecycle.allocations import monitor
-from gpusched.lifecycle.instances import boot, launch, probe, teardown
+from gpusched.lifecycle import context, engine
 from gpusched.periodic import reconcile, retention, sync
 from gpusched.providers.base import ProviderError, RateLimited
 from gpusched.remote import probes
@@ -32,17 +30,11 @@ from gpusched.settings import Settings
 from gpusched.store import schema
 from gpusched.store.database import Database
 from gpusched.store.leases import Lease
+from gpusched.store.states import Step
 from tests.faults import model
 
 NOON = 20_000 * 86400 + 43200
 POLL_S, LEASE_S, GRACE_S = 10, 10, 5
-STEPS = (
-    launch.launch_job,
-    boot.await_ready,
-    probe.probe_network,
-    monitor.monitor_order,
-    teardown.settle_cost,
-)
 TASKS = {
     "scan_market": lambda rt, provider, early=False: scan.scan_market(rt, provider, early=early),
     "match_jobs": match.match_jobs,
@@ -50,10 +42,8 @@ TASKS = {
     "watch_provider": lambda rt, provider: sync.watch_provider(rt, provider),
     "keep_house": retention.keep_house,
 } | {
-    step.__name__: lambda rt, job_id, order_id, token, step=step: engine.run_step(
-        rt, step.__name__, step, order_id, token
-    )
-    for step in STEPS
+    step: lambda rt, job_id, order_id, token, step=step: engine.run_step(rt, step, order_id, token)
+    for step in Step
 }
 
 
@@ -116,7 +106,7 @@ class World:
         self.patch = pytest.MonkeyPatch()
         self.patch.setattr(secrets, "token_hex", lambda size: f"{next(numbers):0{2 * size}x}")
         self.patch.setattr(runtime, "Database", lambda *_, **__: self.db)
-        self.patch.setattr(engine, "Host", self._host)
+        self.patch.setattr(context, "Host", self._host)
         self.patch.setattr(probes, "probe_machine", lambda *_: probes.MachineReport({}))
         timers = {"poll_interval": POLL_S, "lease": LEASE_S, "listing_grace": GRACE_S}
         timers |= {"scan_interval": 30, "unreachable_timeout": 15, "cooldown": 5, "stop_grace": 1}
@@ -127,6 +117,8 @@ class World:
         self.runtime.markets_in_use = lambda: list(self.markets)
         self.runtime.ssh_keys = (Identity("model", Path(folder.name)), "ssh-ed25519 model")
         self.runtime.send = self.send
+        # Each task stands for another worker, so a frozen match must not hold up the others.
+        self.runtime.matches.run = lambda work, asked_at: work(asked_at)
         # A task takes no time unless it is frozen, and then nothing renews its lease.
         self.runtime.leases.hold = lambda *_: nullcontext(Lease())
         points.watch_commits(self.db, self._reach)

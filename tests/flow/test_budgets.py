@@ -8,6 +8,7 @@ import pytest
 
 from gpusched.billing import budgets
 from gpusched.store import orders
+from gpusched.store.models import Charge
 from tests.support.waiting import until
 
 ON_TERM = "trap 'echo last > saved/state; exit 0' TERM"
@@ -110,9 +111,11 @@ def test_an_order_across_midnight_counts_in_each_utc_day(make_world):
     runtime = world.client._runtime
     midnight = (runtime.now() // 86400 - 3) * 86400
     with runtime.db.write() as session:
-        held = {"held_from": midnight - 3 * 3600, "held_until": midnight + 3600}
-        booked = {"rent_usd": Decimal(8), "disk_usd": Decimal(0), "traffic_usd": Decimal(0)}
-        orders.change(session, order["id"], closed_at=midnight + 3600, **held, **booked)
+        ((instance, attempt, _),) = orders.lock(session, [order["id"]])
+        instance.held_from = midnight - 3 * 3600
+        instance.held_until = instance.closed_at = midnight + 3600
+        instance.charges = [Charge(attempt_id=attempt.id, kind="rent", usd=Decimal(8))]
+        attempt.committed_usd = Decimal(8)
 
         assert budgets.daily_left(runtime, session, midnight + 7200) == 8
         assert budgets.daily_left(runtime, session, midnight + 86400) == 10

@@ -188,8 +188,8 @@ def test_an_order_that_an_earlier_version_started_carries_on_on_the_host(make_wo
     with world.client._runtime.db.write() as session:
         job, [order] = jobs.get(session, job_id), orders.of_jobs(session, [job_id])
         job.spec = job.spec | {"image": "me/ignored:1"}
-        ssh = {name: order.access["ssh"][name] for name in ("host", "port", "user")}
-        order.access = {"ssh": ssh}
+        ssh = {name: order.instance.access["ssh"][name] for name in ("host", "port", "user")}
+        order.instance.access = {"ssh": ssh}
     world.stack.start()
     world.let_go()
 

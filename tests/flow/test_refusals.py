@@ -146,7 +146,8 @@ def test_short_waits_that_never_end_give_up_the_slot_too(make_world):
     assert order["end_reason"] is None
 
     with world.client._runtime.db.write() as session:
-        orders.change(session, order["id"], created_at=time.time() - LONGEST_WAIT_TO_BUY_S)
+        (locked,) = orders.lock(session, [order["id"]])
+        locked.instance.created_at = time.time() - LONGEST_WAIT_TO_BUY_S
 
     job = world.reason(job_id, "runpod is paused")
     assert (job["status"], job["orders"][0]["end_reason"]) == ("pending", "rate_limited")

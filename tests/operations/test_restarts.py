@@ -1,6 +1,8 @@
 """Workers that are stopped, replaced, out of date, or lose their broker."""
 
 import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
 
 import psycopg
@@ -88,12 +90,24 @@ def test_a_worker_that_arrives_while_the_database_is_down_catches_up_later(make_
         presence.leave()
 
 
-def test_a_channel_that_closes_under_a_message_only_loses_the_hint(make_stack, monkeypatch):
-    runtime = make_stack().client._runtime
-    closed = AttributeError("'NoneType' object has no attribute 'client'")
-    monkeypatch.setattr(runtime.celery, "send_task", Mock(side_effect=closed))
+def test_threads_that_send_while_redis_restarts_only_lose_their_messages(make_stack, redis):
+    runtime = make_stack(broker_url=redis.url).client._runtime
+    done, outcomes = threading.Event(), []
 
-    assert runtime.send("reconcile") is False
+    def keep_sending():
+        while not done.wait(0.001):
+            outcomes.append(runtime.send("reconcile"))
+
+    with ThreadPoolExecutor() as pool:
+        senders = [pool.submit(keep_sending) for _ in range(4)]
+        try:
+            for change, outcome in ((redis.stop, False), (redis.start, True)) * 2:
+                change()
+                outcomes.clear()
+                until(lambda wanted=outcome: outcomes.count(wanted) >= 8)
+        finally:
+            done.set()
+    assert [sender.exception() for sender in senders] == [None] * 4
 
 
 def test_a_worker_refuses_an_older_or_newer_schema_and_names_the_mend(make_stack):

@@ -3,7 +3,7 @@
 import pytest
 
 from benchmarks import vast_day
-from gpusched.store import jobs, markets, prices
+from gpusched.store import jobs, prices
 
 
 @pytest.fixture
@@ -137,5 +137,5 @@ def test_a_running_job_is_searched_for_rarely_and_its_offers_stay(day):
     assert len(searches(day)) == asked
     runtime = day.runtimes[1]
     with runtime.db.read() as session:
-        stock = runtime.offer_cache.snapshot(session, markets.states(session))
+        stock = offer_cache.snapshot(runtime, session)
     assert len(stock.ranker._table.offers) == 2

@@ -9,9 +9,11 @@ from alembic.script import ScriptDirectory
 from sqlalchemy import select
 from sqlalchemy.exc import IntegrityError
 
-from gpusched.store import orders, prices, schema
+from gpusched.store import orders, prices, schema, steps
 from gpusched.store.database import Database
-from gpusched.store.models import Base, Job, Order, PricePoint
+from gpusched.store.models import Base, Job, PricePoint
+from gpusched.store.states import Step
+from tests.support.orders import new_order
 
 HOUR, DAY = 3600, 86400
 
@@ -27,31 +29,12 @@ def database(request, production, tmp_path):
     database.engine.dispose()
 
 
-def add_order(database, name, job_id, claim=None, **fields):
-    money = dict.fromkeys(("reserved_usd", "rent_usd_per_hour", "disk_usd_per_hour"), Decimal(0))
+def add_order(database, name, job_id, *claims, **columns):
     with database.write() as session:
         if not session.scalar(select(Job).where(Job.id == job_id)):
             session.add(Job(id=job_id, name="", spec={}, origin={}, shape="", created_at=0))
             session.flush()
-        session.add(
-            Order(
-                id=name,
-                label=name,
-                job_id=job_id,
-                claim=claim,
-                attempt=1,
-                provider="vast",
-                rental=True,
-                offer_id="1",
-                kind="spot",
-                offer={},
-                placement={},
-                created_at=0,
-                next_run_at=0,
-                **money,
-                **fields,
-            )
-        )
+        orders.add(session, [new_order(name, job_id, claims=claims, **columns)])
 
 
 def test_the_head_revision_equals_the_models(database):
@@ -77,8 +60,8 @@ def test_the_database_itself_refuses_a_double(database):
     with pytest.raises(IntegrityError):
         add_order(database, "same offer", "other job", "offer")
     with pytest.raises(IntegrityError):
-        add_order(database, "closed yet live", "third job", closed_at=1)
-    add_order(database, "closed", "job", "offer", live=False, closed_at=1)
+        add_order(database, "closed yet not terminated", "third job", closed_at=1)
+    add_order(database, "closed", "job", state="terminated", closed_at=1, attempt={"live": False})
 
 
 def test_a_step_is_claimed_once_and_a_lost_token_cannot_write(database):
@@ -86,15 +69,16 @@ def test_a_step_is_claimed_once_and_a_lost_token_cannot_write(database):
 
     def claim(token, now):
         with database.write() as session:
-            return orders.claim(session, "order", "launch_job", token, now, lease_s=30)
+            claimed = steps.claim(session, Step.LAUNCH, "order", token, now, lease_s=30)
+        return claimed and claimed[0]
 
     first = claim(0, now=100)
     assert claim(0, now=101) is None
     assert claim(1, now=129) is None
     second = claim(1, now=131)
     with database.write() as session:
-        assert not orders.fence(session, first)
-        assert orders.fence(session, second)
+        assert not steps.fence(session, first, first.instance)
+        assert steps.fence(session, second, second.instance)
 
 
 def test_old_prices_are_thinned_to_the_last_of_each_bucket(database):

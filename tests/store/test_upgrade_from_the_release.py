@@ -14,7 +14,8 @@ from sqlalchemy import MetaData, create_engine, select, text
 
 from gpusched.billing import budgets
 from gpusched.spec.job import DEFAULT_IMAGE
-from gpusched.store import orders, schema, spending
+from gpusched.store import instances, schema
+from gpusched.store.budgets import Scope
 from gpusched.store.database import Database
 from gpusched.store.models import Group, Job
 from tests.store.test_stored_by_earlier_versions import FIXTURES, as_far_as
@@ -76,12 +77,9 @@ def money_left(runtime, session, now):
     left |= budgets.group_left(session, session.scalars(select(Group)).all())
     jobs = session.scalars(select(Job))
     caps = {job.id: Decimal(job.spec["max_cost"]) for job in jobs if "max_cost" in job.spec}
-    left |= {key: caps[key] - usd for key, usd in spending.committed_by_job(session, caps).items()}
+    totals = budgets.committed(session, Scope.JOB, caps)
+    left |= {key: caps[key] - usd for key, usd in totals.items()}
     return {key: float(usd) for key, usd in left.items()}
-
-
-def claims_held(session):
-    return {(row[0], claim) for row in orders.holdings(session) for claim in row[1].split("\n")}
 
 
 def test_jobs_costs_budgets_and_claims_are_as_the_release_left_them(installed, monkeypatch):
@@ -103,7 +101,7 @@ def test_jobs_costs_budgets_and_claims_are_as_the_release_left_them(installed, m
     with runtime.db.read() as session:
         left = money_left(runtime, session, released["now"])
         assert left == pytest.approx(released["left_usd"], abs=1e-6)
-        assert claims_held(session) == {tuple(claim[:2]) for claim in released["claims"]}
+        assert instances.claims(session) == {tuple(claim[:2]) for claim in released["claims"]}
 
 
 def put_back(markets, machine, created_at):

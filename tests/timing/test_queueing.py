@@ -7,16 +7,17 @@ from decimal import Decimal
 import pytest
 from sqlalchemy import select
 
-from gpusched.billing import metering
-from gpusched.lifecycle import endings
+from gpusched.billing import budgets, metering
+from gpusched.lifecycle import attempts
 from gpusched.placement.backlog import Backlog, Due
 from gpusched.placement.memory import Observation, run_subject
 from gpusched.scheduler.match import match_jobs
 from gpusched.scheduler.offer_cache import OFFERS
 from gpusched.spec import parse_job
-from gpusched.store import jobs, markets, prices
-from gpusched.store.models import Job, Order
+from gpusched.store import instances, jobs, markets, orders, prices
+from gpusched.store.models import Attempt, Job
 from tests.placement.build import offer, slot
+from tests.support.orders import ORDER_ROWS
 
 TICK_S, BOOT_S = 30, 90
 
@@ -66,7 +67,7 @@ class Queue:
                 if (deadline := parse_job(job.spec).deadline) and job.finished_at > deadline
             ]
             assert not late_s
-            return session.scalars(select(Order).order_by(Order.created_at)).all()
+            return session.execute(ORDER_ROWS).all()
 
     def _tick(self):
         assert self.now < self.began + 20_000
@@ -74,13 +75,16 @@ class Queue:
             state, encoded = markets.state(session, "vast"), OFFERS.dump_json(self.offers)
             state.offers, state.scanned_at = encoded.decode(), self.now
             state.offers_digest = hashlib.sha256(encoded).hexdigest()
-            for order in session.scalars(select(Order).where(Order.live)).all():
-                work_s = float(jobs.get(session, order.job_id).spec["command"].split()[1])
-                work_s /= self.speed.get(order.offer["gpu"], 1)
-                if self.now >= order.created_at + BOOT_S + work_s:
-                    order.end_reason = "completed"
-                    endings.release(session, order, self.now, 5)
-                    metering.book(order, self.now)
+            for order in orders.find(session, orders.ORDERS.where(Attempt.live)):
+                instance, attempt, _ = order
+                work_s = float(jobs.get(session, attempt.job_id).spec["command"].split()[1])
+                work_s /= self.speed.get(instance.offer["gpu"], 1)
+                if self.now >= attempt.created_at + BOOT_S + work_s:
+                    attempt.end_reason, instance.state = "completed", "terminating"
+                    attempts.release(session, order, self.now, 5)
+                    metering.book(instance, attempt, self.now)
+                    budgets.settle(session, instance, attempt, self.now)
+                    instances.release_claims(session, instance.id)
             session.flush()
             return jobs.anything_to_do(session)
 
@@ -116,9 +120,9 @@ def test_each_job_is_timed_from_its_own_history(queue):
         queue.has_run(work_s)
         queue.add(work_s, 1200, timed=False)
 
-    orders = queue.run()
+    placed = queue.run()
 
-    assert [order.placement["compute_s"] for order in orders] == pytest.approx([400, 20])
+    assert [order.placement["compute_s"] for order in placed] == pytest.approx([400, 20])
 
 
 def test_older_and_more_urgent_jobs_give_way_only_when_a_deadline_needs_it(queue):

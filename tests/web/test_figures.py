@@ -45,8 +45,8 @@ def test_spend_is_split_at_midnight_as_costs_does(make_stack, production, dashbo
 def test_metrics_show_lag_alarms_and_queues(make_stack, production, dashboard):
     stack, now = make_stack(production=production), time.time()
     runtime, web = stack.client._runtime, dashboard(stack)
-    store_order(stack, now, rate="0.25", step="await_ready", next_run_at=now - 1000)
-    store_order(stack, now, rate="0.5", step="settle_cost", alarmed_at=now, trouble="no answer")
+    store_order(stack, now, rate="0.25", state="booting", next_run_at=now - 1000)
+    store_order(stack, now, rate="0.5", state="terminating", alarmed_at=now, last_error="no answer")
     store_order(stack, now, provider="clore", next_run_at=now - 1000, lease_until=now + 1000)
     with runtime.db.write() as session:
         session.add(Orphan(provider="vast", machine_id="7", label="gs-x"))

@@ -13,18 +13,18 @@ from gpusched.lifecycle.instances.identify import came_in_time, has_image, looks
 from gpusched.lifecycle.transitions import Transition
 from gpusched.placement.offer import MICRO
 from gpusched.providers.base import (
-    BadKey,
-    Created,
+    AuthError,
+    CreateResult,
     Declined,
+    InsufficientFunds,
+    InvalidRequest,
     Machine,
-    NoFunds,
-    OfferGone,
+    OfferUnavailable,
     Provider,
     ProviderError,
     Purchase,
-    QuotaSpent,
+    QuotaExceeded,
     RateLimited,
-    Refused,
 )
 from gpusched.scheduler import disk_space
 from gpusched.settings import SECRET_PREFIX, job_secrets
@@ -61,13 +61,13 @@ def launch_job(ctx: StepContext) -> Transition:
         return _check_stored(ctx) or _confirm_price(ctx) or _buy(ctx, login)
     except RateLimited as error:
         return _wait_or_leave(ctx, error)
-    except NoFunds:
+    except InsufficientFunds:
         return ctx.end(EndReason.NO_FUNDS, preemption.pause_for_funds(ctx))
-    except BadKey as error:
+    except AuthError as error:
         return ctx.end(EndReason.OFFER_GONE, ctx.pause_provider(str(error)))
-    except OfferGone as error:
+    except OfferUnavailable as error:
         return ctx.end(EndReason.OFFER_GONE, str(error))
-    except Refused as error:
+    except InvalidRequest as error:
         return ctx.end(EndReason.REFUSED, str(error))
     except ProviderError as error:
         if ctx.row.retry_count >= MOST_RETRIES_BEFORE_BUYING:
@@ -80,7 +80,7 @@ def _wait_or_leave(ctx: StepContext, limit: RateLimited) -> Transition:
     settings, wait_s = ctx.settings, limit.retry_after_s
     patience_s = min(LONGEST_WAIT_TO_BUY_S, settings.cooldown)
     waited_s = ctx.now() - ctx.instance.created_at if ctx.row.retry_count else 0
-    if isinstance(limit, QuotaSpent) or waited_s + wait_s > patience_s:
+    if isinstance(limit, QuotaExceeded) or waited_s + wait_s > patience_s:
         pause_s = min(max(wait_s, patience_s / 2), LONGEST_PAUSE_S)
         return ctx.end(EndReason.RATE_LIMITED, ctx.pause_provider(str(limit), pause_s))
     # Thousands may be waiting for a few calls a minute.
@@ -160,12 +160,12 @@ def _buy(ctx: StepContext, login: tuple[str, str] | None) -> Transition:
     except Declined as error:
         instance.state = InstanceState.REQUESTED
         instance.account = instance.create_sent_at = None
-        if isinstance(error, OfferGone) and _asks_for_more_than_is_advertised(ctx):
+        if isinstance(error, OfferUnavailable) and _asks_for_more_than_is_advertised(ctx):
             return ctx.end(EndReason.NO_ROOM, str(error))
         raise
     except ProviderError as error:
         ctx.note("unknown", f"{error}; looking for the machine instead of asking again")
-        created = Created(None)
+        created = CreateResult(None)
     machine_id, transition = created.machine_id, _keep(ctx, created)
     try:
         ctx.save()
@@ -182,7 +182,7 @@ def _asks_for_more_than_is_advertised(ctx: StepContext) -> bool:
     return bool(unadvertised) and not offer.claims
 
 
-def _keep(ctx: StepContext, created: Created) -> Transition:
+def _keep(ctx: StepContext, created: CreateResult) -> Transition:
     instance = ctx.instance
     instance.create_done_at = ctx.now()
     if created.machine_id is None:

@@ -29,7 +29,7 @@ from gpusched.providers.gcp.catalogue import Zone
 from gpusched.providers.gcp.instances import Instance
 from gpusched.providers.gcp.prices import Prices
 from gpusched.providers.gcp.service import Credentials, Page, Reply, Service, refusal_in
-from gpusched.providers.http import fingerprint, read_offers
+from gpusched.providers.http import read_offers
 from gpusched.providers.rate_limits import RateLimiter
 
 CATALOGUE_LIFE_S = 3 * 3600  # the Billing catalog is tens of megabytes, and changes daily at most
