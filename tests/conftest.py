@@ -22,7 +22,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "slow: computes for seconds, so --quick skips it")
+    config.addinivalue_line("markers", "slow: takes seconds, so --quick skips it")
     if config.getoption("quick"):
         config.pluginmanager.register(Quick())
 

@@ -1,22 +1,18 @@
 """Job files in TOML, YAML and JSON. Values keep the spelling that they were typed in."""
 
-import itertools
 import json
 import re
 import tomllib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import date, datetime, time
 from pathlib import Path
 from typing import Any
 
 from gpusched.errors import InputError
+from gpusched.spec.tables import MAX_FILE_BYTES, VERBATIM_TABLES, unique_keys
 from gpusched.spec.toml import check_keys
 from gpusched.spec.units import shown
-
-MAX_FILE_BYTES = 1_000_000
-_VERBATIM_TABLES = ("env", "sweep")
-_MAX_YAML_DEPTH = 20
 
 
 def read_job_file(path: str | Path) -> dict[str, Any]:
@@ -60,15 +56,6 @@ def naming(path: Path) -> Iterator[None]:
     raise InputError(f"{str(path) if str(path).isprintable() else shown(str(path))}: {problem}")
 
 
-def _table(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    table = {}
-    for key, value in items:
-        if key in table:
-            raise InputError(f"{shown(key)} is given twice; keep one")
-        table[key] = value
-    return table
-
-
 def _as_typed(value: Any) -> Any:
     """Gives back the text of what the parser took for a boolean or a time."""
     if isinstance(value, dict):
@@ -84,7 +71,11 @@ def _json(text: str) -> Any:
     try:
         return _as_typed(
             json.loads(
-                text, parse_float=str, parse_int=str, parse_constant=str, object_pairs_hook=_table
+                text,
+                parse_float=str,
+                parse_int=str,
+                parse_constant=str,
+                object_pairs_hook=unique_keys,
             )
         )
     except json.JSONDecodeError as error:
@@ -104,7 +95,7 @@ def _toml(text: str) -> Any:
         ) from None
     # tomllib keeps no spelling for 0x10, 1_000 or a time, and a job would get another one.
     respelt = {int(word, 0) for word in _RESPELT_INTEGER.findall(text)}
-    for table in _VERBATIM_TABLES:
+    for table in VERBATIM_TABLES:
         for key, given in fields[table].items() if isinstance(fields.get(table), dict) else ():
             for value in given if isinstance(given, list) else [given]:
                 if isinstance(value, datetime | time) or (type(value) is int and value in respelt):
@@ -115,64 +106,10 @@ def _toml(text: str) -> Any:
 def _yaml(text: str) -> Any:
     import yaml  # slow to load
 
-    # Events, not `yaml.load`, which reads NO as false and 1:30 as 90, lets a repeated key win
-    # silently, and cannot count what aliases expand to.
-    events = yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-    anchored: dict[str, tuple[Any, int]] = {}
-    size = 0
-
-    def refuse(problem: str, event: Any) -> InputError:
-        return InputError(f"line {event.start_mark.line + 1}: {problem}")
-
-    def members(end: type[yaml.Event]) -> Iterator[yaml.Event]:
-        return itertools.takewhile(lambda event: not isinstance(event, end), events)
-
-    def mapping(depth: int, verbatim: bool) -> dict[str, Any]:
-        merged: dict[str, Any] = {}
-        items = []
-        for key in members(yaml.MappingEndEvent):
-            if not isinstance(key, yaml.ScalarEvent):
-                raise refuse("a key must be text; put a value that begins with { in quotes", key)
-            first = next(events)
-            table = key.value in _VERBATIM_TABLES and not isinstance(first, yaml.ScalarEvent)
-            value = build(first, depth + 1, verbatim or table)
-            if key.value == "<<" and isinstance(value, dict):
-                merged |= value
-            else:
-                items.append((build(key, depth + 1, True), value))
-        return merged | _table(items)
-
-    def build(event: Any, depth: int, verbatim: bool) -> Any:
-        nonlocal size
-        start, alias = size, isinstance(event, yaml.AliasEvent)
-        if depth > _MAX_YAML_DEPTH:
-            raise refuse("is nested too deeply", event)
-        if alias and event.anchor not in anchored:
-            raise refuse("put a value that begins with * in quotes", event)
-        size += anchored[event.anchor][1] if alias else 1 + len(getattr(event, "value", ""))
-        if size > MAX_FILE_BYTES:
-            raise refuse("is over 1 MB with its aliases written out", event)
-        if alias:
-            return anchored[event.anchor][0]
-        if event.tag not in (None, "tag:yaml.org,2002:str"):
-            raise refuse("put a value that begins with ! in quotes", event)
-        value: Any
-        if isinstance(event, yaml.MappingStartEvent):
-            value = mapping(depth, verbatim)
-        elif isinstance(event, yaml.SequenceStartEvent):
-            value = [build(item, depth + 1, verbatim) for item in members(yaml.SequenceEndEvent)]
-        elif event.anchor and not event.value and not event.style:
-            raise refuse("put a value that begins with & in quotes", event)
-        else:
-            null = event.implicit[0] and event.value.lower() in ("", "~", "null")
-            value = None if null and not verbatim else event.value
-        if event.anchor:
-            anchored[event.anchor] = value, size - start
-        return value
+    from gpusched.spec.yaml_loader import JobLoader
 
     try:
-        starts = (event for event in events if isinstance(event, yaml.DocumentStartEvent))
-        documents = list(filter(None, (build(next(events), 0, False) for _ in starts)))
+        documents = list(filter(None, yaml.load_all(text, JobLoader)))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise _syntax("YAML", str(error.problem), text, line) from None

@@ -5,6 +5,7 @@ from gpusched.lifecycle.instances import teardown
 from gpusched.store.models import Job
 from tests.faults.machine import lifecycle, search
 from tests.faults.model import DEAR
+from tests.faults.world import Trap
 
 
 def test_the_promises_hold_whatever_happens():
@@ -24,8 +25,13 @@ def add_after_a_rise(machine):
     machine.add("runpod")
 
 
+def wake_while_another_has_bought(machine):
+    machine.world.traps.append(Trap("begin commit launch._buy", "freeze", 30))
+    machine.add("runpod", 25)
+
+
 PROVOCATIONS = {
-    "fence": (lambda m: m.freeze("runpod", "begin commit launch._buy", 60), "bought twice"),
+    "fence": (wake_while_another_has_bought, "bought twice"),
     "create-once": (lambda m: m.fail_a_call("runpod", "after provider.create", 1), "bought twice"),
     "confirm-teardown": (
         lambda m: m.fail_a_call("runpod", "before provider.terminate", 1),

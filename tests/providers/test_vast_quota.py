@@ -3,6 +3,7 @@
 import pytest
 
 from benchmarks import vast_day
+from gpusched.scheduler import offer_cache
 from gpusched.store import jobs, prices
 
 

@@ -57,6 +57,11 @@ def test_a_script_saved_on_windows_has_no_carriage_returns(load):
     assert load("toml", 'command = """\r\na\r\nb\r\n"""\r\n').command == "a\nb\n"
 
 
+def test_yaml_takes_a_tab_after_a_key_and_a_repeated_anchor(load):
+    spec = load("yaml", "name:\t&a first\ncommand: &a go\nsetup: *a\n")
+    assert (spec.name, spec.setup) == ("first", "go")
+
+
 def test_yaml_aliases_and_merges_work(load):
     spec = load("yaml", "command: &c go\nsetup: *c\nenv:\n  <<: {A: a, B: b}\n  B: c\n")
     assert (spec.setup, spec.env) == ("go", {"A": "a", "B": "c"})

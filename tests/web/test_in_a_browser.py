@@ -13,6 +13,8 @@ from tests.support.stack import Stack
 from tests.support.waiting import until
 from tests.web.records import samples
 
+pytestmark = pytest.mark.slow
+
 MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script>"
 
 
