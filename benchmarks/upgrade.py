@@ -2,9 +2,10 @@
 
     python -m benchmarks.upgrade [COMMIT]
 
-The released workers start one job on each sandbox market and one on this machine, and are killed.
-This tree's workers must then store each job's next checkpoint, finish it on the same machine and
-end the machine. Needs the repository's history.
+The released worker starts one job on each sandbox market and one on this machine. It is still
+running when this tree migrates the database. This tree's worker must then store each job's next
+checkpoint, finish it on the same machine and end the machine. This is done on SQLite and on
+PostgreSQL. It needs the repository's history.
 """
 
 import subprocess
@@ -15,6 +16,7 @@ from pathlib import Path
 from gpusched.sandbox import Sandbox
 from gpusched.settings import MARKETS
 from gpusched.supervisor import module_command
+from tests.support.servers import Postgres, Redis
 from tests.support.stack import Stack
 from tests.support.waiting import until
 
@@ -40,10 +42,16 @@ def command(gates):
 
 
 def main(commit=FIRST_RELEASE):
+    upgrade(commit)
+    with Postgres() as postgres, Redis() as redis:
+        upgrade(commit, database_url=postgres.new_database(), broker_url=redis.url)
+
+
+def upgrade(commit, **settings):
     with (
         tempfile.TemporaryDirectory() as name,
         Sandbox((folder := Path(name)) / "markets") as sandbox,
-        Stack(folder, sandbox.env(*MARKETS), max_concurrent_jobs=len(MARKETS)) as stack,
+        Stack(folder, sandbox.env(*MARKETS), max_concurrent_jobs=len(MARKETS), **settings) as stack,
     ):
         released = check_out(commit, folder / "released")
 
@@ -55,19 +63,22 @@ def main(commit=FIRST_RELEASE):
             fields += ["--kind=on-demand", f"--providers={provider}", *flags]
             return old("add", "--command", command(folder), *fields)["id"]
 
+        old("migrate")
         for market in sandbox.markets:
             market.add("0.30")
         ids = [add(market, "--max-price=5") for market in MARKETS] + [add("local", "--gpu-count=0")]
-        processes = [
+        worker, beat = [
             stack.spawn(*module_command("workers", role), env=released)
             for role in ("worker", "beat")
         ]
         for job_id in ids:
             until(lambda job_id=job_id: old("show", job_id)["has_checkpoint"], 180, stack.logs)
-        for process in processes:
-            process.kill()
-            process.wait()
+        spent_usd = old("costs")["total_usd"]
 
+        stack.cli("migrate")
+        assert worker.wait(10) != 0, "the migration left the released worker running"
+        beat.kill()
+        assert spent_usd <= stack.client.costs()["total_usd"] < spent_usd + 0.01
         stack.start()
         (folder / "upgraded").touch()
         for job_id in ids:

@@ -23,7 +23,7 @@ from gpusched.providers.base import AuthError, Provider
 from gpusched.remote import identity
 from gpusched.settings import MARKETS, Settings
 from gpusched.settings.providers import Pool
-from gpusched.store import coordination, jobs, markets, schema
+from gpusched.store import coordination, jobs, markets, outdated_workers, schema
 from gpusched.store.database import Database
 from gpusched.store.leases import Leases
 from gpusched.store.steps import StepMessage
@@ -55,7 +55,7 @@ class Runtime:
         self._providers: dict[str, Provider] = {}
 
     def require_schema(self) -> None:
-        schema.require_current(self.db)
+        outdated_workers.end(schema.require_current(self.db))
 
     @cached_property
     def celery(self) -> Celery:

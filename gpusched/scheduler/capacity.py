@@ -16,6 +16,7 @@ TEMPORARY = frozenset({EndReason.REPRICED, EndReason.PREEMPTED})
 HOST_AT_FAULT = frozenset(
     {EndReason.LOST, EndReason.BAD_HOST, EndReason.TOO_SLOW, EndReason.OVERPRICED}
 )
+REMEMBERED = frozenset({EndReason.BAD_HOST, EndReason.TOO_SLOW})
 OFFER_AT_FAULT = HOST_AT_FAULT | {EndReason.OFFER_GONE, EndReason.NOT_CREATED, EndReason.ERROR}
 
 
@@ -52,9 +53,12 @@ def read(
 
     scanned_at = {state.name: state.scanned_at or 0 for state in states}
     since = now - settings.cooldown
-    for provider, offer_id, kind, host_id, rental, end, ended_at in orders.recent_endings(
-        session, since
-    ):
+    # The ranking learns that a host is bad only when the offer cache is next renewed.
+    unranked_since = now // settings.scan_interval * settings.scan_interval
+    for row in orders.recent_endings(session, min(since, unranked_since)):
+        provider, offer_id, kind, host_id, rental, end, ended_at, closed_at = row
+        if (closed_at or now) < since and not (rental and end in REMEMBERED):
+            continue
         unseen_since = rental and end in TEMPORARY and ended_at >= scanned_at.get(provider, 0)
         if unseen_since or end in OFFER_AT_FAULT:
             capacity.offers_in_cooldown.add(f"{provider}/{offer_id}/{kind}")

@@ -24,7 +24,7 @@ from gpusched.settings import (
     variable_of,
 )
 from gpusched.settings.warnings import warn_about_settings
-from gpusched.store import schema
+from gpusched.store import outdated_workers, schema
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ class Caller:
 
     def migrate(self) -> Migrated:
         with writing_in(self.settings.home):
-            schema.migrate(self.unchecked.db)
+            outdated_workers.end(schema.migrate(self.unchecked.db))
         return {"schema": schema.HEAD}
 
     @cached_property

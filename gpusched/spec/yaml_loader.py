@@ -20,7 +20,7 @@ def _refuse(problem: str, where: Any) -> InputError:
     return InputError(f"line {where.start_mark.line + 1}: {problem}")
 
 
-class JobLoader(Composer, yaml.CBaseLoader):  # type: ignore[misc]
+class JobLoader(Composer, yaml.CBaseLoader):
     """Every scalar stays text, but for a null outside `env` and `sweep`."""
 
     def __init__(self, text: str) -> None:
@@ -30,7 +30,7 @@ class JobLoader(Composer, yaml.CBaseLoader):  # type: ignore[misc]
         self._anchor_sizes: dict[str, int] = {}
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        event: Any = self.peek_event()  # type: ignore[no-untyped-call]
+        event: Any = self.peek_event()
         start, is_alias = self._size, isinstance(event, yaml.AliasEvent)
         if self._depth > MAX_DEPTH:
             raise _refuse("is nested too deeply", event)

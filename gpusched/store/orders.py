@@ -57,7 +57,7 @@ _INSERTS = tuple(insert(model) for model in (Instance, Attempt, Allocation, Clai
 _DUE_AT = func.coalesce(Instance.next_run_at, Allocation.next_run_at)
 _RECENT_ENDINGS = (
     select(Instance.provider, Instance.offer_id, Instance.kind, Instance.host_id, Instance.rental)
-    .add_columns(Attempt.end_reason, Attempt.ended_at)
+    .add_columns(Attempt.end_reason, Attempt.ended_at, Instance.closed_at)
     .select_from(JOINED)
     .where(OPEN | (Instance.closed_at >= bindparam("since")))
     .where(Attempt.end_reason != "completed", Attempt.end_reason != "failed")

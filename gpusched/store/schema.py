@@ -5,10 +5,11 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sqlalchemy import inspect, text
+from sqlalchemy import inspect, select, text
 
 from gpusched.errors import ServiceError
 from gpusched.store.database import Database, explained
+from gpusched.store.models import Worker
 
 if TYPE_CHECKING:
     from alembic.config import Config
@@ -40,8 +41,11 @@ def alembic_config() -> "Config":
     return config
 
 
-def migrate(database: Database) -> None:
-    """Upgrade to the head. Any number of processes may do so at once."""
+def migrate(database: Database) -> list[tuple[str, int]]:
+    """Upgrade to the head. Any number of processes may do so at once.
+
+    Returns the host and process id of each worker that was running on the earlier schema.
+    """
     from alembic import command
 
     config = alembic_config()
@@ -58,19 +62,25 @@ def migrate(database: Database) -> None:
             connection.execute(text("SET LOCAL statement_timeout = 0"))
             connection.execute(text("SET LOCAL idle_in_transaction_session_timeout = 0"))
             connection.execute(text(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})"))
+        is_older = revision(database) not in (None, HEAD)
+        alive = select(Worker.host, Worker.pid).where(Worker.alive_until > database.now())
+        outdated = [(host, pid) for host, pid in connection.execute(alive)] if is_older else []
         config.attributes["connection"] = connection
         command.upgrade(config, "head")
+    return outdated
 
 
-def require_current(database: Database) -> None:
-    """SQLite is migrated on first use; a shared database only when its operator says so."""
+def require_current(database: Database) -> list[tuple[str, int]]:
+    """SQLite is migrated on first use; a shared database only when its operator says so.
+
+    Returns what `migrate` does.
+    """
     is_new = database.file and _is_empty(Path(database.file))
     found = None if is_new else revision(database)
     if found == HEAD:
-        return
+        return []
     if database.embedded:
-        migrate(database)
-        return
+        return migrate(database)
     _refuse_newer(found)
     raise ServiceError(
         f"the database has schema {found or 'none'} and this version needs {HEAD}: "

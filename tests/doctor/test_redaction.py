@@ -114,7 +114,8 @@ def test_real_replies_give_the_same_offers_once_redacted(name):
     for request, sample in SAMPLES[name].items():
         method, path = request.split()
         reply = json.loads(reference(f"samples/{name}/{sample}.json").read_text())
-        redacted.append(recorded(reply, path) | {"method": method})
+        # With the whole quota left, since how much a search may use depends on the time of day.
+        redacted.append(recorded(reply, path) | {"method": method, "headers": {}})
         whole.append(redacted[-1] | {"json": reply})
 
     def offers(calls):

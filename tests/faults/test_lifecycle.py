@@ -28,6 +28,7 @@ def add_after_a_rise(machine):
 def wake_while_another_has_bought(machine):
     machine.world.traps.append(Trap("begin commit launch._buy", "freeze", 30))
     machine.add("runpod", 25)
+    machine.world.work(1)
 
 
 PROVOCATIONS = {

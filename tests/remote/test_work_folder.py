@@ -35,7 +35,7 @@ def test_an_earlier_attempt_that_still_runs_is_ended_first(orders):
     old = attempt(orders("ssh"), 1, WRITER).wait_for(b"work")
     until((old.work / "ckpt/state").exists)
     new = attempt(orders("ssh"), 2, "pwd -P; sleep 0.2; ls ckpt; touch mine")
-    assert new.finish().log == old.finish().log
+    assert new.finish().log == old.finish().log.splitlines(keepends=True)[0]
     assert (old.work / "ckpt/state").exists()
     old.host.end(clean=True)
     assert (new.work / "mine").exists()

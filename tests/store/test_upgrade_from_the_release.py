@@ -2,8 +2,10 @@
 
 import json
 import shutil
+import signal
 import socket
 import sqlite3
+import sys
 from contextlib import closing
 from decimal import Decimal
 from unittest import mock
@@ -100,8 +102,25 @@ def test_jobs_costs_budgets_and_claims_are_as_the_release_left_them(installed, m
     runtime = client._runtime
     with runtime.db.read() as session:
         left = money_left(runtime, session, released["now"])
-        assert left == pytest.approx(released["left_usd"], abs=1e-6)
+        # Each order's share of yesterday is now rounded to a micro-dollar.
+        assert left == pytest.approx(released["left_usd"], abs=1e-5)
         assert instances.claims(session) == {tuple(claim[:2]) for claim in released["claims"]}
+
+
+def test_a_migration_ends_this_hosts_old_workers_and_names_the_others(make_stack):
+    stack = make_stack()
+    waiting = (sys.executable, "-c", "import time; time.sleep(100)")
+    worker, stranger = stack.spawn(*waiting, "workers"), stack.spawn(*waiting)
+    here = socket.gethostname()
+    with closing(sqlite3.connect(stack.home / "gpusched.db")) as connection, connection:
+        connection.executescript((STORED / "database.sql").read_text())
+        rows = [(here, worker.pid), (here, stranger.pid), ("elsewhere", 7)]
+        connection.executemany("INSERT INTO workers VALUES (?, ?, 1e12)", rows)
+
+    said = stack.cli("status").stderr
+
+    assert (worker.wait(), stranger.poll()) == (-signal.SIGKILL, None)
+    assert "worker 7 on elsewhere runs an earlier version" in said
 
 
 def put_back(markets, machine, created_at):
@@ -123,7 +142,7 @@ def test_workers_end_every_order_and_machine_and_buy_none_again(installed, marke
     def orders_now():
         return [order for job in jobs.values() for order in stack.client.show(job["id"])["orders"]]
 
-    stack.start(env={"GPUSCHED_UNREACHABLE_TIMEOUT": "0.1", "GPUSCHED_OUTPUT_GRACE": "0.1"})
+    stack.start(env={"GPUSCHED_UNREACHABLE_TIMEOUT": "3", "GPUSCHED_OUTPUT_GRACE": "0.1"})
     until(lambda: not markets.ledger.live(), 120, stack.logs)
     assert stack.ended(jobs["waiting"]["id"])["status"] == "completed"
     until(lambda: all(order["closed_at"] for order in orders_now()), 120, stack.logs)

@@ -150,7 +150,7 @@ class Stack:
 
     def _start_role(self, role, env=None):
         self.client  # noqa: B018  (migrates)
-        if self.fork_server is None:
+        if self.fork_server is None or "PYTHONPATH" in self.env | (env or {}):
             return self.spawn(*module_command("workers", role), env=env)
         with self._new_log() as log:
             process = self.fork_server.fork(role, self.env | (env or {}), self.work, log)
