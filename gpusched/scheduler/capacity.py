@@ -16,7 +16,6 @@ TEMPORARY = frozenset({EndReason.REPRICED, EndReason.PREEMPTED})
 HOST_AT_FAULT = frozenset(
     {EndReason.LOST, EndReason.BAD_HOST, EndReason.TOO_SLOW, EndReason.OVERPRICED}
 )
-REMEMBERED = frozenset({EndReason.BAD_HOST, EndReason.TOO_SLOW})
 OFFER_AT_FAULT = HOST_AT_FAULT | {EndReason.OFFER_GONE, EndReason.NOT_CREATED, EndReason.ERROR}
 
 
@@ -57,7 +56,7 @@ def read(
     unranked_since = now // settings.scan_interval * settings.scan_interval
     for row in orders.recent_endings(session, min(since, unranked_since)):
         provider, offer_id, kind, host_id, rental, end, ended_at, closed_at = row
-        if (closed_at or now) < since and not (rental and end in REMEMBERED):
+        if (closed_at or now) < since and not (rental and end == EndReason.BAD_HOST):
             continue
         unseen_since = rental and end in TEMPORARY and ended_at >= scanned_at.get(provider, 0)
         if unseen_since or end in OFFER_AT_FAULT:

@@ -58,7 +58,11 @@ def test_workers_run_jobs_on_it_beside_a_broken_plugin(site, declare, make_stack
         )
         stack.start()
         jobs = {
-            "acme": {"command": "env; [ $GPUSCHED_ATTEMPT = 2 ] || sleep 100", "max_price": 1},
+            "acme": {
+                "command": "env; [ $GPUSCHED_ATTEMPT = 2 ] || sleep 100",
+                "max_price": 1,
+                "placement": {"probe_gpu": False},
+            },
             "rack": {"command": "env"},
             "local": {"command": "env", "gpu_count": 0},
         }
