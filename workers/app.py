@@ -22,7 +22,7 @@ M_ARENA_MAX = -8  # from glibc's malloc.h
 
 settings = load_settings()
 runtime = Runtime(settings)
-presence = Heartbeat(runtime)
+heartbeat = Heartbeat(runtime)
 
 
 def _steady_now() -> datetime:
@@ -67,13 +67,13 @@ def _share_heaps(**_: Any) -> None:
 
 
 def _arrive(**_: Any) -> None:
-    presence.arrive()
-    if not presence.is_guest:
+    heartbeat.arrive()
+    if not heartbeat.is_guest:
         threading.Thread(target=safeguard.keep_watch, args=[runtime], daemon=True).start()
 
 
 def _leave(**_: Any) -> None:
-    presence.leave()
+    heartbeat.leave()
 
 
 signals.setup_logging.connect(_set_up_logging)

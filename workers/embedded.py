@@ -16,7 +16,7 @@ from gpusched.periodic import notifications
 from gpusched.periodic.heartbeat import served_from_elsewhere, shared_queues_are_served
 from gpusched.store import jobs
 from gpusched.supervisor import ATTACHED_LOCK, is_held
-from workers.app import app, presence, runtime, settings
+from workers.app import app, heartbeat, runtime, settings
 
 log = logging.getLogger(__name__)
 
@@ -28,8 +28,8 @@ def serve() -> None:
     # Events cost more than a short step does. A Flower that joins turns them on again.
     app.conf.update(worker_send_task_events=False, task_send_sent_event=False)
     with runtime.db.read() as session:
-        presence.is_guest = served_from_elsewhere(runtime, session)
-    if presence.is_guest:  # this caller's keys and budget must not decide for a team
+        heartbeat.is_guest = served_from_elsewhere(runtime, session)
+    if heartbeat.is_guest:  # this caller's keys and budget must not decide for a team
         log.info("other hosts serve the shared queues, so this worker serves %s only", runtime.host)
         app.select_queues([host_queue(runtime.host)])
         threading.Thread(target=_restart_once_deserted, daemon=True).start()
@@ -80,7 +80,7 @@ def _leave_when_idle() -> None:
 
 
 def _leave() -> None:
-    if settings.notify_urls and not presence.is_guest:
+    if settings.notify_urls and not heartbeat.is_guest:
         notifications.notify(runtime)
     # Holding the queue's lock to the end, so that no order can be made and left without a worker.
     with runtime.db.write() as session:

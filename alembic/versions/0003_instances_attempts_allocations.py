@@ -204,3 +204,5 @@ def upgrade() -> None:
     split_charges()
     create("budgets", ["scope", "key"], *required(scope=TEXT, key=TEXT, committed_usd=BIG))
     op.drop_table("orders")
+    with op.batch_alter_table("quotas") as quotas:
+        quotas.drop_column("spent_at")

@@ -77,7 +77,10 @@ def moment_of_change(last_seen: float, now: float, poll_s: float) -> float:
 
 def start(instance: Instance, provider: Provider, at: float) -> None:
     instance.held_from, instance.held_until = at, None
-    instance.rent_from, instance.rent_until = at if provider.bills_while_booting else None, None
+    instance.rent_from, instance.rent_until = (
+        at if provider.capabilities.bills_while_booting else None,
+        None,
+    )
 
 
 def start_unseen(instance: Instance, at: float) -> None:

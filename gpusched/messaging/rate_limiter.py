@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from gpusched.errors import ServiceError
 from gpusched.providers.base import RateLimited
-from gpusched.providers.rate_limits import Allowance
+from gpusched.providers.rate_limits import SearchQuota
 from gpusched.store import coordination, markets
 from gpusched.store.database import Database, NotWritable
 
@@ -51,15 +51,15 @@ class SharedRateLimiter:
             limit = coordination.rate_limit(session, bucket)
             limit.free_at = max(limit.free_at, self._database.now() + seconds)
 
-    def allowance(self, quota: str) -> Allowance | None:
+    def allowance(self, quota: str) -> SearchQuota | None:
         try:
             with self._database.read() as session:
                 row = coordination.find_quota(session, quota)
-                return Allowance(row.allowance, row.remaining, row.resets_at) if row else None
+                return SearchQuota(row.allowance, row.remaining, row.resets_at) if row else None
         except ServiceError as error:
             raise RateLimited(str(error), PATIENCE_S) from None
 
-    def report(self, quota: str, allowance: Allowance) -> None:
+    def report(self, quota: str, allowance: SearchQuota) -> None:
         # The next reply states the quota again, so a lost report is no reason to fail a search.
         with suppress(ServiceError), self._database.write() as session:
             state = markets.state(session, quota.partition(":")[0])
@@ -69,7 +69,6 @@ class SharedRateLimiter:
                 allowance.rows,
                 allowance.remaining,
                 allowance.resets_at,
-                self._database.now(),
             )
             if not allowance.remaining:
                 state.paused_until = allowance.resets_at

@@ -31,7 +31,7 @@ def find_leaks(
     strays = [m for m in listed if m.id not in ids and m.label not in labels]
     leaks, orphans = [], []
     for machine in strays:
-        if provider.labels:
+        if provider.capabilities.labels_machines:
             if not (machine.label or "").startswith(runtime.label_prefix):
                 continue
             owner = instances.by_label(session, machine.label or "")
@@ -94,14 +94,14 @@ def _report(session: Session, provider: Provider, orphans: Sequence[Machine], no
             Orphan(
                 provider=provider.name,
                 machine_id=machine.id,
-                label=machine.label if provider.labels else None,
+                label=machine.label if provider.capabilities.labels_machines else None,
                 usd_per_hour=machine.usd_per_hour,
             )
         )
         message = (
             f"{provider.name} machine {machine.id} has our label and no order. Nothing is bought "
             "there until it is gone: see `gpusched reap`"
-            if provider.labels
+            if provider.capabilities.labels_machines
             else f"{provider.name} machine {machine.id} may be ours; check it at the provider"
         )
         log.error(message)

@@ -26,7 +26,7 @@ def compare(runtime: Runtime, name: str) -> str | None:
     began = runtime.now()
     try:
         provider = runtime.provider(name)
-        if not provider.lists:
+        if not provider.capabilities.lists_machines:
             return None
         listed = [machine for machine in provider.machines() if machine.state != "gone"]
     except ProviderError as error:

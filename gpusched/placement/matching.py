@@ -41,9 +41,9 @@ class Line(Generic[Job]):
     why_none: Callable[[], str]
     group_id: str | None = None
     spent_usd: Decimal = Decimal(0)  # by each of its jobs, on earlier orders
-    heard_all: bool = True  # False while some markets have yet to answer
+    all_scanned: bool = True  # False while some markets have yet to answer
     refusals: Refusals | None = None
-    hopes: Callable[[], Sequence[str]] = tuple  # providers that may yet take a refused job
+    untried: Callable[[], Sequence[str]] = tuple  # providers that may yet take a refused job
     # For a job with a deadline: picks among the rentals that can be had, or says why to wait.
     # It is told the delay that other jobs allow, and whether it may wait at all.
     time_it: Callable[[Sequence[Candidate], float, bool], Candidate | str] | None = None
@@ -100,10 +100,9 @@ class Assignment(Generic[Job]):
 class Plan(Generic[Job]):
     assignments: list[Assignment[Job]] = field(default_factory=list)
     reasons: dict[str, str] = field(default_factory=dict)  # why each line still waits
-    broke: list[tuple[Job, str]] = field(default_factory=list)  # can never be paid for, and why
-    refused: list[tuple[Job, str]] = field(
-        default_factory=list
-    )  # by every offer, and in what words
+    # The jobs that can never be paid for, and those that every offer has refused, with the reason.
+    unaffordable: list[tuple[Job, str]] = field(default_factory=list)
+    refused: list[tuple[Job, str]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -124,43 +123,43 @@ def match(
     A job with a deadline is served out of turn if it would otherwise be late for want of a slot.
     """
     plan: Plan[Job] = Plan()
-    shoppers = {line.key: _Shopper(line, capacity, backlogs) for line in lines}
+    cursors = {line.key: _Cursor(line, capacity, backlogs) for line in lines}
     heads: list[tuple[int, int, str]] = []
 
-    def queue(shopper: _Shopper[Job]) -> None:
-        if shopper.job is not None:
-            priority = PRIORITIES.index(shopper.line.spec.priority)
-            heapq.heappush(heads, (priority, shopper.job.seq, shopper.line.key))
+    def queue(cursor: _Cursor[Job]) -> None:
+        if cursor.job is not None:
+            priority = PRIORITIES.index(cursor.line.spec.priority)
+            heapq.heappush(heads, (priority, cursor.job.seq, cursor.line.key))
 
-    for shopper in shoppers.values():
-        queue(shopper)
+    for cursor in cursors.values():
+        queue(cursor)
     while heads and len(plan.assignments) != most:
         _, seq, key = heapq.heappop(heads)
-        shopper = shoppers[key]
-        if shopper.job is None or shopper.job.seq != seq:
+        cursor = cursors[key]
+        if cursor.job is None or cursor.job.seq != seq:
             continue  # it was served out of turn
-        outcome = shopper.choose()
-        if isinstance(outcome, Assignment) and (urgent := shopper.would_make_late(outcome)):
-            queue(shopper)
-            shopper = shoppers[urgent]
-            outcome = shopper.choose(may_wait=False)
+        outcome = cursor.choose()
+        if isinstance(outcome, Assignment) and (urgent := cursor.would_make_late(outcome)):
+            queue(cursor)
+            cursor = cursors[urgent]
+            outcome = cursor.choose(may_wait=False)
             if backlogs and isinstance(outcome, _Wait):
                 backlogs.drop(urgent)
                 continue
         if isinstance(outcome, Assignment):
             plan.assignments.append(outcome)
-            plan.reasons.pop(shopper.line.key, None)
-            shopper.take(outcome)
-            queue(shopper)
+            plan.reasons.pop(cursor.line.key, None)
+            cursor.take(outcome)
+            queue(cursor)
         elif outcome.for_ever:
-            doomed = plan.refused if outcome.refused else plan.broke
-            doomed += [(job, outcome.reason) for job in shopper.give_up()]
+            hopeless = plan.refused if outcome.refused else plan.unaffordable
+            hopeless += [(job, outcome.reason) for job in cursor.give_up()]
         else:
             plan.reasons[key] = outcome.reason
     return plan
 
 
-class _Shopper(Generic[Job]):
+class _Cursor(Generic[Job]):
     """Walks one line's ranking once: within a match, what is passed over never comes back."""
 
     def __init__(self, line: Line[Job], capacity: Capacity, backlogs: Backlogs | None) -> None:
@@ -227,13 +226,13 @@ class _Shopper(Generic[Job]):
 
     def _why_waiting(self) -> _Wait:
         line, reasons = self.line, list(self.passed)
-        for_ever = line.heard_all and all(self.passed.values())
+        for_ever = line.all_scanned and all(self.passed.values())
         if not (line.refusals and self.refused_firmly):
             return _Wait("; ".join(reasons), for_ever) if reasons else _Wait(line.why_none())
         reasons.append(line.refusals.quoted())
         for_ever = for_ever and all(self.refused_firmly)
-        if for_ever and (hopes := line.hopes()):
-            reasons.append(f"waiting for an offer from {' or '.join(hopes)}")
+        if for_ever and (untried := line.untried()):
+            reasons.append(f"waiting for an offer from {' or '.join(untried)}")
             for_ever = False
         return _Wait("; ".join(reasons), for_ever, refused=True)
 

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from enum import StrEnum
-from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
@@ -150,10 +149,6 @@ class Machine:
     offer_id: str | None = None  # with `image`, identifies a machine where there are no labels
     image: str | None = None
 
-    @property
-    def job_fault(self) -> bool:
-        return self.stop_cause is StopCause.JOB_FAULT
-
 
 @dataclass(frozen=True)
 class CreateResult:
@@ -184,12 +179,6 @@ class Provider(ABC):
     account: str = ""  # changes when the key or project does; never the key itself
     capabilities: Capabilities = Capabilities()
     self_destruct: str = ""  # POSIX sh that ends the rental from inside, with no account key
-
-    rents = cached_property(lambda self: self.capabilities.rents)
-    lists = cached_property(lambda self: self.capabilities.lists_machines)
-    labels = cached_property(lambda self: self.capabilities.labels_machines)
-    bills_while_booting = cached_property(lambda self: self.capabilities.bills_while_booting)
-    timer_extends = cached_property(lambda self: self.capabilities.extends_timer)
 
     @abstractmethod
     def offers(self, queries: Sequence[OfferQuery]) -> ScanResult:

@@ -64,9 +64,3 @@ class NoRateLimiter:
 
     def hold(self, bucket: str, seconds: float) -> None:
         pass
-
-
-# Former names, until every caller has the new ones.
-Allowance = SearchQuota
-Pacer = RateLimiter
-Unpaced = NoRateLimiter

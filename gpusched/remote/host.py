@@ -114,8 +114,8 @@ class Host:
     def poll(self, log_offset: int, limit_s: float | None = None) -> RunStatus:
         """The run's state and its log from `log_offset`. `limit_s` replaces its time limit."""
         limit = None if limit_s is None else f"{whole_seconds(limit_s)}\n"
-        if self._local and (look := self._local.poll(log_offset, limit)):
-            return look
+        if self._local and (status := self._local.poll(log_offset, limit)):
+            return status
         script = self._with_processes(poll_script(log_offset))
         if limit:
             script = _overwrite("limit", limit.strip()) + script

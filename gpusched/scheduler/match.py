@@ -36,7 +36,7 @@ def _match(runtime: Runtime, asked_at: float) -> None:
     is_partial = len(messages) < len(plan.assignments) or len(messages) == planner.MOST_PER_ROUND
     if is_partial or plan.refused:
         runtime.ask_for_match()
-    elif not all(line.heard_all for line in waiting):
+    elif not all(line.all_scanned for line in waiting):
         runtime.ask_for_match(scan_barrier.LONGEST_WAIT_S)
     for market in _not_yet_searched(runtime, round.states, [line.spec for line in waiting]):
         runtime.send("scan_market", provider=market, early=True)

@@ -66,7 +66,7 @@ def current_wants(session: Session, specs: list[JobSpec], market: str) -> list[O
 
 def current_demands(session: Session, market: str) -> list[Demand]:
     demands: dict[OfferQuery, Demand] = {}
-    for stored, is_waiting in markets.shoppers(session):
+    for stored, is_waiting in markets.active_specs(session):
         spec = JobSpec.model_validate(stored)
         if not (want := want_of(spec, market)):
             continue

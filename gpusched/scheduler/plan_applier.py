@@ -35,7 +35,9 @@ RIVALS_KEPT = 3
 def apply(runtime: Runtime, session: Session, round: Round) -> list[StepMessage]:
     """Returns the first message of each new order. An outdated assignment is left out."""
     plan, now = round.plan, runtime.now()
-    planned = [each.job for each in plan.assignments] + [j for j, _ in plan.broke + plan.refused]
+    planned = [each.job for each in plan.assignments] + [
+        j for j, _ in plan.unaffordable + plan.refused
+    ]
     current = jobs.by_id(session, {job.id for job in planned} | round.late.keys())
     waiting = {
         job.id: current[job.id]
@@ -97,7 +99,7 @@ def _left(
 
 
 def _fail_hopeless(session: Session, round: Round, waiting: Mapping[str, Job], now: float) -> None:
-    for job, reason in round.plan.broke:
+    for job, reason in round.plan.unaffordable:
         if job.id in waiting:
             events.record(session, now, "budget", reason, job.id)
             queue.finish(session, waiting[job.id], JobStatus.FAILED, reason, now)

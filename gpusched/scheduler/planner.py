@@ -82,9 +82,9 @@ def _lines(
         if held := refused.get(head.id):
             line.refusals = held
             if ranker is snapshot.ranker:
-                line.hopes = partial(refusals.hopes, runtime, states, ranker, spec, held)
+                line.untried = partial(refusals.untried, runtime, states, ranker, spec, held)
         if scan_barrier.must_wait(runtime, states, head, spec):
-            line.heard_all, line.time_it = False, lambda *_: scan_barrier.ASKING
+            line.all_scanned, line.time_it = False, lambda *_: scan_barrier.ASKING
         elif spec.deadline is not None:
             timing = deadlines.Timing(review, head, spec, line.spent_usd)
             line.time_it = partial(deadlines.choose, timing)

@@ -1,4 +1,4 @@
-"""Reads the refusals that count against waiting jobs, and what else those jobs may hope for."""
+"""Reads the refusals that count against waiting jobs, and the providers that are left to try."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def read(runtime: Runtime, session: Session, jobs: Sequence[Job]) -> dict[str, R
     """By job id, for those that have any.
 
     Providers cannot tell the jobs of one shape apart, so a sweep asks once for all its jobs. A
-    refusal from before a job was added or retried does not count: its cause may have been mended.
+    refusal from before a job was added or retried does not count: its cause may have been fixed.
     """
     now, cooldown_s = runtime.now(), runtime.settings.cooldown
     # An hour of orders can be many, so they are read only for a job that has had an order.
@@ -49,7 +49,7 @@ def read(runtime: Runtime, session: Session, jobs: Sequence[Job]) -> dict[str, R
     return found
 
 
-def hopes(
+def untried(
     runtime: Runtime,
     states: Sequence[ProviderState],
     ranker: Ranker,

@@ -117,9 +117,9 @@ def refresh(
         state.offer_count = len(scan.offers)
         state.wants, state.searches = [want_key(want) for want in found.wants], found.searches
         state.scan_note = one_line(f"{name}: {'; '.join(scan.notes)}") if scan.notes else None
-        if provider.rents:
+        if provider.capabilities.rents:
             prices.record(session, name, found.lowest, looked_for, runtime.now())
-    if provider.rents:
+    if provider.capabilities.rents:
         price_alerts.check(runtime)
     return scan
 
@@ -141,19 +141,19 @@ def _search_within_quota(
     round = Round(provider, record, offers, ranker_of, now, runtime.settings.rate_limit_scale)
     notes = round.run(demands, asked)
 
-    shelved = round.shelved()
+    retained = round.retained()
     seen = [o for _, kind, page in round.pages for o in page.offers if o.kind == kind]
     complete = [
         replace(want, kinds=(kind,)) for want, kind, page in round.pages if page.reach == EVERYTHING
     ]
     # What another want found still counts, so that one narrow search records no false rise.
-    standing = _lowest(list({each.key: each for each in [*shelved, *seen]}.values()))
+    standing = _lowest(list({each.key: each for each in [*retained, *seen]}.values()))
     lowest = {key: standing[key] for key in _lowest(seen)}
     unsure = standing.keys() - lowest.keys()
     # With no wants at all, the stored offers would seem to hold the whole market.
     wants = round.searched(demands) or [OfferQuery()]
     return Findings(
-        ScanResult(shelved, notes), wants, lowest, complete, unsure, record.model_dump()
+        ScanResult(retained, notes), wants, lowest, complete, unsure, record.model_dump()
     )
 
 

@@ -3,7 +3,7 @@
 Scans earn credit at the rate that makes the quota last until it renews. A *check* asks for the
 cheapest few offers of one kind that fit a want, which is enough to see a price drop. When all of
 those are affordable, a *deep* search gives placement a choice. With nothing wanted, a rare
-*survey* feeds the price history. Between searches the offers last found stay on the shelf.
+*survey* feeds the price history. Between searches the offers last found remain usable.
 """
 
 from __future__ import annotations
@@ -84,25 +84,25 @@ class Round:
             key: known.get(key) or Search() for each in demands for key in _keys(each)
         }
         if demands:  # or a survey's cheap offers would seem to be on sale still
-            self.offers = {offer.key: offer for offer in self.shelved()}
-        trouble = []
+            self.offers = {offer.key: offer for offer in self.retained()}
+        problems = []
         try:
             for demand, kind in self._due(demands):
                 if self.record.credit > 0:
-                    trouble += self._serve(demand, kind)
+                    problems += self._serve(demand, kind)
             if asked or not demands:
                 self._survey(asked or OfferQuery(), ASKED_GAP_S if asked else IDLE_GAP_S)
         except QuotaExceeded as error:
-            trouble.append(str(error).removeprefix(f"{self.provider.name}: "))
+            problems.append(str(error).removeprefix(f"{self.provider.name}: "))
         except ProviderError as error:
             if not self.pages:
                 raise
-            trouble.append(str(error))
+            problems.append(str(error))
         if self.pages:
             self.record.notes = [note for *_, page in self.pages for note in page.notes]
-        return list(dict.fromkeys([*self.record.notes, *trouble, *self._delays(demands)]))
+        return list(dict.fromkeys([*self.record.notes, *problems, *self._delays(demands)]))
 
-    def shelved(self) -> list[Offer]:
+    def retained(self) -> list[Offer]:
         """A survey is too old to buy from, once there are jobs to search for."""
         held = (self.record.searches or self.record.surveys).values()
         keys = {key for search in held for key in (*search.found, *search.deep_found)}

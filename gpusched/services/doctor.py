@@ -86,8 +86,11 @@ def _provider(runtime: Runtime, name: str) -> str:
         retry_rate_limited(provider.machines),
         retry_rate_limited(partial(provider.offers, [])),
     )
-    facts = [f"{len(scan.offers)} {'offers' if provider.rents else 'slots'}", *scan.notes]
-    if provider.rents:
+    facts = [
+        f"{len(scan.offers)} {'offers' if provider.capabilities.rents else 'slots'}",
+        *scan.notes,
+    ]
+    if provider.capabilities.rents:
         facts.append(f"{len(machines)} machines in the account")
         if (balance := retry_rate_limited(provider.balance)) is not None:
             if balance <= 0:

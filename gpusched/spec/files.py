@@ -125,9 +125,9 @@ def _syntax(language: str, problem: str, text: str, line: int) -> InputError:
     # Parsers often notice a line late.
     source = "\n".join(text.split("\n")[max(line - 2, 0) : line])[:2000]
     causes = (
-        mend for where, sign, mend in _CAUSES if language in where and re.search(sign, source)
+        remedy for where, sign, remedy in _CAUSES if language in where and re.search(sign, source)
     )
-    hint = next((f"; {mend}" for mend in causes), "")
+    hint = next((f"; {remedy}" for remedy in causes), "")
     return InputError(f"line {line} is not valid {language} ({problem}){hint}")
 
 

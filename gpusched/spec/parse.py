@@ -1,4 +1,4 @@
-"""Turns what a user gave into a job, or into one line that says what to mend."""
+"""Turns what a user gave into a job, or into one line that says what to fix."""
 
 import dataclasses
 import difflib

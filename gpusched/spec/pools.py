@@ -33,10 +33,10 @@ def slot_devices(slot: str) -> list[str]:
     return devices
 
 
-def matching(pattern: str, mend: str) -> AfterValidator:
+def matching(pattern: str, remedy: str) -> AfterValidator:
     def check(text: str) -> str:
         if not re.fullmatch(pattern, text):
-            raise ValueError(f"{text[:80]!r} is not {mend}")
+            raise ValueError(f"{text[:80]!r} is not {remedy}")
         return text
 
     return AfterValidator(check)

@@ -47,11 +47,11 @@ def find_quota(session: Session, name: str) -> Quota | None:
 
 
 def set_quota(
-    session: Session, name: str, allowance: int, remaining: int, resets_at: float, now: float
+    session: Session, name: str, allowance: int, remaining: int, resets_at: float
 ) -> None:
     stated = {"allowance": allowance, "remaining": remaining, "resets_at": resets_at}
-    insert_missing(session, Quota, name=name, spent_at=now, **stated)
-    session.execute(update(Quota).where(Quota.name == name).values(spent_at=now, **stated))
+    insert_missing(session, Quota, name=name, **stated)
+    session.execute(update(Quota).where(Quota.name == name).values(**stated))
 
 
 def announce_worker(session: Session, host: str, pid: int, alive_until: float) -> None:

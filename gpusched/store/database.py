@@ -120,7 +120,7 @@ class Database:
                 self._own_origin = time.time() - self._clock_read_at
 
     def _follow_clock(self) -> None:
-        """Before this process first writes, and after the clock is set back, mend stored times."""
+        """Before this process first writes, and after the clock is set back, fix stored times."""
         self._read_clock(CLOCK_SYNC_FOR_WRITES_S)
         with self._following:
             origin = self.now() - time.monotonic()

@@ -29,7 +29,7 @@ def states(session: Session) -> Sequence[ProviderState]:
     return session.scalars(_STATES).all()
 
 
-def shoppers(session: Session) -> list[tuple[Json, bool]]:
+def active_specs(session: Session) -> list[tuple[Json, bool]]:
     """A spec for each shape of the jobs that are ready or running, and whether they wait."""
     active = (Job.status.in_(("pending", "running")), Job.unfinished_parents == 0)
     one_of_each = select(func.min(Job.seq)).where(*active).group_by(Job.shape, Job.status)

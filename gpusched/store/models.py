@@ -395,7 +395,6 @@ class Quota(Base):
     allowance: Mapped[int]
     remaining: Mapped[int]
     resets_at: Mapped[float]
-    spent_at: Mapped[float]  # when some of it was last used
 
 
 class Worker(Base):

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from decimal import Decimal
 
+from gpusched.discovery.plugins import Capabilities
 from gpusched.placement.offer import Offer
 from gpusched.providers.base import CreateResult, Machine, OfferUnavailable, Provider, ScanResult
 from gpusched.remote.access import Access, SshTarget
@@ -85,6 +86,7 @@ class Market(Provider):
 
     def __init__(self, name, labels, clock, on_create):
         self.name, self.labels, self.clock, self.on_create = name, labels, clock, on_create
+        self.capabilities = Capabilities(labels_machines=labels)
         self.prices = {"1": PRICE, "2": PRICE, "3": PRICE, "dear": DEAR}
         self.boxes, self.fairly_quoted_at = {}, {}
         self.next_lag_s = 0

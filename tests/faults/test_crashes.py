@@ -2,6 +2,7 @@
 
 import pytest
 
+from gpusched.discovery.plugins import Capabilities
 from gpusched.lifecycle import context
 from gpusched.periodic import safeguard
 from gpusched.scheduler import disk_space
@@ -115,7 +116,8 @@ def test_a_crash_in_one_adapter_leaves_the_job_to_another_provider(promises, cal
 
 def test_a_crash_in_the_look_at_a_machine_does_not_hold_its_teardown_up(promises):
     market = promises.world.markets["runpod"]
-    market.bills_while_booting, market.machine = False, broken.__get__(market)
+    market.capabilities = Capabilities(bills_while_booting=False)
+    market.machine = broken.__get__(market)
     add(promises, providers=["runpod"])
 
     assert "crashed with ZeroDivisionError" in outcome(promises).reason

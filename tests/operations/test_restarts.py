@@ -79,15 +79,15 @@ def test_a_worker_outlives_redis_while_it_holds_a_countdown(
 def test_a_worker_that_arrives_while_the_database_is_down_catches_up_later(make_stack, monkeypatch):
     runtime, sent = make_stack().client._runtime, []
     monkeypatch.setattr(runtime, "send", lambda task, **_: sent.append(task))
-    presence = Heartbeat(runtime)
+    heartbeat = Heartbeat(runtime)
     with monkeypatch.context() as outage:
         outage.setattr(runtime.db, "write", Mock(side_effect=ServiceError("down")))
-        presence.arrive()
+        heartbeat.arrive()
         assert not sent
     try:
         until(lambda: "reconcile" in sent)
     finally:
-        presence.leave()
+        heartbeat.leave()
 
 
 def test_threads_that_send_while_redis_restarts_only_lose_their_messages(make_stack, redis):

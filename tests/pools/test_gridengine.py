@@ -68,7 +68,7 @@ def test_exit_99_and_100_are_not_orders_to_the_scheduler(bench, sge):
     held = {code: bench.buy(provider, gpu_count=0) for code in (99, 100)}
     hosts = {code: bench.start(held[code], f"{DEVICES}; exit {code}") for code in held}
     for code, host in hosts.items():
-        assert not reaches(held[code], "gone").job_fault
+        assert reaches(held[code], "gone").stop_cause != "job_fault"
         look = host.poll(0)
         assert (look.exit_code, look.log) == (code, b"unset\n")
 
@@ -95,7 +95,7 @@ def test_a_job_in_the_error_state_is_at_fault_and_says_why(bench, sge):
     (bench.root / held.purchase.label / "batch.log").symlink_to("missing/folder")
     sge.run("qalter", "-h", "U", held.purchase.label)
     machine = reaches(held, "failed")
-    assert machine.job_fault
+    assert machine.stop_cause == "job_fault"
     assert machine.detail.startswith("Eqw: error: can't open output file")
     assert held.provider.terminate(held.id)
 
@@ -103,6 +103,6 @@ def test_a_job_in_the_error_state_is_at_fault_and_says_why(bench, sge):
 def test_a_job_past_its_time_limit_is_at_fault(bench, sge, monkeypatch):
     monkeypatch.setattr(cluster, "TIME_MARGIN_S", 0)
     held = bench.buy(bench.on(sge), end_within_s=1, gpu_count=0)
-    until(lambda: held.now().job_fault, what=held.now)
+    until(lambda: held.now().stop_cause == "job_fault", what=held.now)
     assert held.now().state == "gone"
     assert "h_rt" in held.now().detail

@@ -77,7 +77,7 @@ def test_a_preempted_job_is_not_requeued_and_its_successor_succeeds(bench, slurm
     host, sleeper = bench.sleep(first)
     slurm.run("sbatch", "--partition=urgent", "--cpus-per-task=8", "--wrap=true")
     machine = reaches(first, "gone")
-    assert (machine.detail, machine.job_fault) == ("PREEMPTED", False)
+    assert (machine.detail, machine.stop_cause == "job_fault") == ("PREEMPTED", False)
     assert host.poll(0).phase == "lost"
     assert not sleeper.processes()
 
@@ -94,7 +94,7 @@ def test_a_job_that_the_site_requeues_is_stopped(bench, slurm):
     bench.sleep(held)
     slurm.run("scontrol", "update", f"JobId={number(held)}", "Requeue=1")
     slurm.run("scontrol", "requeue", number(held))
-    assert not reaches(held, "stopped").job_fault
+    assert reaches(held, "stopped").stop_cause != "job_fault"
 
 
 def test_a_job_that_cannot_be_launched_is_at_fault(bench, slurm):
@@ -102,7 +102,10 @@ def test_a_job_that_cannot_be_launched_is_at_fault(bench, slurm):
     (bench.root / held.purchase.label / "batch.log").mkdir()
     slurm.run("scontrol", "release", number(held))
     machine = reaches(held, "gone")
-    assert (machine.detail, machine.job_fault) == ("FAILED (JobLaunchFailure)", True)
+    assert (machine.detail, machine.stop_cause == "job_fault") == (
+        "FAILED (JobLaunchFailure)",
+        True,
+    )
 
 
 def test_the_users_other_jobs_do_not_spoil_the_listing(bench, slurm):
@@ -152,12 +155,16 @@ def test_the_state_says_whose_fault_it_was(bench, slurm, word, fault, source):
     row = f"{900:<24}{word:24}{0:<8}{'gs-a':64}None" if source == "squeue" else word
     bench.stand_in(source, f"echo '{row}'")
     machine = provider.machine("900:gs-a")
-    assert (machine.state, machine.detail, machine.job_fault) == ("gone", word, fault)
+    assert (machine.state, machine.detail, machine.stop_cause == "job_fault") == (
+        "gone",
+        word,
+        fault,
+    )
 
 
 def test_without_accounts_the_log_tells_why_a_forgotten_job_ended(bench, slurm):
     words = "slurmstepd: error: *** JOB 900 ON n1 CANCELLED AT 10:00 DUE TO TIME LIMIT ***"
     program(bench.root / "gs-a/batch.log", words)
     machine = bench.on(slurm).machine("900:gs-a")
-    assert (machine.state, machine.job_fault) == ("gone", True)
+    assert (machine.state, machine.stop_cause == "job_fault") == ("gone", True)
     assert machine.detail.endswith(words)

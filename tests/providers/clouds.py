@@ -9,7 +9,7 @@ from gpusched.plugin.testing import Held, purchase_of
 from gpusched.providers.base import OfferQuery
 from gpusched.providers.gcp.adapter import Gcp
 from gpusched.sandbox import Sandbox
-from tests.support.sandbox import NotingPacer
+from tests.support.sandbox import NotingRateLimiter
 
 
 class Cloud:
@@ -17,7 +17,7 @@ class Cloud:
         self.sandbox, self.name = sandbox, name
         self.market = sandbox.market(name)
         self.ledger = sandbox.ledger
-        self.pacer = NotingPacer()
+        self.pacer = NotingRateLimiter()
         self.provider = self.connect(self.market.account.key)
 
     def connect(self, key, **options):

@@ -4,7 +4,7 @@ import pytest
 
 from gpusched.plugin.testing import Held, purchase_of
 from gpusched.sandbox import Sandbox
-from tests.support.sandbox import NotingPacer
+from tests.support.sandbox import NotingRateLimiter
 
 
 @pytest.fixture
@@ -15,7 +15,7 @@ def sandbox(tmp_path):
 
 @pytest.fixture
 def pacer():
-    return NotingPacer()
+    return NotingRateLimiter()
 
 
 @pytest.fixture

@@ -58,7 +58,7 @@ def test_a_create_with_no_clear_answer_is_sent_once_and_can_be_found(cloud, faul
     assert not isinstance(raised.value, Declined)
     assert len(cloud.ledger.calls(operation="create")) == 1
     (machine,) = cloud.provider.machines()
-    assert machine.label == purchase.label or not cloud.provider.labels
+    assert machine.label == purchase.label or not cloud.provider.capabilities.labels_machines
 
 
 def test_a_failed_call_never_reads_as_no_machine(cloud):

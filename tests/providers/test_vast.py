@@ -459,7 +459,10 @@ def test_a_taken_gpu_is_gone_in_any_wording(vast, offer, refusal):
 )
 def test_a_start_failure_is_read_from_the_status(rent, kind, message, state):
     held, _ = rent(kind, host={"extra": {"start_error": message}})
-    assert (held.now().state, held.now().job_fault) == (state, "manifest unknown" in message)
+    assert (held.now().state, held.now().stop_cause == "job_fault") == (
+        state,
+        "manifest unknown" in message,
+    )
 
 
 @pytest.mark.parametrize("quirks", [{"team"}, {"team", "team_lists_keys"}], ids=len)

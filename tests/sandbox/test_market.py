@@ -12,7 +12,7 @@ import requests
 from gpusched.errors import InputError
 from gpusched.plugin.testing import PUBLIC_KEY
 from gpusched.providers.base import ProviderError
-from gpusched.providers.rate_limits import Unpaced
+from gpusched.providers.rate_limits import NoRateLimiter
 from gpusched.providers.vast.adapter import Vast
 from gpusched.sandbox import MARKETS, Sandbox
 from gpusched.sandbox.machines import EAGER_MACHINES
@@ -104,7 +104,7 @@ def test_a_held_call_blocks_no_other(sandbox, market, call, create):
 def test_a_delay_outlasts_a_timeout(sandbox, market):
     market.fail("balance", "delay", seconds=100)
     with pytest.raises(ProviderError, match="Timeout"):
-        Vast(market.account.key, sandbox.url, Unpaced(), 0.2).balance()
+        Vast(market.account.key, sandbox.url, NoRateLimiter(), 0.2).balance()
 
 
 def test_rate_limits_are_scaled_and_recorded(sandbox, market, create):
@@ -188,7 +188,7 @@ def test_a_crowd_of_machines_costs_nothing_until_a_login(sandbox, market, tmp_pa
     for _ in range(100):
         last = market.rent(market.account, host, ssh_keys=[PUBLIC_KEY], onstart="touch started")
     market.tick()
-    machines = Vast(market.account.key, sandbox.url, Unpaced(), 60).machines()
+    machines = Vast(market.account.key, sandbox.url, NoRateLimiter(), 60).machines()
     assert len({machine.access.ssh.port for machine in machines}) == EAGER_MACHINES + 100
     assert not (tmp_path / "sandbox").exists()
     assert ssh(tmp_path, last.ssh_port, "true").returncode == 0
@@ -204,7 +204,7 @@ def test_the_standalone_sandbox_serves_every_market_until_sigterm(tmp_path):
     with subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as server:
         try:
             env = json.loads(server.stdout.readline())
-            vast = Vast(env["VAST_API_KEY"], env["GPUSCHED_VAST_URL"], Unpaced(), 60)
+            vast = Vast(env["VAST_API_KEY"], env["GPUSCHED_VAST_URL"], NoRateLimiter(), 60)
             offers = vast.offers([]).offers
         finally:
             server.send_signal(signal.SIGTERM)

@@ -8,7 +8,7 @@ from gpusched.placement.memory import Memory
 from gpusched.placement.ranking import Ranker
 from gpusched.plugin.testing import Held, purchase_of
 from gpusched.providers.base import OfferQuery
-from gpusched.providers.rate_limits import Unpaced
+from gpusched.providers.rate_limits import NoRateLimiter
 from gpusched.providers.registry import open_provider
 from gpusched.sandbox import rehearsal
 from gpusched.settings import Settings
@@ -26,7 +26,7 @@ def stage(tmp_path, monkeypatch):
         for name, value in env.items():
             monkeypatch.setenv(name, value)
         settings = Settings(_env_file=None, home=tmp_path)
-        provider = open_provider((*spec.providers, "vast")[0], settings, Unpaced())
+        provider = open_provider((*spec.providers, "vast")[0], settings, NoRateLimiter())
         want = OfferQuery(gpus=spec.gpu, gpu_count=spec.gpu_count, volume=spec.volume)
         return provider, lambda: Ranker(provider.offers([want]).offers, Memory([], 0), [], 0.1)
 

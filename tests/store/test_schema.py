@@ -9,10 +9,10 @@ from alembic.script import ScriptDirectory
 from sqlalchemy import select
 from sqlalchemy.exc import IntegrityError
 
-from gpusched.store import orders, prices, schema, steps
+from gpusched.store import jobs, orders, prices, schema, steps
 from gpusched.store.database import Database
 from gpusched.store.models import Base, Job, PricePoint
-from gpusched.store.states import Step
+from gpusched.store.states import AllocationState, InstanceState, InvalidTransition, JobStatus, Step
 from tests.support.orders import new_order
 
 HOUR, DAY = 3600, 86400
@@ -62,6 +62,19 @@ def test_the_database_itself_refuses_a_double(database):
     with pytest.raises(IntegrityError):
         add_order(database, "closed yet not terminated", "third job", closed_at=1)
     add_order(database, "closed", "job", state="terminated", closed_at=1, attempt={"live": False})
+
+
+def test_a_change_of_state_that_the_table_lacks_is_refused(database):
+    add_order(database, "order", "job", state="booting")
+
+    with database.write() as session:
+        ((instance, _, allocation),) = orders.lock(session, ["order"])
+        with pytest.raises(InvalidTransition):
+            instance.state = InstanceState.REQUESTED  # which would buy a second machine
+        with pytest.raises(InvalidTransition):
+            allocation.state = AllocationState.RUNNING
+        with pytest.raises(InvalidTransition):
+            jobs.get(session, "job").status = JobStatus.COMPLETED
 
 
 def test_a_step_is_claimed_once_and_a_lost_token_cannot_write(database):

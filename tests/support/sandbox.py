@@ -10,7 +10,7 @@ from werkzeug import Response
 from werkzeug.serving import make_server
 
 from gpusched.plugin.testing import PRIVATE_KEY
-from gpusched.providers.rate_limits import Unpaced
+from gpusched.providers.rate_limits import NoRateLimiter
 from gpusched.remote.identity import Identity
 from tests.support.needs import need
 
@@ -44,7 +44,7 @@ def alive(pid):
         return False
 
 
-class NotingPacer(Unpaced):
+class NotingRateLimiter(NoRateLimiter):
     def __init__(self):
         super().__init__()
         self.taken = []

@@ -8,7 +8,7 @@ from werkzeug import Request, Response
 from werkzeug.serving import make_server
 
 from gpusched.providers import registry
-from gpusched.providers.rate_limits import Unpaced
+from gpusched.providers.rate_limits import NoRateLimiter
 from gpusched.providers.recording import Exchange
 from gpusched.providers.redaction import OUR_PUBLIC_KEY, redact
 from gpusched.settings import load_settings
@@ -61,7 +61,7 @@ def replayed(part, **settings):
         account = {f"{name}_api_key": "replay"}
     try:
         chosen = load_settings(**{f"{name}_url": url} | account | settings)
-        yield registry.open_provider(name, chosen, Unpaced())
+        yield registry.open_provider(name, chosen, NoRateLimiter())
     finally:
         server.shutdown()
         thread.join()

@@ -30,7 +30,11 @@ def review(ctx: StepContext) -> None:
 
 def _extend_timer(ctx: StepContext) -> None:
     instance, now = ctx.instance, ctx.now()
-    if instance.timer_at is None or instance.machine_id is None or not ctx.provider.timer_extends:
+    if (
+        instance.timer_at is None
+        or instance.machine_id is None
+        or not ctx.provider.capabilities.extends_timer
+    ):
         return
     within_s = time_limits.end_within_s(ctx, extendable=True)
     if (

@@ -136,15 +136,17 @@ def _buy(ctx: StepContext, login: tuple[str, str] | None) -> Transition:
         rent_usd_per_hour=instance.rent_usd_per_hour,
         public_key=ctx.runtime.ssh_keys[1] if instance.rental else "",
         start_within_s=time_limits.start_within_s(ctx),
-        end_within_s=time_limits.end_within_s(ctx, extendable=provider.timer_extends),
+        end_within_s=time_limits.end_within_s(ctx, extendable=provider.capabilities.extends_timer),
         image_login=login,
     )
-    if not provider.labels:
+    if not provider.capabilities.labels_machines:
         listed = provider.machines()
         instance.earlier_machines = [
             each.id for each in listed if each.offer_id == instance.offer_id
         ]
-    if not provider.lists:  # taking a slot twice is harmless, so there is nothing to write ahead
+    if (
+        not provider.capabilities.lists_machines
+    ):  # taking a slot twice is harmless, so there is nothing to write ahead
         return _keep(ctx, provider.create(purchase))
 
     with ctx.commit():
@@ -261,7 +263,7 @@ def _candidates(
 ) -> tuple[Machine | None, list[Machine]]:
     """The machine that is certainly ours, or else those that may be."""
     instance = ctx.instance
-    if ctx.provider.labels:
+    if ctx.provider.capabilities.labels_machines:
         return next((machine for machine in listed if machine.label == instance.label), None), []
     alike = [
         m for m in listed if looks_like(instance, m) and came_in_time(ctx.settings, instance, m)

@@ -40,7 +40,7 @@ def _tear_down(ctx: StepContext) -> bool:
     """Whether the provider has confirmed that the machine is gone."""
     instance, provider = ctx.instance, ctx.provider
     assert instance.machine_id is not None
-    if not provider.lists:
+    if not provider.capabilities.lists_machines:
         return provider.terminate(instance.machine_id)
     if instance.held_from is None:  # handed over by a worker that had lost the order
         metering.start_unseen(

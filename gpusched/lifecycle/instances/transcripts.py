@@ -33,7 +33,7 @@ def recorded(runtime: Runtime, job: Job) -> AbstractContextManager[None]:
 
 
 def redacted(runtime: Runtime, exchange: recording.Exchange) -> Call:
-    call = redact(exchange, runtime.ssh_keys[1], [runtime.settings.gcp_project or ""])
+    call = redact(exchange, runtime.ssh_keys[1], runtime.settings.private_values())
     return {"at": round(runtime.now(), 3), **call}
 
 

@@ -37,7 +37,7 @@ def findings(order: Order) -> Findings:
 
 def can_end_itself(provider: Provider) -> bool:
     """Within minutes, that is. A timer that is fixed at the purchase does not count."""
-    return bool(provider.self_destruct) or provider.timer_extends
+    return bool(provider.self_destruct) or provider.capabilities.extends_timer
 
 
 def check_machine(ctx: StepContext) -> Transition | None:
@@ -92,7 +92,7 @@ def _find_in_listing(ctx: StepContext) -> Transition | None:
 
 
 def _is_ours(ctx: StepContext, machine: Machine) -> bool:
-    if ctx.provider.labels:
+    if ctx.provider.capabilities.labels_machines:
         return machine.label == ctx.instance.label
     return looks_like(ctx.instance, machine) and has_image(ctx.spec, machine)
 

@@ -52,7 +52,7 @@ class Searches:
         capped: bool,
         keep: int,
     ) -> SearchPage:
-        """As `Rationed.search`. `keep` rows of the quota are left untouched."""
+        """As `QuotaLimited.search`. `keep` rows of the quota are left untouched."""
         filters, rows = _filters(query, self._spellings(query.gpus)), min(rows, MOST_ROWS)
         reach = EVERYTHING
         if capped and max_price is not None:

@@ -35,11 +35,11 @@ class Candidate:
         stored: Save | None,
         siblings: list[Save],
         known: Entries,
-        look: FolderScan,
+        scan: FolderScan,
         awaited: str | None,
     ) -> None:
         self._awaited = awaited
-        self.save, self.stored, self._known, self._look = save, stored, known, look
+        self.save, self.stored, self._known, self._scan = save, stored, known, scan
         self._siblings = siblings  # itself included
         self.changed = {p: e for p, e in save.entries.items() if not is_same(e, known.get(p))}
         self.changed_state = [path for path in self.changed if path in save.state]
@@ -66,7 +66,7 @@ class Candidate:
             where = "the checkpoint folder" if save.path == ROOT else save.path
             return f"{where} has no {save.awaited_marker} yet"
         # A lone file is checked once it is linked, since until then its inode may be reused.
-        open_files = sorted(save.required.keys() & self._look.open_files)
+        open_files = sorted(save.required.keys() & self._scan.open_files)
         if open_files and not save.is_file:
             return f"{open_files[0]} is still open for writing"
         if save.markers:
@@ -89,14 +89,14 @@ class Candidate:
         spoiling = [path for path in late if not self._may_follow_marker(path)]
         if spoiling := [*spoiling, *(() if marker in self.changed else self._removed)]:
             return f"{spoiling[0]} has changed since {marker} was written"
-        is_done = self.is_superseded or self._look.command == "succeeded"
+        is_done = self.is_superseded or self._scan.command == "succeeded"
         if not is_done and (late or self._awaited_followers) and self._age_s < quiet_s:
             return f"{self.name} is still being written"
         is_fresh = self._age_s < min(quiet_s, _AFTER_MARKER_S)
         is_empty = marker.endswith("trainer_state.json") and not save.entries[marker].size
         if not is_done and is_fresh and ("random_states_" in marker or is_empty):
             return f"{self.name} is still being written"
-        if not is_done and is_empty and self._look.command != "running":
+        if not is_done and is_empty and self._scan.command != "running":
             return f"the command ended while it was writing {marker}"
         return None
 
@@ -123,7 +123,7 @@ class Candidate:
         return self._stored_followers - self.changed.keys() if is_marked_anew else set()
 
     def _unmarked_obstacle(self, quiet_s: float) -> str | None:
-        save, look = self.save, self._look
+        save, scan = self.save, self._scan
         shards = {posixpath.dirname(path) for path in save.state if path.endswith(".distcp")}
         for folder in shards - {
             posixpath.dirname(p) for p in save.state if p.endswith(".metadata")
@@ -131,16 +131,16 @@ class Candidate:
             return f"{folder or 'the checkpoint folder'} has no .metadata yet"
         if suspicion := None if self._is_usual else self._suspicion():
             return suspicion
-        if look.command == "succeeded":
+        if scan.command == "succeeded":
             return None
-        if look.command == "running" and self._awaits_last_ckpt(quiet_s):
+        if scan.command == "running" and self._awaits_last_ckpt(quiet_s):
             return f"{self.name} is waiting for the last.ckpt that may follow it"
         is_empty = save.is_file and not save.state[save.path].size and names.is_weights(save.path)
-        if is_empty and save.path not in look.open_files:
+        if is_empty and save.path not in scan.open_files:
             return f"{self.name} is empty"
         if self.has_rested(quiet_s) or self.may_prove_itself or self.may_be_replaced:
             return None
-        if look.command == "failed" and (self._is_complete or not self._known):
+        if scan.command == "failed" and (self._is_complete or not self._known):
             return None
         return self.unrested
 
@@ -150,7 +150,7 @@ class Candidate:
         is_alone = not self.is_superseded and not self._earlier
         if is_alone and save.is_numbered and f"{save.path}/training_args.bin" in save.entries:
             return f"{self.name} has no trainer_state.json yet"
-        if save.is_file or self._age_s >= LONGEST_PAUSE_S or self._look.command == "succeeded":
+        if save.is_file or self._age_s >= LONGEST_PAUSE_S or self._scan.command == "succeeded":
             return None
         if self._lacking:
             return f"{self.name} has no {self._lacking[0]} yet"
@@ -160,7 +160,7 @@ class Candidate:
 
     def _awaits_last_ckpt(self, quiet_s: float) -> bool:
         """Lightning writes `last.ckpt` just after its other file, and most jobs resume from it."""
-        path, entries = self.save.path, self._look.listing.entries
+        path, entries = self.save.path, self._scan.listing.entries
         if not (self.save.is_file and path.endswith(".ckpt") and "=" in posixpath.basename(path)):
             return False
         last = entries.get(posixpath.join(posixpath.dirname(path), "last.ckpt"))
@@ -175,7 +175,7 @@ class Candidate:
     def _is_usual(self) -> bool:
         """Whether the job has replaced a save that looked as unfinished, and kept no other."""
         awaited, own = self._awaited, self.save.path
-        on_machine = self._look.listing.entries
+        on_machine = self._scan.listing.entries
         return (
             awaited is not None
             and names.without_numbers(awaited) == names.without_numbers(own)
@@ -186,15 +186,15 @@ class Candidate:
     @property
     def unrested(self) -> str:
         newest = max(
-            self.changed_state, key=self._look.listing.changed_ns.__getitem__, default=None
+            self.changed_state, key=self._scan.listing.changed_ns.__getitem__, default=None
         )
-        if self._look.command == "running":
+        if self._scan.command == "running":
             return f"{newest or self.name} keeps changing"
         return f"the command ended while it may have been writing {newest or self.name}"
 
     def has_rested(self, quiet_s: float) -> bool:
         """Whether the job has evidently gone on to other things."""
-        is_done = self._look.command == "succeeded" or self.is_superseded
+        is_done = self._scan.command == "succeeded" or self.is_superseded
         return bool(self.save.markers) or is_done or self._age_s >= quiet_s
 
     @property
@@ -205,11 +205,11 @@ class Candidate:
     @property
     def may_be_replaced(self) -> bool:
         """A file is finished once the job renames a later one over it."""
-        return self.save.is_file and self._look.command == "running"
+        return self.save.is_file and self._scan.command == "running"
 
     def passes_after_failure(self, stored: Mapping[str, Entry], ends_line: set[str]) -> bool:
         """A command that exits with an error may have saved first, or been cut off in mid-write."""
-        if self._look.command != "failed":
+        if self._scan.command != "failed":
             return False
         earlier = {path: self._known.get(path) for path in self.changed_state}
         return not self._known or (
@@ -224,8 +224,8 @@ class Candidate:
     def is_certain(self, files_are_whole: bool) -> bool:
         """Whether it is known, and not merely likely, that the job had finished this save."""
         save = self.save
-        if self._look.command == "succeeded" or save.markers:
-            return self._look.command == "succeeded" or not self._awaited_followers
+        if self._scan.command == "succeeded" or save.markers:
+            return self._scan.command == "succeeded" or not self._awaited_followers
         if not save.is_file:
             is_full = not self._lacking and (self.is_superseded or bool(self._earlier))
             return is_full and (self.is_superseded or files_are_whole)
@@ -275,7 +275,7 @@ class Candidate:
         save, stored = self.save, self.stored
         if save.is_file:
             return True
-        if save.path != ROOT or self._look.command == "running" or not stored or not stored.state:
+        if save.path != ROOT or self._scan.command == "running" or not stored or not stored.state:
             return self._earlier is not None and not self._lacking
         last = max(stored.state.values(), key=lambda entry: entry.mtime_ns).path
         is_rewritten = stored.state.keys() <= set(self.changed_state)
@@ -286,11 +286,11 @@ class Candidate:
         # A folder's own time shows deletions.
         is_own_folder = not self.save.is_file and self.save.path != ROOT
         folders = [self.save.path] if is_own_folder or self._removed else []
-        return min(map(self._look.age_s, [*self.changed_state, *folders]), default=float("inf"))
+        return min(map(self._scan.age_s, [*self.changed_state, *folders]), default=float("inf"))
 
 
 def candidates(
-    layout: Layout, stored: Layout, known: Entries, look: FolderScan, awaited: str | None
+    layout: Layout, stored: Layout, known: Entries, scan: FolderScan, awaited: str | None
 ) -> list[Candidate]:
     """One for each save on the machine, the newest first.
 
@@ -306,5 +306,5 @@ def candidates(
         kinds[kind(save)].append(save)
     found = []
     for save in sorted(layout.saves, key=lambda each: each.written_ns, reverse=True):
-        found.append(Candidate(save, was.get(save.path), kinds[kind(save)], known, look, awaited))
+        found.append(Candidate(save, was.get(save.path), kinds[kind(save)], known, scan, awaited))
     return found

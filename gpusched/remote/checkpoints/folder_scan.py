@@ -1,4 +1,4 @@
-"""One look at a folder on the machine: its files, which are being written, and the time."""
+"""One scan of a folder on the machine: its files, which are being written, and the time."""
 
 import posixpath
 from dataclasses import dataclass
@@ -66,11 +66,13 @@ def scan_folder(source: Source, folder: str, *, settled: bool) -> FolderScan:
 
 def _command(record: bytes) -> Command:
     """An exit with 0 counts once the caller knows of it."""
-    look = parse_status(b"running", b"", record, b"")
-    code = look.exit_code
-    if look.phase == "running" or (code == 0 and not look.killed and look.cause != "disk full"):
+    status = parse_status(b"running", b"", record, b"")
+    code = status.exit_code
+    if status.phase == "running" or (
+        code == 0 and not status.killed and status.cause != "disk full"
+    ):
         return "running"
-    is_cut_short = look.killed or look.cause == "disk full" or code is None or code >= SIGNALLED
+    is_cut_short = status.killed or status.cause == "disk full" or code is None or code >= SIGNALLED
     return "killed" if is_cut_short else "failed"
 
 

@@ -61,7 +61,7 @@ def pull_checkpoint(
             findings.unfinished[error.save] = problem = str(error)
         except FileChanged as error:
             if settled and not tries_left:
-                raise  # nothing is writing, so waiting will not mend it
+                raise  # nothing is writing, so waiting will not fix it
             problem = str(error)
             large_failures += source.received > _SMALL_BYTES
             if not settled and large_failures > 1:  # the second try was from a copy
@@ -84,9 +84,9 @@ class _Pull:
         self._source, self._artifacts, self._known = source, artifacts, known
         self._findings = findings
         self._folder = run.checkpoint or "."
-        self._look = look = scan_folder(source, self._folder, settled=settled)
-        relativise_links(source, self._folder, look.listing)
-        listed = {path: entry for path, entry in look.listing.entries.items() if path != "."}
+        self._scan = scan = scan_folder(source, self._folder, settled=settled)
+        relativise_links(source, self._folder, scan.listing)
+        listed = {path: entry for path, entry in scan.listing.entries.items() if path != "."}
         self._marker = marker = _marker(source, listed)
         marks = (e.mtime_ns for path, e in listed.items() if marker and fnmatchcase(path, marker))
         marked_ns = max(marks, default=-1)
@@ -98,7 +98,7 @@ class _Pull:
         self._open_logs = self._find_open_logs()
         self._stored = self._find_layout(known, Layout())
         self._layout = self._find_layout(self._entries, self._stored)
-        self._all = candidates(self._layout, self._stored, known, look, run.awaited_save)
+        self._all = candidates(self._layout, self._stored, known, scan, run.awaited_save)
         self._obstacles = {
             each: findings.unfinished.get(each.save.path) or each.obstacle(run.checkpoint_quiet_s)
             for each in self._all
@@ -121,7 +121,7 @@ class _Pull:
             bytes=self._source.received,
             problem=self._obstacles[awaited] if awaited else None if pulled.save else self._lack(),
             awaited_save=awaited.save.path if awaited else None,
-            refused=self._look.listing.refused,
+            refused=self._scan.listing.refused,
         )
 
     def _store(self, pointer: str) -> PulledCheckpoint | None:
@@ -129,7 +129,7 @@ class _Pull:
         if not self._taken and not extras:
             return None
         check_size(self._entries.values(), self._artifacts.max_bytes, "checkpoint")
-        transfer = Transfer(source, bucket, self._look, self._known, self._findings)
+        transfer = Transfer(source, bucket, self._scan, self._known, self._findings)
         sent = transfer.run(pointer, list(self._taken), extras, self._open_logs)
         manifest = self._manifest(sent)
         if manifest == self._known or all(entry.kind == "folder" for entry in manifest.values()):
@@ -145,7 +145,7 @@ class _Pull:
             return replace(
                 pulled,
                 save=newest.name,
-                age_s=max((self._look.now_ns - newest.save.written_ns) / 1e9, 0),
+                age_s=max((self._scan.now_ns - newest.save.written_ns) / 1e9, 0),
                 is_certain=newest.is_certain(is_whole),
                 is_first_file=is_whole and newest.save.is_file and not newest.is_repeated,
                 has_other_outputs=_has_other_outputs(source),
@@ -164,7 +164,7 @@ class _Pull:
             return set()
         return {
             path
-            for path in self._look.open_files & self._entries.keys()
+            for path in self._scan.open_files & self._entries.keys()
             if path.endswith(".txt") and path != self._marker
             if self._entries[path].size
             >= max(self._known[path].size if path in self._known else 1, 1)
@@ -177,12 +177,12 @@ class _Pull:
 
     def _is_draft(self, entry: Entry) -> bool:
         """A file with a temporary name is stored only once the job has clearly left it there."""
-        path, look = entry.path, self._look
+        path, scan = entry.path, self._scan
         # A folder's name is judged by what would lie in it.
         if not names.is_temporary(f"{path}/." if entry.kind == "folder" else path):
             return False
-        is_left = look.age_s(path) > _DRAFT_LIFE_S and path not in look.open_files
-        return not (is_left or look.command == "succeeded" or is_same(entry, self._known.get(path)))
+        is_left = scan.age_s(path) > _DRAFT_LIFE_S and path not in scan.open_files
+        return not (is_left or scan.command == "succeeded" or is_same(entry, self._known.get(path)))
 
     def _is_progress(self, taken: Candidate) -> bool:
         """An older save that is stored late saves no more work."""
@@ -199,7 +199,7 @@ class _Pull:
             return None
         if self._marker:
             return f"nothing in the checkpoint folder matches {self._marker} yet"
-        files = list(self._look.listing.inodes)
+        files = list(self._scan.listing.inodes)
         return (
             f"the checkpoint folder holds no save, only files such as {files[0]}" if files else None
         )
@@ -217,7 +217,7 @@ class _Pull:
         has_saves = any(save.state for save in self._stored.saves)
         if not has_saves and (self._obstacles or self._marker):
             return []
-        is_due = not has_saves or self._look.command != "running"
+        is_due = not has_saves or self._scan.command != "running"
         is_due = is_due or any(
             not self._is_log(e.path) or self._is_its_results(e.path) for e in wanted
         )
@@ -227,10 +227,10 @@ class _Pull:
         return names.is_log(path) or path in self._open_logs
 
     def _may_send(self, extra: Entry) -> bool:
-        path, look = extra.path, self._look
+        path, scan = extra.path, self._scan
         if extra.kind == "link" or self._is_log(path):
             return True
-        if path in look.open_files:
+        if path in scan.open_files:
             return False
         # A file such as `latest` may name a save that this checkpoint does not hold.
         unsent = (each.save for each in self._left if each.save.state and not self._is_behind(each))
@@ -253,7 +253,7 @@ class _Pull:
         for path in list(manifest):
             for folder in ancestors(path):
                 if folder not in manifest:
-                    manifest[folder] = known.get(folder) or self._look.listing.entries[folder]
+                    manifest[folder] = known.get(folder) or self._scan.listing.entries[folder]
         for path in extras.keys() - manifest.keys():  # empty folders
             parent = posixpath.dirname(path)
             if extras[path].kind == "folder" and not parent and not names.is_temporary(path):

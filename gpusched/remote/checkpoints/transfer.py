@@ -38,10 +38,10 @@ class Findings:
 
 class Transfer:
     def __init__(
-        self, source: Source, bucket: Bucket, look: FolderScan, known: Entries, findings: Findings
+        self, source: Source, bucket: Bucket, scan: FolderScan, known: Entries, findings: Findings
     ) -> None:
         self._findings = findings
-        self._source, self._bucket, self._look, self._known = source, bucket, look, known
+        self._source, self._bucket, self._scan, self._known = source, bucket, scan, known
         self._quiet_s = source.run.checkpoint_quiet_s
         self.proven: set[Candidate] = set()  # saves each of whose files is known to be whole
 
@@ -82,7 +82,7 @@ class Transfer:
         closed = held.listing.entries.keys() - held.open_files
         files = [path for path in files if path in growing or path in closed]
         copies, after_copying = self._copy(snapshot, held, files, growing)
-        if self._look.command == "running":  # a log that could not be copied would outgrow its size
+        if self._scan.command == "running":  # a log that could not be copied would outgrow its size
             files = [path for path in files if path not in growing or path in copies]
         self._wait_if_unproven(snapshot, saves, held)
 
@@ -112,7 +112,7 @@ class Transfer:
         }
 
     def _survey(self, snapshot: Snapshot) -> FolderScan:
-        return scan_folder(self._source, snapshot.held, settled=self._look.command == "succeeded")
+        return scan_folder(self._source, snapshot.held, settled=self._scan.command == "succeeded")
 
     def _check_held(self, save: Candidate, held: FolderScan) -> None:
         """Any closed version of a lone file will do. Files that go together must be as listed."""
@@ -120,14 +120,14 @@ class Transfer:
             if path in held.open_files:
                 raise Unfinished(save.save.path, f"{path} is still open for writing")
             is_there = path in held.listing.entries
-            if not (is_there if save.save.is_file else _is_unchanged(path, self._look, held)):
+            if not (is_there if save.save.is_file else _is_unchanged(path, self._scan, held)):
                 raise FileChanged(f"{path} changed before it could be sent")
 
     def _copy(
         self, snapshot: Snapshot, held: FolderScan, files: Sequence[str], growing: set[str]
     ) -> tuple[dict[str, Entry], FolderScan]:
-        """Copy logs, and files whose names the job uses again. Also gives a look from after."""
-        if self._look.command != "running":
+        """Copy logs, and files whose names the job uses again. Also gives a scan from after."""
+        if self._scan.command != "running":
             return {}, held
         entries = held.listing.entries
         reused = {p for p in files if p in self._known or p in self._findings.rewritten}
@@ -160,7 +160,7 @@ class Transfer:
                 raise Unfinished(path, save.unrested)
 
     def _has_rested(self, save: Candidate, held: FolderScan) -> bool:
-        as_listed = all(_is_unchanged(path, self._look, held) for path in save.changed_state)
+        as_listed = all(_is_unchanged(path, self._scan, held) for path in save.changed_state)
         return as_listed and save.has_rested(self._quiet_s)
 
     def _has_moved_on(

@@ -55,7 +55,7 @@ class Evidence:
 
 
 def _label(seen: Evidence) -> Verdict:
-    found, labels = seen.found, seen.provider.labels
+    found, labels = seen.found, seen.provider.capabilities.labels_machines
     if found.listed is None:
         return seen.not_run(found.last_error)
     if not found.listed:
