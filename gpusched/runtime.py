@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import socket
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from decimal import Decimal
 from functools import cached_property
@@ -51,6 +51,8 @@ class Runtime:
         self.transfer_slots = threading.BoundedSemaphore(settings.threads // 2)
         self.balances: dict[str, tuple[float, Decimal | None]] = {}  # and when each was asked for
         self.last_renewed_id = ""  # where the next round of reservation checks begins
+        # Takes a task's name, queue and arguments, and may start it without the broker.
+        self.run_here: Callable[[str, str, dict[str, Any]], bool] | None = None
         self._rate_limiter = SharedRateLimiter(self.db, settings.rate_limit_scale)
         self._providers: dict[str, Provider] = {}
 
@@ -111,8 +113,8 @@ class Runtime:
 
     def send(self, task: str, queue: str = broker.QUEUE, delay_s: float = 0, **ids: Any) -> bool:
         """Publish a message, and return whether the broker took it. Reconcile resends lost ones."""
-        from kombu.exceptions import OperationalError
-
+        if delay_s <= 0.01 and self.run_here and self.run_here(task, queue, ids):
+            return True
         try:
             self.celery.send_task(
                 f"gpusched.{task}",
@@ -121,7 +123,9 @@ class Runtime:
                 countdown=delay_s if delay_s > 0.01 else None,
                 ignore_result=True,
             )
-        except (OperationalError, OSError) as error:
+        except Exception as error:
+            if not broker.is_outage(error):
+                raise
             log.warning("the broker is not available (%s); %s will be sent again", error, task)
             return False
         return True

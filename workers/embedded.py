@@ -7,6 +7,8 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from functools import partial
+from typing import Any
 
 from celery.beat import EmbeddedService
 
@@ -38,8 +40,32 @@ def serve() -> None:
     threading.Thread(target=_leave_when_idle, daemon=True).start()
     name = f"gpusched-{os.getpid()}@{runtime.host}"
     worker = app.Worker(hostname=name, quiet=True, without_mingle=True, without_gossip=True)
+    runtime.run_here = partial(_run_here, worker)
     worker.start()
     sys.exit(os.EX_TEMPFAIL if _restarting.is_set() else worker.exitcode)
+
+
+def _run_here(worker: Any, task: str, queue: str, ids: dict[str, Any]) -> bool:
+    """Hand a task straight to this worker's threads, since a message costs more than a short job.
+
+    Only for matches and this host's own queue, and not while Flower wants to see each task.
+    """
+    is_ours = queue == host_queue(runtime.host) or (task == "match_jobs" and not heartbeat.is_guest)
+    events = worker.consumer.event_dispatcher
+    if not is_ours or events is None or "task" in events.groups:
+        return False
+
+    def run() -> None:
+        try:
+            app.tasks[f"gpusched.{task}"].run(**ids)
+        except Exception:
+            log.exception("%s crashed", task)
+
+    try:
+        worker.pool.executor.submit(run)
+    except RuntimeError:  # the worker is shutting down
+        return False
+    return True
 
 
 def _has_work() -> bool:

@@ -49,7 +49,8 @@ def retry(
         saved = jobs.members(session, [target], "failed", "cancelled")
     usable = {job.id: _stored_checkpoint(runtime, job) for job in saved}
     with runtime.db.write() as session:
-        jobs.lock_queue(session)
+        # A plan that was made under the old limits must not fail a job for lack of money.
+        jobs.outdate_plans(jobs.lock_queue(session))
         ended = jobs.members(session, [target], "failed", "cancelled")
         if not ended:
             raise InputError(f"{target} has no failed or cancelled job to retry")

@@ -49,6 +49,15 @@ def make_app(settings: Settings) -> Celery:
     return app
 
 
+def is_outage(error: Exception) -> bool:
+    """Whether an error from publishing a message means that the broker is not available."""
+    from kombu.exceptions import OperationalError
+
+    # Kombu reads `connection.client` on a channel that another thread has just closed.
+    is_closed = isinstance(error, AttributeError) and (error.obj, error.name) == (None, "client")
+    return is_closed or isinstance(error, OperationalError | OSError)
+
+
 def split_url(url: str) -> SplitResult:
     try:
         parts = urlsplit(url)

@@ -1,6 +1,5 @@
 """match_jobs: plan on a snapshot, then apply the plan under a short lock."""
 
-import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -51,7 +50,7 @@ def _apply(
             installation = jobs.lock_queue(session)
             if installation.matched_at != last_at:
                 return None
-            installation.matched_at = max(began, math.nextafter(last_at, math.inf))
+            jobs.outdate_plans(installation, began)
             return plan_applier.apply(runtime, session, round)
     except IntegrityError:  # the reaper has reopened an instance, which took its claim back
         return None

@@ -115,6 +115,9 @@ def _apply(runtime: Runtime, moves: dict[str, str], late: dict[str, str]) -> Non
         for job in jobs.by_id(session, late).values():
             deadlines.warn_late(session, job, late[job.id], now)
         for order in orders.lock(session, moves):
-            if order.attempt.stop_reason is None and order.attempt.end_reason is None:
+            _, attempt, allocation = order
+            # A stop would abort the checkpoint that is being stored. The next review asks again.
+            is_saving = allocation.transfer and allocation.lease_until > now
+            if attempt.stop_reason is None and attempt.end_reason is None and not is_saving:
                 messages += steps.ask_to_stop([order], EndReason.MOVED, moves[order.id], now)
     runtime.send_steps(messages)

@@ -20,8 +20,10 @@ def by_day(session: Session, now: float, days: int) -> dict[float, dict[str, Dec
     for midnight in midnights:
         to_split += statistics.carried_into(session, midnight, midnight + DAY_S)
     for instance in to_split:
-        total = metering.cost(instance, now).total
+        total, held_from = metering.cost(instance, now).total, instance.held_from or now
         for midnight, sums in spent.items():
+            if midnight + DAY_S <= held_from:
+                continue
             if share := metering.share_between(instance, midnight, midnight + DAY_S, now):
                 sums[instance.provider] = sums.get(instance.provider, Decimal(0)) + total * share
     return spent

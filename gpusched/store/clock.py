@@ -55,6 +55,9 @@ def follow_step(session: Session, now: float, measured_s: float) -> float:
         scheduled = update(leased).where(leased.next_run_at.is_not(None))
         session.connection().execute(scheduled.values(token=token, message_at=0))
     session.connection().execute(delete(Budget))  # costs may have moved to another day
+    session.connection().execute(
+        update(Attempt).where(Attempt.carried_usd > 0).values(carried_usd=0)
+    )
     return step_s
 
 

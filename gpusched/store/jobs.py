@@ -1,5 +1,6 @@
 """Jobs, groups and the queue."""
 
+import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -61,6 +62,11 @@ _GROUPS = select(Group).where(Group.id.in_(bindparam("ids", expanding=True)))
 def lock_queue(session: Session) -> Installation:
     """Taken first by every transaction that changes a job's status or reserves money."""
     return session.scalars(_LOCK).one()
+
+
+def outdate_plans(locked: Installation, planned_at: float = 0) -> None:
+    """Have every plan that was made before now be refused when it comes to be applied."""
+    locked.matched_at = max(planned_at, math.nextafter(locked.matched_at, math.inf))
 
 
 def installation(session: Session) -> Installation:

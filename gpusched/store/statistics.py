@@ -102,8 +102,10 @@ def _closed_between(start: float, end: float) -> ColumnElement[bool]:
 
 def booked_within(session: Session, start: float, end: float) -> dict[str, Decimal]:
     """By provider, over the instances that were both first held and closed in the period."""
-    query = select(Instance.provider, total(Charge.usd)).join(Charge).group_by(Instance.provider)
-    within = query.where(_closed_between(start, end), Charge.billed_from >= start)
+    query = (
+        select(Instance.provider, total(Charge.usd)).outerjoin(Charge).group_by(Instance.provider)
+    )
+    within = query.where(_closed_between(start, end), Instance.held_from >= start)
     return dict(session.execute(within).all())
 
 

@@ -1,11 +1,13 @@
 """Bugs and sleeps on our side, on the state machine's markets."""
 
+import threading
+
 import pytest
 
 from gpusched.discovery.plugins import Capabilities
 from gpusched.lifecycle import context
 from gpusched.periodic import safeguard
-from gpusched.scheduler import disk_space
+from gpusched.scheduler import disk_space, moves
 from gpusched.scheduler.submit_context import SubmitContext
 from gpusched.services.submit import Submission, submit
 from gpusched.spec import parse_job
@@ -76,6 +78,21 @@ def test_outputs_outlast_an_outage_of_our_own_network(promises):
     world.runtime.settings = world.runtime.settings.model_copy(update={"output_grace": 30})
     world.work(60)
     world.traps.clear()
+
+    assert outcome(promises).status == "completed"
+
+
+def test_a_move_that_comes_after_the_exit_does_not_cut_the_fetch_short(promises, monkeypatch):
+    world = promises.world
+    add(promises, "3 0", providers=["runpod"], outputs=["out"])
+    world.work(60, until=lambda: any(order.elapsed_s for order in promises.orders()))
+    world.clock.at += 4
+    moves._apply(world.runtime, {promises.orders()[0].id: "moving"}, {})
+    assert promises.orders()[0].stop_reason == "moved"
+
+    with monkeypatch.context() as busy:
+        busy.setattr(world.runtime, "transfer_slots", threading.Semaphore(0))
+        world.work(2 * world.runtime.settings.last_fetch)
 
     assert outcome(promises).status == "completed"
 

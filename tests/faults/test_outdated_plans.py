@@ -49,6 +49,22 @@ def test_money_that_is_gone_meanwhile_is_not_reserved(planned):
     assert not apply(planned)
 
 
+def test_a_budget_that_was_raised_meanwhile_fails_no_job():
+    with lifecycle() as machine:
+        sweep = {"sweep": {"run": [1, 2]}, "group_max_cost": 0.001}
+        machine._submit("runpod", "1 0 {run}", **sweep)
+        first, _ = machine.promises.rows(Job)
+        control.cancel(machine.world.runtime, first.id, force=False)
+        machine.world.traps.append(Trap("begin commit match._apply", "freeze", 1000))
+        machine.world.work(30, until=lambda: machine.world.frozen)
+
+        control.retry(machine.world.runtime, first.id, {}, Decimal(100))
+        apply(machine)
+        machine.check_quiescence()
+
+        assert [job.status for job in machine.promises.rows(Job)] == ["completed"] * 2
+
+
 def test_a_plan_is_dropped_if_another_was_applied_meanwhile(planned):
     with planned.world.db.write() as session:
         jobs.lock_queue(session).matched_at = planned.world.clock()

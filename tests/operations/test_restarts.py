@@ -90,6 +90,16 @@ def test_a_worker_that_arrives_while_the_database_is_down_catches_up_later(make_
         heartbeat.leave()
 
 
+def test_a_closed_channel_only_loses_its_message_but_a_bug_is_raised(make_stack, monkeypatch):
+    runtime, connection = make_stack().client._runtime, None
+    monkeypatch.setattr(runtime.celery, "send_task", lambda *_, **__: connection.client)
+    assert runtime.send("reconcile") is False
+
+    monkeypatch.setattr(runtime.celery, "send_task", lambda *_, **__: runtime.misspelt)
+    with pytest.raises(AttributeError):
+        runtime.send("reconcile")
+
+
 def test_threads_that_send_while_redis_restarts_only_lose_their_messages(make_stack, redis):
     runtime = make_stack(broker_url=redis.url).client._runtime
     done, outcomes = threading.Event(), []

@@ -110,6 +110,10 @@ def _patience_s(ctx: StepContext) -> float:
 def fetch_after_end(ctx: StepContext) -> Transition | None:
     """Fetch what an ended order left behind. Returns the next try, if one is needed."""
     attempt, allocation, settings = ctx.attempt, ctx.allocation, ctx.settings
+    if attempt.stop_reason == EndReason.MOVED and attempt.end_reason != EndReason.MOVED:
+        with ctx.commit():  # the command ended first, so there is no move to hurry the fetch for
+            if attempt.stop_reason == EndReason.MOVED:
+                attempt.stop_reason = attempt.stop_detail = attempt.stop_asked_at = None
     only_checks = runs.workdir(ctx) is not None and not ctx.spec.checkpoint
     if not only_checks and not ctx.take_transfer_slot():
         if attempt.stop_asked_at is None or ctx.now() < attempt.stop_asked_at + settings.last_fetch:
