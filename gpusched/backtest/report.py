@@ -152,7 +152,9 @@ def _run_prices(
     traces: list[PriceTrace], policies: Sequence[str] | None, together: bool, job: Job
 ) -> Backtest:
     if together:
-        raise InputError("together: only availability traces can be open at once; leave it out")
+        raise InputError(
+            "together: only availability traces can be replayed together; leave it out"
+        )
     names = _chosen(policies, PRICE_POLICIES)
     results: Results = []
     short = []

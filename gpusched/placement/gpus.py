@@ -82,13 +82,13 @@ def _nominal(card: _Card, reported_gb: float | None) -> int | None:
 
 
 def nominal_vram_gb(advertised: str | None, vram_gb: float | None = None) -> float | None:
-    """The memory on the box: 24 for a card that reports 22.5. None where nothing tells."""
+    """The nominal memory: 24 for a card that reports 22.5. None where nothing tells."""
     return _nominal(_read(advertised or ""), vram_gb)
 
 
 @lru_cache(maxsize=16384)
 def matches(wanted: str, advertised: str, vram_gb: float | None = None) -> bool:
-    """A form or a size binds only when `wanted` names it."""
+    """A form factor or a size must match only when `wanted` names it."""
     want, card = _read(wanted), _read(advertised)
     if want.key != card.key or card.model is None:
         return want.key == card.key

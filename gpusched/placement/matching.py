@@ -118,7 +118,7 @@ def match(
     most: int | None = None,
     backlogs: Backlogs | None = None,
 ) -> Plan[Job]:
-    """Serve by priority, then age. A line that fits nothing steps aside.
+    """Serve by priority, then age. Jobs with no usable offer do not block later ones.
 
     A job with a deadline is served out of turn if it would otherwise be late for want of a slot.
     """

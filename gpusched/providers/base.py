@@ -207,6 +207,7 @@ class Provider(ABC):
         """Give a machine our SSH key, where create may not have done so. Safe to repeat."""
 
     def balance(self) -> Decimal | None:
+        """The funds left in the account, in USD, if the provider states them."""
         return None
 
     def billed(self, machine_ids: Sequence[str], since: float) -> dict[str, Decimal]:

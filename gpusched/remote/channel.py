@@ -178,7 +178,7 @@ class Channel:
     def _pump(self, *, writing: bool = False, longest_s: float = _ABORT_POLL_S) -> bool:
         """Wait briefly, buffer any output, and return whether input can be written."""
         if self._abort is not None and self._abort.is_set():
-            raise Aborted("the step was called off")
+            raise Aborted("the step was aborted")
         began = time.monotonic()
         left_s = self._stall_budget_s if self._deadline is None else self._deadline - began
         if left_s <= 0:

@@ -121,7 +121,7 @@ class Host:
             script = _overwrite("limit", limit.strip()) + script
         answer = self._call("looking at the run", script).split(b"\n", 3)
         if len(answer) < 4:
-            raise InvalidResponse("the machine's answer is not a runner's state")
+            raise InvalidResponse("the machine sent an unreadable job status")
         return parse_status(*answer)
 
     def stop(self) -> None:

@@ -1,4 +1,4 @@
-"""A machine's description of its files (see sh/listing.sh), read as a stranger's word."""
+"""A machine's description of its files (see sh/listing.sh), parsed as untrusted input."""
 
 import os
 import re

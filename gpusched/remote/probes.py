@@ -60,7 +60,7 @@ def _probing(host: Host, script: str, timeout_s: float, max_output: int) -> Iter
 
 def _expect_dot(channel: Channel) -> None:
     if channel.read(1) != b".":
-        raise ProbeFailed(f"the probe broke off: {one_line(channel.finish().stderr)}")
+        raise ProbeFailed(f"the probe was interrupted: {one_line(channel.finish().stderr)}")
 
 
 def probe_network(host: Host, megabytes: float, timeout_s: float) -> NetworkReceipt:

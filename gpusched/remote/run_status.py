@@ -91,7 +91,7 @@ def parse_status(state: bytes, elapsed: bytes, record: bytes, log: bytes) -> Run
             "exited", None, "stopped" if state == b"barred" else "disk full", 0, log, more
         )
     if record.strip() or state not in _PHASES:
-        raise InvalidResponse("the machine's answer is not a runner's state")
+        raise InvalidResponse("the machine sent an unreadable job status")
     elapsed = elapsed.strip()
     seconds = int(elapsed) / 100 if elapsed.isdigit() and len(elapsed) < 16 else 0
     return RunStatus(_PHASES[state], None, None, seconds, log, more, killed=state == b"lost")

@@ -65,5 +65,5 @@ def read(
         if host_id and (end in HOST_AT_FAULT or pool_said_no):
             capacity.hosts_in_cooldown.add((provider, host_id))
         elif pool_said_no:  # a cluster at its submit limit, or whose login node is down
-            paused.setdefault(provider, "it took no job a moment ago")
+            paused.setdefault(provider, "its last job submission failed")
     return capacity

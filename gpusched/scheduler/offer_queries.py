@@ -12,7 +12,7 @@ from gpusched.store import Session, jobs, markets, prices
 
 @dataclass
 class Demand:
-    """All that share one want, and how much they need fresh prices."""
+    """The jobs and alerts that share one query, and how much they need fresh prices."""
 
     want: OfferQuery
     max_price: Decimal | None = None  # the highest of the jobs' limits

@@ -64,7 +64,7 @@ def parse_job(fields: Mapping[str, Any]) -> JobSpec:
 
 
 def _refuse_strays(spec: JobSpec) -> None:
-    """In TOML a line added at the end joins the last table, and these two take any key."""
+    """In TOML a line added at the end joins the last table, and these two accept any key."""
     limits = [name for name in spec.env if "max_" in name]
     for table, keys in (("sweep", unused_keys(spec)), ("env", limits)):
         for key in keys:

@@ -23,7 +23,7 @@ class Hole(NamedTuple):
 
 
 def split(command: str, keys: Collection[str]) -> list[str | Hole]:
-    """The command as its own text and the holes for `keys`."""
+    """The command as literal text and the placeholders for `keys`."""
     pieces: list[str | Hole] = []
     opened: list[str] = []  # the quotes, brackets and comment around this point
     unsure = False

@@ -146,7 +146,7 @@ class Runpod(Provider):
             for fresh in _offers(self._api.read(replies.GpuType, response), cloud, count):
                 if fresh.details["centre"] == offer.details["centre"]:
                     return replace(offer, rent_usd_per_hour=fresh.rent_usd_per_hour)
-        raise OfferUnavailable(f"runpod has no more of {offer.id}")
+        raise OfferUnavailable(f"runpod is out of {offer.id}")
 
     def create(self, purchase: Purchase) -> CreateResult:
         body, size = self._pod_request(purchase), _least_size(purchase)
@@ -246,7 +246,7 @@ class Runpod(Provider):
                 return
             cursor = page.pagination.next_cursor
             if not cursor or cursor in cursors:
-                raise ProviderError("runpod promised another page and gave no way to it")
+                raise ProviderError("runpod's pagination cursor is missing or repeated")
             cursors.add(cursor)
             params["cursor"] = cursor
 

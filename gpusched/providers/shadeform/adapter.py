@@ -148,7 +148,7 @@ class Shadeform(Provider):
         for fresh in self._scan(params).offers:
             if fresh.key == offer.key:
                 return fresh
-        raise OfferUnavailable(f"shadeform has no more of {offer.id} ({offer.kind})")
+        raise OfferUnavailable(f"shadeform is out of {offer.id} ({offer.kind})")
 
     def _scan(self, params: dict[str, str]) -> ScanResult:
         types = self._api.read(_Types, self._call("GET", "/instances/types", params=params))

@@ -259,7 +259,7 @@ class _Pull:
             if extras[path].kind == "folder" and not parent and not names.is_temporary(path):
                 manifest[path] = extras[path]
         if clash := trees.below_non_folder([*manifest.values()]):
-            raise FileChanged(f"{clash} is now in the place of a stored file")
+            raise FileChanged(f"{clash} conflicts with a stored file")
         return manifest
 
     def _vanished_but_needed(self, sent: Entries) -> dict[str, Entry]:

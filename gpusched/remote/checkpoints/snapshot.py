@@ -1,4 +1,4 @@
-"""Holding a save still on the machine while it is sent.
+"""Snapshots a save on the machine, so that it cannot change during its transfer.
 
 A hard link costs nothing, and keeps a file that the job replaces or deletes. Only a copy keeps
 one that the job rewrites in place, or appends to.

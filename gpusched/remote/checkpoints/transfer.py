@@ -48,7 +48,7 @@ class Transfer:
     def run(
         self, pointer: str, saves: Sequence[Candidate], extras: Sequence[Entry], open_logs: set[str]
     ) -> dict[str, Entry]:
-        """Returns what was stored. An extra that did not hold still is left out."""
+        """Returns what was stored. An optional file that changed is left out."""
         wanted = {e.path: e for e in extras} | {p: e for s in saves for p, e in s.changed.items()}
         files = [path for path, entry in wanted.items() if entry.kind == "file"]
         others = {path: entry for path, entry in wanted.items() if entry.kind != "file"}
@@ -146,7 +146,7 @@ class Transfer:
     def _wait_if_unproven(
         self, snapshot: Snapshot, saves: Sequence[Candidate], held: FolderScan
     ) -> None:
-        """A fresh file of an unknown format must first rest, or be replaced by a later one."""
+        """A fresh file of an unknown format must first stay unchanged, or be replaced by a later one."""
         later, linked = held, snapshot.is_linked
         for save in saves:
             path = save.save.path
