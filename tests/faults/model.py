@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from decimal import Decimal
 
+from gpusched.artifacts import trees
 from gpusched.discovery.plugins import Capabilities
 from gpusched.placement.offer import Offer
 from gpusched.providers.base import CreateResult, Machine, OfferUnavailable, Provider, ScanResult
@@ -200,7 +201,9 @@ class Host:
         self.box.commands[self.label].end(self.clock(), 143, "stopped")
 
     def pull_checkpoint(self, artifacts, job_id, run, previous, settled, keep_trying=None):
-        return PulledCheckpoint(f"jobs/{job_id}/checkpoints/{int(self.clock())}-{self.box.id}")
+        pointer = f"jobs/{job_id}/checkpoints/{int(self.clock())}-{self.box.id}"
+        trees.write_manifest(artifacts.bucket, pointer, [])
+        return PulledCheckpoint(pointer)
 
     def pull_outputs(self, artifacts, job_id, run, keep_trying=None):
         return PulledOutputs(outputs_of(self.box, job_id))

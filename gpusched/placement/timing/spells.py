@@ -70,7 +70,7 @@ class Forecast(NamedTuple):
 
 
 class Spells(NamedTuple):
-    """Exponentially decayed totals as they stood at `since`, when the present spell began (None if unknown)."""
+    """Decayed totals as they stood at `since`, the start of this spell (None if unknown)."""
 
     stock_s: float
     away_s: float

@@ -146,7 +146,7 @@ class Transfer:
     def _wait_if_unproven(
         self, snapshot: Snapshot, saves: Sequence[Candidate], held: FolderScan
     ) -> None:
-        """A fresh file of an unknown format must first stay unchanged, or be replaced by a later one."""
+        """A new file of an unknown format must first stay unchanged, or be replaced."""
         later, linked = held, snapshot.is_linked
         for save in saves:
             path = save.save.path
