@@ -74,9 +74,9 @@ def test_a_machine_type_is_bought_many_times_and_a_host_once():
 def test_a_spent_group_fails_its_jobs_but_a_reserved_one_lets_them_wait():
     scene = ([offer("a")], [([1, 2], {})], "g")
 
-    assert len(plan(*scene, group_left={"g": Decimal(0)}).broke) == 2
+    assert len(plan(*scene, group_left={"g": Decimal(0)}).unaffordable) == 2
     waiting = plan(*scene, group_left={"g": Decimal(0)}, active_groups={"g"})
-    assert (waiting.broke, list(waiting.reasons)) == ([], ["0"])
+    assert (waiting.unaffordable, list(waiting.reasons)) == ([], ["0"])
 
 
 def test_only_a_shared_budget_is_reserved_just_ahead():

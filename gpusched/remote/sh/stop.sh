@@ -167,5 +167,6 @@ stop_members() {
             own_code=137
         fi
     fi
-    end_members
+    # A program that outlasted its grace was cut short, even if a second SIGTERM was enough.
+    end_members && [ "$own_code" != 137 ]
 }
