@@ -1,8 +1,10 @@
-"""A group's progress on standard error: a bar on a terminal, elsewhere a line for each tenth."""
+"""Progress on standard error: one that is redrawn on a terminal, and elsewhere a line at times."""
 
 import sys
+import threading
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 from gpusched.results import Counts, Details
 from gpusched.runtime import Runtime
@@ -11,10 +13,37 @@ from gpusched.services.views import NO_WORKER, WAITING_ITS_TURN, counts_in_words
 from gpusched.text import printable
 
 STALLED_AFTER_S = 2
+TRANSFER_LINE_EVERY_S = 5
 
 
 def tell(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def showing_transfers(runtime: Runtime) -> Iterator[None]:
+    """Shows the transfers that this process makes in the block, once they have taken a second."""
+    done, on_terminal = threading.Event(), sys.stderr.isatty()
+
+    def show() -> None:
+        wait_s, has_drawn = 1.0, False
+        while not done.wait(wait_s):
+            if (transfer := runtime.artifacts.tracker.read()) and on_terminal:
+                print(f"\r{transfer}\x1b[K", end="", file=sys.stderr, flush=True)
+                has_drawn = True
+            elif transfer:
+                tell(str(transfer))
+            wait_s = TRANSFER_LINE_EVERY_S if transfer and not on_terminal else 0.25
+        if has_drawn:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+    thread = threading.Thread(target=show, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
 
 
 class _StallReporter:

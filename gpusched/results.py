@@ -134,11 +134,20 @@ class Summary(TypedDict):
     cost_usd: Annotated[float, "The cost so far, over all orders"]
 
 
+class Transfer(TypedDict):
+    what: Annotated[str, "Such as `uploading the outputs`"]
+    bytes: Annotated[int, "How much has been moved"]
+    total_bytes: Annotated[int, "How much there is to move"]
+    bytes_per_s: Annotated[float, "The mean speed so far"]
+    seconds_left: Annotated[float | None, "At that speed; null while nothing has moved"]
+
+
 class JobSummary(Summary):
     group_id: Annotated[str | None, "The sweep or batch that the job belongs to"]
     created_at: Annotated[str, "When it was queued"]
     finished_at: Annotated[str | None, "When it ended"]
     log_file: Annotated[str | None, "The file that a batch's job writes its log to"]
+    transfer: Annotated[Transfer | None, "The long transfer that is under way, if any"]
 
 
 class Save(TypedDict):
@@ -187,7 +196,7 @@ class Log(TypedDict):
 class Fetched(TypedDict):
     folder: Annotated[str, "The absolute path of the destination"]
     files: Annotated[list[str], "The absolute paths of the files that were written"]
-    notes: Annotated[list[str], "With `checkpoint`, which save was fetched"]
+    notes: Annotated[list[str], "Which save was fetched, or that the job is still running"]
 
 
 class Cancelled(TypedDict):

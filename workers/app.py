@@ -13,7 +13,7 @@ from celery.worker import control
 
 from gpusched import logs
 from gpusched.messaging.broker import QUEUE, TRANSFER_QUEUE, host_queue
-from gpusched.periodic import safeguard
+from gpusched.periodic import keep_awake, safeguard
 from gpusched.periodic.heartbeat import Heartbeat
 from gpusched.runtime import Runtime
 from gpusched.settings import load_settings
@@ -70,6 +70,8 @@ def _arrive(**_: Any) -> None:
     heartbeat.arrive()
     if not heartbeat.is_guest:
         threading.Thread(target=safeguard.keep_watch, args=[runtime], daemon=True).start()
+    if settings.keep_awake and settings.broker_url is None:  # no other computer can take over
+        threading.Thread(target=keep_awake.keep_awake, args=[runtime], daemon=True).start()
 
 
 def _leave(**_: Any) -> None:

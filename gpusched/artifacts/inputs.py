@@ -11,8 +11,9 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from gpusched.artifacts import gitignore, links, local_files, trees
-from gpusched.artifacts.bucket import Bucket, open_url, read_range, without_credentials
+from gpusched.artifacts import gitignore, input_blobs, links, local_files, sources, trees
+from gpusched.artifacts.bucket import Bucket, in_words, open_url, read_range, without_credentials
+from gpusched.artifacts.progress import Tracker
 from gpusched.artifacts.trees import MAX_FILES, Entry, joined
 from gpusched.errors import GpuschedError, InputError
 from gpusched.keys import Keys
@@ -20,7 +21,7 @@ from gpusched.spec import PathRule
 from gpusched.text import as_text, native
 
 # Other fsspec schemes would let a producer read a worker's disk or its private network.
-_STORAGE_SCHEMES = ("s3", "gs", "gcs", "az", "abfs", "hf", "memory")
+_COPIED_SCHEMES = ("az", "abfs", "memory")
 
 _MOST_NOTES = 10
 _READ_BYTES = 1 << 20
@@ -41,6 +42,7 @@ Found = Iterator[Source]
 class Snapshot:
     pointer: str
     bytes: int
+    source_bytes: int = 0  # the part of `bytes` that stays at its source
     notes: Sequence[str] = field(default=(), compare=False)  # what the user may not expect
 
 
@@ -57,9 +59,15 @@ class _Search:
 
 def measure(
     bucket: Bucket, base: Path, rules: Sequence[PathRule], home: Path, max_bytes: int
-) -> int:
+) -> Snapshot:
+    """The sizes that a snapshot would have. It reads and stores no file, and has no pointer."""
     found = _find(_Search(base, _private(bucket, home)), rules, max_bytes)
-    return trees.total_bytes(source.entry for source in found.values())
+    return _sized("", [source.entry for source in found.values()])
+
+
+def _sized(pointer: str, entries: Sequence[Entry], notes: Sequence[str] = ()) -> Snapshot:
+    at_source = trees.total_bytes(entry for entry in entries if entry.is_at_source)
+    return Snapshot(pointer, trees.total_bytes(entries), at_source, notes)
 
 
 def _private(bucket: Bucket, home: Path) -> set[Path]:
@@ -97,10 +105,13 @@ def snapshot(
     max_bytes: int,
     keys: Keys = Keys(),  # noqa: B008  (frozen)
     choose_pointer: Callable[[str], str] = str,
+    earlier: Callable[[], Iterable[str]] = tuple,
+    tracker: Tracker | None = None,
 ) -> Snapshot:
     """Store the inputs that hold none of `keys`, unless they are stored already.
 
     `choose_pointer` is given the pointer that their contents make, and may give another.
+    `earlier` gives the pointers of snapshots that may hold some of the same files.
     """
     search = _Search(base, _private(bucket, home), keys.env_file)
     found = _find(search, rules, max_bytes)
@@ -121,19 +132,24 @@ def snapshot(
         if length != entry.size or first_seen != digest.digest():
             raise InputError(f"inputs: {entry.path!r} changed while being read; exclude it")
 
-    entries, whole = [], hashlib.sha256()
-    for entry in listed:
-        if entry.size and (key := keys.first_in(contents(entry))):
-            problem = f"inputs: {entry.path!r} holds {key} and is never sent"
-            if found[entry.path].is_named:
-                raise InputError(f"{problem}; take the key out, and give it to the job in secrets")
-            search.notes.append(problem)
-        else:
-            entries.append(entry)
-            whole.update(ascii((entry, digests.get(entry.path))).encode())
+    entries, whole, tracker = [], hashlib.sha256(), tracker or Tracker()
+    to_copy = {entry.path for entry in listed if entry.size and not entry.is_at_source}
+    with tracker.tracking("reading the inputs", sum(found[path].entry.size for path in to_copy)):
+        for entry in listed:
+            if entry.path in to_copy and (key := keys.first_in(tracker.counted(contents(entry)))):
+                problem = f"inputs: {entry.path!r} holds {key} and is never sent"
+                if found[entry.path].is_named:
+                    advice = "take the key out, and give it to the job in secrets"
+                    raise InputError(f"{problem}; {advice}")
+                search.notes.append(problem)
+            else:
+                entries.append(entry)
+                whole.update(ascii((entry, digests.get(entry.path))).encode())
     pointer = choose_pointer(f"inputs/{whole.hexdigest()[:40]}")
     if trees.manifest_key(pointer) not in bucket.keys(pointer):
-        stored = trees.store_contents(bucket, pointer, entries, contents)
+        files = [entry for entry in entries if entry.path in to_copy]
+        stored = [entry for entry in entries if entry.path not in to_copy]
+        stored += input_blobs.store(bucket, pointer, files, digests, contents, earlier(), tracker)
         bucket.sync(pointer)  # later snapshots trust whatever has a manifest
         trees.write_manifest(bucket, pointer, stored)
         bucket.sync(pointer)
@@ -143,7 +159,7 @@ def snapshot(
         for link in links.leading_out(entries)
     ]
     notes = [*_first_few(search.notes), *_first_few(link_notes)]
-    return Snapshot(pointer, trees.total_bytes(entries), notes)
+    return _sized(pointer, entries, notes)
 
 
 def _first_few(notes: Sequence[str]) -> list[str]:
@@ -161,8 +177,8 @@ def _reading(name: str) -> Iterator[None]:
         message = f"inputs: {name!r} does not exist; correct the path"
         raise InputError(without_credentials(message)) from None
     except Exception as error:  # each storage backend has errors of its own
-        message = f"inputs: cannot read {name!r}: {' '.join(str(error).split())}"
-        raise InputError(without_credentials(message)) from None
+        words = in_words(error) if "://" in name else " ".join(str(error).split())
+        raise InputError(f"inputs: cannot read {without_credentials(name)!r}: {words}") from None
 
 
 def _is_secret(name: str) -> bool:
@@ -173,24 +189,38 @@ def _from_url(rule: PathRule) -> Found:
     from pathspec import GitIgnoreSpec  # slow to import
 
     scheme = rule.src.partition("://")[0]
-    if scheme not in _STORAGE_SCHEMES or "::" in rule.src:
-        raise InputError(f"inputs: give a path, or a URL of {', '.join(_STORAGE_SCHEMES)}")
-    filesystem, root = open_url(rule.src)
-    landing = rule.dst or posixpath.basename(root)
-    excluded = GitIgnoreSpec.from_lines(rule.exclude)
-    listed = filesystem.find(root, detail=True)
-    if not listed:
+    schemes = (*sources.SCHEMES, *_COPIED_SCHEMES)
+    if scheme not in schemes or "::" in rule.src:
+        raise InputError(f"inputs: give a path, or a URL of {', '.join(schemes)}")
+    name, excluded = sources.name_of(rule.src), GitIgnoreSpec.from_lines(rule.exclude)
+    landing = rule.dst or name
+    if not name and landing in ("", "."):
+        raise InputError(f"inputs: {without_credentials(rule.src)!r} names no file; give it a dst")
+    for below, entry, reader in (
+        _copied(rule.src) if scheme in _COPIED_SCHEMES else _pinned(rule.src)
+    ):
+        if _is_secret(posixpath.basename(below or name)) or (below and excluded.match_file(below)):
+            continue
+        path = joined(landing, below) if below else _file_landing(landing, name)
+        if ".." in (*landing.split("/"), *below.split("/"), *path.split("/")) or "\0" in path:
+            raise InputError(f"inputs: the object {below or name!r} would leave the work folder")
+        yield Source(entry._replace(path=path), reader, is_named=not below)
+
+
+def _pinned(url: str) -> Iterator[tuple[str, Entry, Reader]]:
+    for file in sources.list_files(url):
+        at = Entry("", "file", file.size, blob=file.url, version=file.version)
+        yield file.below, at if file.size else Entry("", "file"), tuple
+
+
+def _copied(url: str) -> Iterator[tuple[str, Entry, Reader]]:
+    filesystem, root = open_url(url)
+    if not (listed := filesystem.find(root, detail=True)):
         raise FileNotFoundError
     for name, facts in listed.items():
-        below = name[len(root) :].lstrip("/")
-        if name.endswith("/") or _is_secret(posixpath.basename(name)):
-            continue
-        if ".." in (*landing.split("/"), *below.split("/")):
-            raise InputError(f"inputs: the object {name!r} would leave the work folder")
-        if not (below and excluded.match_file(below)):
-            path = joined(landing, below) if below else _file_landing(landing, root)
+        if not name.endswith("/"):
             reader = partial(read_range, filesystem, name, 0, facts["size"])
-            yield Source(Entry(path, "file", facts["size"]), reader, is_named=not below)
+            yield name[len(root) :].lstrip("/"), Entry("", "file", facts["size"]), reader
 
 
 def _from_disk(search: _Search, rule: PathRule) -> Found:

@@ -2,16 +2,18 @@
 
 import re
 import secrets
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+import time
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from gpusched.artifacts import inputs, trees
+from gpusched.artifacts import inputs, sources, trees
 from gpusched.artifacts.bucket import Bucket, Missing
-from gpusched.errors import ServiceError
+from gpusched.artifacts.progress import Tracker
+from gpusched.artifacts.trees import Contents, Entry
 from gpusched.spec import PathRule
 
+OWN_FOLDERS = ("inputs", "jobs", "uploads")
 _LOG_CHUNK = re.compile(r"/(\d+)-(\d+)-(\d+)$")
 _GENERATION = re.compile(r"/checkpoints/(\d+)-")
 _POINTER = re.compile(r"(inputs|jobs/[^/]+/(checkpoints|outputs))/[\w-]+")
@@ -32,18 +34,16 @@ class Artifacts:
     def __init__(self, url: str, max_bytes: int) -> None:
         self.bucket = Bucket(url)
         self.max_bytes = max_bytes
+        self.tracker = Tracker()  # of snapshots and downloads
+        self._checked_at = float("-inf")
 
-    def check(self) -> None:
-        """Prove that the store can be written and read."""
-        key, content = f"check-{secrets.token_hex(8)}", secrets.token_bytes(16)
-        self.bucket.write(f"{key}/probe", [content])
-        intact = self.bucket.read(f"{key}/probe") == content
-        self.bucket.delete_all(key)
-        if not intact:
-            raise ServiceError("the artifact store gave back other bytes than it was given")
+    def check(self, unless_within_s: float = 0) -> None:
+        """Prove that the store can be used, unless that was proven so recently."""
+        if time.monotonic() - self._checked_at >= unless_within_s:
+            self.bucket.check()
+            self._checked_at = time.monotonic()
 
-    def measure(self, base: Path, rules: Sequence[PathRule], home: Path) -> int:
-        """The size that a snapshot would have, without reading or storing any file."""
+    def measure(self, base: Path, rules: Sequence[PathRule], home: Path) -> inputs.Snapshot:
         return inputs.measure(self.bucket, base, rules, home, self.max_bytes)
 
     def require(self, pointer: str) -> None:
@@ -58,17 +58,33 @@ class Artifacts:
             return False
         return blobs - {""} <= set(self.bucket.keys(pointer.rpartition("/")[0]))
 
-    @contextmanager
-    def discarded_on_failure(self, pointer: str) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            with suppress(ServiceError):
-                self.bucket.delete_all(pointer)
-            raise
+    def read_manifest(self, pointer: str) -> list[Entry]:
+        return trees.read_manifest(self.bucket, pointer)
+
+    def stream(self, blob: str, start: int, size: int) -> Iterator[bytes]:
+        return self.bucket.stream(blob, start, size)
+
+    def read_tree(self, entries: Sequence[Entry]) -> Contents:
+        """As `trees.read_tree`, with the inputs that are at their source too."""
+        links = [entry for entry in entries if entry.kind == "link"]
+        stored = [entry for entry in entries if entry.kind != "link" and not entry.is_at_source]
+        yield from trees.read_tree(self.bucket, stored)
+        yield from ((entry, sources.stream(entry)) for entry in entries if entry.is_at_source)
+        yield from trees.read_tree(self.bucket, links)
+
+    def commit(self, pointer: str, entries: Sequence[Entry], dropped: Iterable[Entry] = ()) -> None:
+        """Make a tree whole. `dropped` are the files of the one before that it does not keep."""
+        entries = trees.repacked(self.bucket, pointer, entries, dropped)
+        trees.write_manifest(self.bucket, pointer, entries)
+
+    def discard(self, pointer: str) -> None:
+        self.bucket.delete_all(pointer)
 
     def download(self, pointer: str, destination: Path) -> list[Path]:
-        return trees.unpack(self.bucket, trees.read_manifest(self.bucket, pointer), destination)
+        entries, tracker = self.read_manifest(pointer), self.tracker
+        with tracker.tracking("fetching", trees.total_bytes(entries)):
+            contents = ((e, tracker.counted(chunks)) for e, chunks in self.read_tree(entries))
+            return trees.unpack(contents, destination)
 
     def append_log(self, job_id: str, attempt: int, offset: int, data: bytes) -> None:
         """Chunks may repeat or overlap; reading gives each byte once."""

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from gpusched.artifacts.bucket import Bucket
-from gpusched.errors import InputError, ServiceError
+from gpusched.errors import InputError
 from gpusched.files import replacing
 from gpusched.text import native
 
 MAX_FILES = 200_000
 _OWN_BLOB_BYTES = 1 << 20  # smaller files share a blob, since an object store charges per call
-_PACK_BYTES = 8 << 20
+PACK_BYTES = 8 << 20
 
 
 class Entry(NamedTuple):
@@ -24,15 +24,31 @@ class Entry(NamedTuple):
     executable: bool = False
     mtime_ns: int = 0
     target: str = ""  # of a link
-    blob: str = ""  # where a file's contents are stored, if it has any
+    blob: str = ""  # the key that holds a file's contents, or the URL of an input's source
     offset: int = 0
+    version: str = ""  # of that source, when the job was added
+
+    @property
+    def is_at_source(self) -> bool:
+        return "://" in self.blob
+
+
+class Download(NamedTuple):
+    """How a machine gets a blob by itself."""
+
+    url: str
+    header: str = ""  # the header of the reply that must hold `version`, if any
+    version: str = ""
+
+
+Contents = Iterator[tuple[Entry, Iterable[bytes]]]
 
 
 def total_bytes(entries: Iterable[Entry]) -> int:
     return sum(entry.size for entry in entries)
 
 
-def has_own_blob(entry: Entry) -> bool:
+def is_large(entry: Entry) -> bool:
     return entry.size >= _OWN_BLOB_BYTES
 
 
@@ -70,14 +86,14 @@ def store_contents(
     pack, pack_key = bytearray(), ""
     for number, entry in enumerate(files, first_number):
         key = f"{pointer}/{number}"
-        if has_own_blob(entry):
+        if is_large(entry):
             bucket.write(key, contents(entry), entry.size)
             entry = entry._replace(blob=key)
         elif entry.size:
             pack_key = pack_key or key
             entry = entry._replace(blob=pack_key, offset=len(pack))
             pack += b"".join(contents(entry))
-            if len(pack) >= _PACK_BYTES:
+            if len(pack) >= PACK_BYTES:
                 bucket.write(pack_key, [bytes(pack)])
                 pack, pack_key = bytearray(), ""
         stored.append(entry)
@@ -89,8 +105,9 @@ def store_contents(
 def repacked(
     bucket: Bucket, pointer: str, entries: Sequence[Entry], dropped: Iterable[Entry]
 ) -> list[Entry]:
-    """Move files out of the blobs that they share with dropped ones, so that those can go."""
+    """Move small files out of the blobs that they share with dropped ones, so that those can go."""
     stale = {entry.blob for entry in dropped if entry.blob}
+    stale -= {entry.blob for entry in entries if is_large(entry)}
     moving = [entry for entry in entries if entry.blob in stale]
     current: Iterable[bytes] = ()
 
@@ -115,30 +132,32 @@ def read_manifest(bucket: Bucket, pointer: str) -> list[Entry]:
     return [Entry(*fields) for fields in json.loads(bucket.read(manifest_key(pointer)))]
 
 
-def read_tree(bucket: Bucket, entries: Sequence[Entry]) -> Iterator[tuple[Entry, Iterable[bytes]]]:
+def read_tree(bucket: Bucket, entries: Sequence[Entry]) -> Contents:
     """Folders, then files with their contents, then links, so nothing is written through one."""
     rank = {"folder": 0, "file": 1, "link": 2}
-    pack, pack_key = b"", ""
-    for entry in sorted(entries, key=lambda each: (rank[each.kind], each.blob, each.path)):
-        if has_own_blob(entry):
-            yield entry, bucket.stream(entry.blob, 0, entry.size)
+    in_order = sorted(entries, key=lambda e: (rank[e.kind], e.blob, e.offset, e.size, e.path))
+    ends = {entry.blob: entry.offset + entry.size for entry in in_order}
+    window, window_key, start = b"", "", 0  # small files are read many at a time
+    for entry in in_order:
+        end = entry.offset + entry.size
+        if is_large(entry):
+            yield entry, bucket.stream(entry.blob, entry.offset, entry.size)
             continue
-        if entry.size and entry.blob != pack_key:
-            pack, pack_key = bucket.read(entry.blob), entry.blob
-        content = pack[entry.offset : entry.offset + entry.size]
-        if len(content) != entry.size:
-            raise ServiceError(f"the artifact store's {entry.blob} is shorter than recorded")
-        yield entry, [content]
+        if entry.size and (entry.blob != window_key or end > start + len(window)):
+            window_key, start = entry.blob, entry.offset
+            size = max(min(ends[entry.blob] - start, 2 * PACK_BYTES), entry.size)
+            window = b"".join(bucket.stream(entry.blob, start, size))
+        yield entry, [window[entry.offset - start : end - start]]
 
 
-def unpack(bucket: Bucket, entries: Sequence[Entry], destination: Path) -> list[Path]:
-    """Write the tree over what is there, and return its files and links."""
+def unpack(contents: Contents, destination: Path) -> list[Path]:
+    """Write a tree over what is there, and return its files and links."""
     written = []
     path = destination
     try:
         destination.mkdir(parents=True, exist_ok=True)
         root = destination.resolve()
-        for entry, chunks in read_tree(bucket, entries):
+        for entry, chunks in contents:
             path = destination / native(entry.path)
             folder = path if entry.kind == "folder" else path.parent
             if not folder.resolve().is_relative_to(root):

@@ -112,7 +112,12 @@ def follow(
     billed_from = _if_plausible(
         machine.billed_from, instance.create_sent_at, started_at or changed_at
     )
-    if billed_from is not None and not instance.earlier_rent_usd:
+    is_restarted = instance.state == InstanceState.PARKED and machine.state == "running"
+    if is_restarted and instance.rent_until is not None:
+        at = _if_plausible(machine.billed_from, instance.rent_until, changed_at) or changed_at
+        change_rent(instance, instance.rent_usd_per_hour, max(at, instance.rent_until))
+        instance.rent_until = None
+    elif billed_from is not None and not instance.earlier_rent_usd:
         instance.rent_from = billed_from
     elif billing == "full" and instance.rent_from is None and instance.rent_until is None:
         instance.rent_from = changed_at
@@ -131,6 +136,22 @@ def follow(
             change_rent(instance, rent, changed_at)
     if machine.billed_usd is not None:
         instance.billed_usd = machine.billed_usd
+
+
+def correct_stop(instance: Instance, at: float) -> None:
+    """Replace the guess of when the rent ended with this earlier time, which there is proof of."""
+    guess, instance.estimated_stop_at = instance.estimated_stop_at, None
+    if guess is None or at >= guess:
+        return
+    if instance.rent_until != guess:  # it has been started again since
+        overcharge = instance.rent_usd_per_hour * _hours(at, guess, guess)
+        instance.earlier_rent_usd = max(
+            instance.earlier_rent_usd - overcharge.quantize(MICRO), MICRO
+        )
+        return
+    instance.rent_until = at
+    if instance.held_until == guess:
+        instance.held_until = at
 
 
 def change_rent(instance: Instance, rent_usd_per_hour: Decimal, now: float) -> None:

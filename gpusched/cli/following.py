@@ -6,12 +6,12 @@ import click
 
 from gpusched.cli.common import remark
 from gpusched.errors import ServiceError
-from gpusched.progress import wait_with_progress
+from gpusched.progress import TRANSFER_LINE_EVERY_S, wait_with_progress
 from gpusched.results import Added, Details, Event, JobDetails
 from gpusched.runtime import Runtime
 from gpusched.services import jobs
 from gpusched.services.logs import LogReader
-from gpusched.services.views import NO_WORKER, WAITING_ITS_TURN
+from gpusched.services.views import NO_WORKER, WAITING_ITS_TURN, transfer_in_words
 
 QUIET_EVENTS = ("queued", "completed", "failed", "cancelled")  # the final summary shows those
 
@@ -22,7 +22,7 @@ class Follower:
         self._is_group = added["jobs"][0]["id"] != added["id"]
         self._log = LogReader(runtime, self._id)
         self._events_shown: set[str] = set()
-        self._last_said = ""
+        self._last_said, self._transfer_shown_at = "", float("-inf")
 
     def follow(self) -> Details:
         """Returns what `show` gives, once the job has ended."""
@@ -49,13 +49,16 @@ class Follower:
         for text in self._log.read():
             click.echo(text, nl=False, err=self._log_to_stderr)
         self._show_events(fresh[starts:])
+        if job["transfer"] and time.monotonic() - self._transfer_shown_at > TRANSFER_LINE_EVERY_S:
+            self._transfer_shown_at = time.monotonic()
+            self._say_once(transfer_in_words(job["transfer"]))
         if job["status"] == "pending" and job["reason"] not in (NO_WORKER, WAITING_ITS_TURN):
             self._say_once(f"waiting: {job['reason']}")
 
     def _show_events(self, events: list[Event]) -> None:
         for event in events:
             if event["kind"] not in QUIET_EVENTS:
-                is_warning = event["kind"] in ("warning", "unsaved")
+                is_warning = event["kind"] in ("warning", "unsaved", "parked")
                 _tell(("warning: " if is_warning else "") + event["message"])
 
     def _say_once(self, text: str) -> None:

@@ -32,7 +32,12 @@ TABLE_ROWS, JSON_ROWS = 50, 1000
 @json_option
 def add(file: str | None, as_json: bool, fields: Fields) -> None:
     """Queue a job or a sweep, and return. docs/jobs.md describes the fields."""
-    added = client().add(file, **fields)
+    from gpusched.progress import showing_transfers
+    from gpusched.services import submit_local
+
+    caller = new_caller()
+    with showing_transfers(caller.unchecked):
+        added = submit_local.add(caller, file, fields)
     report(added, as_json, lambda view: say(display.limits_line(view)))
 
 
@@ -116,8 +121,13 @@ def wait(ids: tuple[str, ...], timeout: str | None, as_json: bool) -> int:
 @click.option("--checkpoint", is_flag=True, help="Fetch the last checkpoint instead.")
 @json_option
 def fetch(id: str, folder: str, checkpoint: bool, as_json: bool) -> None:
-    """Write a job's outputs, or a group's, into FOLDER."""
-    fetched = client().fetch(id, folder, checkpoint=checkpoint)
+    """Write a job's outputs, or a group's, into FOLDER. A running job gives what it has so far."""
+    from gpusched.progress import showing_transfers
+    from gpusched.services import outputs
+
+    runtime = new_caller().runtime
+    with showing_transfers(runtime):
+        fetched = outputs.fetch(runtime, id, folder, checkpoint=checkpoint)
     report(fetched, as_json, lambda view: say("\n".join(view["files"]) or "no files"))
     for note in fetched["notes"]:
         remark(f"note: {note}")

@@ -42,6 +42,7 @@ REHEARSAL_SETTINGS = {
     "GPUSCHED_LISTING_GRACE": "3",
     "GPUSCHED_STOP_GRACE": "5",
     "GPUSCHED_RATE_LIMIT_SCALE": "0",
+    "GPUSCHED_KEEP_AWAKE": "false",
     "NO_PROXY": "127.0.0.1",
     "no_proxy": "127.0.0.1",
 }
@@ -57,12 +58,14 @@ def run(file: str | None, sandbox: bool, as_json: bool, fields: Fields) -> int:
     Exits with the job's exit code, or 125 if it ended without one.
     """
     from gpusched.cli.following import Follower
+    from gpusched.progress import showing_transfers
     from gpusched.services import jobs, outputs, submit_local, workers
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with ExitStack() as stack:
         caller = stack.enter_context(_rehearsal(file, fields)) if sandbox else new_caller()
-        added = submit_local.add(caller, file, fields)
+        with showing_transfers(caller.unchecked):
+            added = submit_local.add(caller, file, fields)
         remark(display.limits_line(added))
         with workers.embedded(caller):
             try:
@@ -77,7 +80,8 @@ def run(file: str | None, sandbox: bool, as_json: bool, fields: Fields) -> int:
                 return INTERRUPTED
         try:
             destination = Path(file).parent if file else "."
-            files = outputs.fetch(caller.runtime, job["id"], destination)["files"]
+            with showing_transfers(caller.runtime):
+                files = outputs.fetch(caller.runtime, job["id"], destination)["files"]
         except GpuschedError as error:  # the job has run, and must not look as if it had not
             files = None
             advice = "" if sandbox else f"; `gpusched fetch {job['id']} DIR` tries again"

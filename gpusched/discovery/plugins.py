@@ -59,6 +59,7 @@ class Capabilities:
     labels_machines: bool = True  # False if a machine cannot carry `Purchase.label`
     bills_while_booting: bool = True  # the rent; the disk is always assumed to be billed
     extends_timer: bool = False  # `extend` moves the provider's own shutdown timer
+    parks: bool = False  # a rental can stop itself and keep its disk: see `park` and `start`
     virtual_machines: bool = False  # gpusched itself starts the job's image, in Docker
     assigns_gpus: bool = False  # each offer is a fixed set of devices, in CUDA_VISIBLE_DEVICES
     on_worker_host: bool = False  # each worker offers its own host's GPUs

@@ -80,13 +80,20 @@ def _is_loss(order: Order) -> bool:
     return (allocation.started_at is not None or was_rented) and not is_exempt
 
 
+def _has_exports(session: Session, order: Order) -> bool:
+    return bool(JobSpec.model_validate(jobs.get(session, order.attempt.job_id).spec).exports)
+
+
 def abandon(
     session: Session, order: Order, end: EndReason, detail: str, now: float, max_losses: int
 ) -> list[StepMessage]:
     """Free a locked order's job without proof that its machine is gone. Its teardown goes on."""
     attempt = order.attempt
     if attempt.live:
-        if attempt.end_reason is None or order.allocation.state == AllocationState.COLLECTING:
+        is_unfinished = order.allocation.state == AllocationState.COLLECTING or (
+            attempt.end_reason == EndReason.COMPLETED and _has_exports(session, order)
+        )
+        if attempt.end_reason is None or is_unfinished:
             attempt.end_reason, attempt.end_detail, attempt.ended_at = end, detail, now
         if end == EndReason.CANCELLED:
             attempt.stop_reason = end

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 
 from gpusched.billing import metering
 from gpusched.errors import ServiceError
-from gpusched.lifecycle import attempts, backoff
+from gpusched.lifecycle import attempts, backoff, progress
 from gpusched.lifecycle.transitions import Transition
 from gpusched.placement.memory import Observation, What
 from gpusched.placement.offer import Offer
@@ -83,7 +83,7 @@ class StepContext:
         self.settings, self.now = runtime.settings, runtime.now
         self.traffic = Traffic()  # not yet added to the instance
         self.log_ids = {"job_id": job.id, "order_id": order.id}
-        self._stack = stack
+        self._stack, self._has_slot = stack, False
         self._events: list[tuple[float, str, str]] = []
         self._observations: list[Observation] = []
 
@@ -114,6 +114,10 @@ class StepContext:
     def note(self, kind: str, message: str) -> None:
         """Add an event to the job's history, with the next commit."""
         self._events.append((self.now(), kind, brief(message)))
+
+    def has_noted(self, kind: str, message: str) -> bool:
+        """Since the last commit."""
+        return (kind, brief(message)) in (event[1:] for event in self._events)
 
     def remember(self, what: What, value: float, subject: str = "") -> None:
         """Record a measurement of this host for later rankings, with the next commit."""
@@ -154,10 +158,16 @@ class StepContext:
 
     def take_transfer_slot(self) -> bool:
         """Take one of this worker's transfer slots until the step ends. False if there is none."""
+        if self._has_slot:
+            return True
         on_its_queue = self.row.transfer or self.instance.worker_host is not None
         if not on_its_queue or not self.runtime.transfer_slots.acquire(blocking=False):
             return False
         self._stack.callback(self.runtime.transfer_slots.release)
+        self._stack.enter_context(
+            progress.reported(self.runtime, self.order.id, self.traffic.tracker)
+        )
+        self._has_slot = True
         return True
 
     def again(self, delay_s: float = 0, error: str | None = None) -> Transition:

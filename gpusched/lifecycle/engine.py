@@ -9,11 +9,12 @@ from dataclasses import replace
 from gpusched.billing import budgets, metering
 from gpusched.errors import ServiceError
 from gpusched.lifecycle import transitions
-from gpusched.lifecycle.allocations import collect, monitor
+from gpusched.lifecycle.allocations import monitor, results
 from gpusched.lifecycle.context import NotSaved, StepContext, Superseded
 from gpusched.lifecycle.instances import boot, launch, probe, teardown, transcripts
 from gpusched.lifecycle.transitions import Transition
 from gpusched.providers.base import Provider
+from gpusched.remote.channel import Traffic
 from gpusched.runtime import Runtime
 from gpusched.store import jobs, orders, steps
 from gpusched.store.orders import Order
@@ -65,7 +66,7 @@ def run_step(runtime: Runtime, step: Step, row_id: str, token: int) -> None:
                 _recover(fresh, step, error)
         if ctx.traffic.sent or ctx.traffic.received:
             with suppress(ServiceError):
-                _book_uncommitted_traffic(ctx, order_id)
+                book_traffic(runtime, order_id, ctx.traffic)
 
 
 def apply_transition(ctx: StepContext, transition: Transition | None) -> None:
@@ -86,14 +87,15 @@ def apply_transition(ctx: StepContext, transition: Transition | None) -> None:
         ctx.runtime.send_steps([steps.message(ctx.order)])
 
 
-def _book_uncommitted_traffic(ctx: StepContext, order_id: str) -> None:
-    with ctx.runtime.db.write() as session:
+def book_traffic(runtime: Runtime, order_id: str, traffic: Traffic) -> None:
+    """For traffic that no step has committed."""
+    with runtime.db.write() as session:
         jobs.lock_queue(session)
         (order,) = orders.lock(session, [order_id])
-        metering.add_traffic(order.instance, ctx.traffic)
+        metering.add_traffic(order.instance, traffic)
         if order.instance.closed_at is not None:
             metering.rebook_traffic(order.instance, order.attempt)
-            budgets.settle(session, order.instance, order.attempt, ctx.now())
+            budgets.settle(session, order.instance, order.attempt, runtime.now())
 
 
 def _reread(runtime: Runtime, order_id: str, claim: tuple[steps.Model, str, int]) -> Order:
@@ -138,7 +140,7 @@ def _after_repeated_crashes(ctx: StepContext, reason: EndReason, detail: str) ->
             ctx.note("stuck", f"teardown of {instance.machine_id} is stuck: {detail}")
         return None
     if state == AllocationState.COLLECTING:
-        collect.give_up(ctx, detail)
+        results.give_up(ctx, detail)
         return ctx.again()
     if state == AllocationState.HELD:
         return Transition(InstanceState.TERMINATING)

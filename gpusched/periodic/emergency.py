@@ -11,8 +11,9 @@ from pathlib import Path
 from gpusched.billing.budgets import exhausted_message
 from gpusched.lifecycle import control, transitions
 from gpusched.lifecycle.context import provider_of
+from gpusched.lifecycle.instances import parking
 from gpusched.periodic import heartbeat
-from gpusched.providers.base import ProviderError
+from gpusched.providers.base import Provider, ProviderError
 from gpusched.runtime import Runtime
 from gpusched.scheduler import disk_space
 from gpusched.store import Session, events, jobs, orders, steps
@@ -78,7 +79,7 @@ def _due_ending(runtime: Runtime, order: Order, now: float) -> str | None:
     if attempt.funded_until is not None and now >= attempt.funded_until:
         return EndReason.BUDGET
     # Results that wait to be fetched are kept for as long as the machine itself would keep them.
-    if is_collecting and overdue_s > settings.dead_man_grace:
+    if is_collecting and overdue_s > settings.dead_man_grace * (1 + allocation.parks):
         return attempt.end_reason
     if allocation.started_at is None and overdue_s > settings.unreachable_timeout:
         return EndReason.ERROR
@@ -87,6 +88,14 @@ def _due_ending(runtime: Runtime, order: Order, now: float) -> str | None:
 
 def _was_ended(runtime: Runtime, order: Order) -> bool:
     return bool(order.instance.terminate_sent_at or _notes(runtime, _ENDED, order.id))
+
+
+def _is_parked(runtime: Runtime, order: Order, provider: Provider) -> bool:
+    """Such a machine bills only for its disk, and holds the job's results."""
+    if not parking.may_be_parked(order, runtime.settings, runtime.now()):
+        return False
+    machine = provider.machine(order.instance.machine_id or "")
+    return machine is not None and machine.billing != "full"
 
 
 def _end_all(runtime: Runtime, due: Iterable[tuple[Order, str]]) -> None:
@@ -99,6 +108,8 @@ def _end_all(runtime: Runtime, due: Iterable[tuple[Order, str]]) -> None:
             if machine_id is None and order.instance.create_sent_at is not None:
                 machine_id = {m.label: m.id for m in provider.machines()}.get(order.instance.label)
             if machine_id is None:
+                continue
+            if end != EndReason.CANCELLED and _is_parked(runtime, order, provider):
                 continue
             provider.terminate(machine_id)
         except ProviderError as error:

@@ -4,6 +4,7 @@ import time
 
 from gpusched.billing.bills import collect_bills
 from gpusched.lifecycle.control import prune_job
+from gpusched.periodic import abandoned_uploads
 from gpusched.runtime import Runtime
 from gpusched.store import coordination, jobs, markets, prices
 
@@ -19,6 +20,9 @@ def keep_house(runtime: Runtime) -> None:
     with runtime.duty("roll up", ROLL_UP_EVERY_S) as mine:
         if mine:
             _thin_history(runtime)
+    with runtime.duty("abandoned uploads", ROLL_UP_EVERY_S) as mine:
+        if mine:
+            abandoned_uploads.delete(runtime)
     with runtime.duty("repack", prices.DAY) as mine:
         if mine:
             with runtime.db.write() as session:

@@ -1,11 +1,12 @@
 """What a whole run would take and cost on each offer, part by part."""
 
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from gpusched.placement import bids, memory
+from gpusched.placement.links import FIGURE_PRIOR, data_link, own_link
 from gpusched.placement.table import Card, Floats, OfferTable
 from gpusched.spec import JobSpec
 
@@ -21,11 +22,9 @@ AUTO_USD_PER_HOUR_WAITED = 0.10
 TIME_OBJECTIVE_LIMITS_PER_HOUR = 20  # so that time outweighs any rate within the limit
 
 # How many fresh observations an assumption is worth.
-_FIGURE_PRIOR = 0.25
 _SPOT_LIFE_PRIOR = 1.0
 _HOST_RECORD_PRIOR = 2.0
 _PROVIDER_RECORD_PRIOR = 20.0
-_MEGABITS_PER_GB = 8000
 
 
 class Part(NamedTuple):
@@ -79,17 +78,18 @@ def at(figures: Floats | float, row: int) -> float:
     return float(figures[row] if isinstance(figures, np.ndarray) else figures)
 
 
-class _Link(NamedTuple):
-    s_per_gb: Floats
-    source: Callable[[int], str]
-
-
 class Estimate:
     """Every part grows with the offer's own price alone, so a price cut never hurts an offer."""
 
     def __init__(
-        self, table: OfferTable, spec: JobSpec, compute: Compute, bid_margin: float
+        self,
+        table: OfferTable,
+        spec: JobSpec,
+        compute: Compute,
+        bid_margin: float,
+        restore_gb: float,
     ) -> None:
+        self._restore_gb = restore_gb
         self._table, self._spec, self._compute = table, spec, compute
         placement = spec.placement
         disk_rate = table.disk_rate(spec.disk_gb)
@@ -99,7 +99,7 @@ class Estimate:
 
         launch = self._launch()
         self.launch_s: Floats = _total(table, [part.seconds for part in launch])
-        out = self._link("upload_mbps", placement.client_download_mbps)
+        out = data_link(table, placement, "upload_mbps")
         run = [
             *launch,
             self._rented("compute", compute.likely_s, compute.source),
@@ -107,7 +107,7 @@ class Estimate:
         ]
         run_s = _total(table, [part.seconds for part in run])
         inbound_gb = placement.setup_download_gb + (placement.upload_gb or 0) + self._image_gb()
-        self._inbound_usd = inbound_gb * table.figures("download_usd_per_gb")
+        self._inbound_usd = (inbound_gb + restore_gb) * table.figures("download_usd_per_gb")
         outbound_usd = placement.download_gb * table.figures("upload_usd_per_gb")
         fee = self._fee * (run_s >= table.figures("creation_fee_after_s"))
         risks = [self._bad_host(), self._preemption()]
@@ -147,35 +147,12 @@ class Estimate:
         pulls = self._table.pulls_image(self._spec)
         return np.where(pulls, IMAGE_GB if given is None else given, 0.0)
 
-    def _link(
-        self, what: Literal["download_mbps", "upload_mbps"], client_mbps: float | None = None
-    ) -> _Link:
-        placement = self._spec.placement
-        advertised, seen = self._table.figures(what), self._table.recall("host", what)
-        claimed = np.where(advertised > 0, advertised, placement.fallback_mbps)
-        expected = claimed * placement.transfer_efficiency
-        # Times are averaged, not speeds: a host that gave 10 of its 900 Mbit/s is slow.
-        measured = np.maximum(seen.blend(0, 1e-9), 0.01)
-        trust = seen.weight / (seen.weight + _FIGURE_PRIOR)
-        host_mbps = 1 / (trust / measured + (1 - trust) / expected)
-        mbps = np.minimum(host_mbps, (client_mbps or np.inf) * placement.transfer_efficiency)
-
-        def source(row: int) -> str:
-            origin = "advertised" if advertised[row] > 0 else "fallback_mbps"
-            if seen.weight[row]:
-                origin = "measured on this host"
-            if mbps[row] < host_mbps[row]:
-                origin = "the client's link"
-            return f"{origin}: {mbps[row]:.0f} Mbit/s in effect"
-
-        return _Link(_MEGABITS_PER_GB / mbps, source)
-
     def _launch(self) -> list[Part]:
         table, placement = self._table, self._spec.placement
         advertised = table.figures("boot_s")
         host, provider = table.recall("host", "boot_s"), table.recall("provider", "boot_s")
-        usual = provider.blend(np.where(table.flags("rental"), BOOT_S, 0.0), _FIGURE_PRIOR)
-        boot_s = host.blend(np.where(np.isnan(advertised), usual, advertised), _FIGURE_PRIOR)
+        usual = provider.blend(np.where(table.flags("rental"), BOOT_S, 0.0), FIGURE_PRIOR)
+        boot_s = host.blend(np.where(np.isnan(advertised), usual, advertised), FIGURE_PRIOR)
 
         def boot_source(row: int) -> str:
             if host.weight[row]:
@@ -185,11 +162,11 @@ class Estimate:
             return "remembered for this provider" if provider.weight[row] else "assumed"
 
         # A host's remembered boot already includes the pull of a usual image.
-        in_boot_gb = IMAGE_GB * host.weight / (host.weight + _FIGURE_PRIOR)
+        in_boot_gb = IMAGE_GB * host.weight / (host.weight + FIGURE_PRIOR)
         pull_gb = np.maximum(self._image_gb() - in_boot_gb, 0)
         size = "assumed" if placement.image_size_gb is None else "given"
-        link = self._link("download_mbps")
-        ours = self._link("download_mbps", placement.client_upload_mbps)
+        link = own_link(table, placement, "download_mbps")
+        ours = data_link(table, placement, "download_mbps")
         return [
             self._rented("boot", boot_s, boot_source),
             self._rented(
@@ -200,6 +177,7 @@ class Estimate:
                 "setup download", placement.setup_download_gb * link.s_per_gb, link.source
             ),
             self._rented("upload", (placement.upload_gb or 0) * ours.s_per_gb, ours.source),
+            self._rented("restore", self._restore_gb * ours.s_per_gb, ours.source),
         ]
 
     def _wasted(

@@ -13,7 +13,16 @@ HALF_LIFE_S = 7 * 86400.0
 FORGOTTEN_AFTER_S = 8 * HALF_LIFE_S
 
 What = Literal[
-    "boot_s", "download_mbps", "upload_mbps", "rtt_ms", "run_s", "worked", "broken", "preempted"
+    "boot_s",
+    "download_mbps",  # between a worker and the host, as is the next
+    "upload_mbps",
+    "direct_mbps",  # from a bucket to the host
+    "relayed",  # the host could not reach the bucket
+    "rtt_ms",
+    "run_s",
+    "worked",
+    "broken",
+    "preempted",
 ]
 Host = tuple[str, str | None]  # provider and host id
 

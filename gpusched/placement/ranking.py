@@ -67,7 +67,9 @@ class Ranking(Sequence[Candidate]):
         bid_margin: float,
         remaining_s: float | None = None,
         busy_hosts: Collection[Host] = (),
+        restore_gb: float = 0,
     ) -> None:
+        self._restore_gb = restore_gb
         self._table, self._spec, self._bid_margin = table, spec, bid_margin
         self.compute = Compute(table, spec, remaining_s)
         admission = Admission(table, spec, self.compute.known_s, busy_hosts=busy_hosts)
@@ -103,7 +105,7 @@ class Ranking(Sequence[Candidate]):
         return Candidate(offer, rent, all_in, gpu_count, self, row)
 
     def _estimate(self) -> Estimate:
-        return Estimate(self._table, self._spec, self.compute, self._bid_margin)
+        return Estimate(self._table, self._spec, self.compute, self._bid_margin, self._restore_gb)
 
     # The whole estimate is dozens of columns, so only a ranking that is asked for it keeps it.
     _kept_estimate = cached_property(_estimate)
@@ -193,14 +195,17 @@ class Ranker:
         memory: Memory,
         provider_order: Sequence[str],
         bid_margin: float,
+        has_bucket: bool = False,
     ) -> None:
         places = {provider: place for place, provider in enumerate(provider_order)}
         in_order = sorted(offers, key=lambda offer: places.get(offer.provider, len(places)))
-        self._table = OfferTable(in_order, memory)
+        self._table = OfferTable(in_order, memory, has_bucket)
         self._bid_margin = bid_margin
 
-    def rank(self, spec: JobSpec, remaining_s: float | None = None) -> Ranking:
-        return Ranking(self._table, spec, self._bid_margin, remaining_s)
+    def rank(
+        self, spec: JobSpec, remaining_s: float | None = None, restore_gb: float = 0
+    ) -> Ranking:
+        return Ranking(self._table, spec, self._bid_margin, remaining_s, (), restore_gb)
 
     def _admission(
         self, spec: JobSpec, busy_hosts: Collection[Host] = (), check_rtt: bool = True

@@ -68,8 +68,9 @@ def _machine(offer: Offer) -> Hashable:
 
 
 class OfferTable:
-    def __init__(self, offers: Sequence[Offer], memory: Memory) -> None:
+    def __init__(self, offers: Sequence[Offer], memory: Memory, has_bucket: bool = False) -> None:
         self.offers = offers
+        self.has_bucket = has_bucket  # which machines can transfer to and from by themselves
         self.memory = memory
         self._figures: dict[str, Floats] = {}
         self._labels: dict[str, Labels[Any]] = {}

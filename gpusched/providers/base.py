@@ -179,6 +179,7 @@ class Provider(ABC):
     account: str = ""  # changes when the key or project does; never the key itself
     capabilities: Capabilities = Capabilities()
     self_destruct: str = ""  # POSIX sh that ends the rental from inside, with no account key
+    park: str = ""  # likewise, but it stops the machine and keeps its disk
 
     @abstractmethod
     def offers(self, queries: Sequence[OfferQuery]) -> ScanResult:
@@ -202,6 +203,13 @@ class Provider(ABC):
     @abstractmethod
     def terminate(self, machine_id: str) -> bool:
         """Safe to repeat. True only if this call itself proves that nothing is left."""
+
+    def start(self, machine_id: str) -> None:
+        """Start a stopped machine, if `capabilities.parks`. Safe to repeat.
+
+        Raises OfferUnavailable while its GPU is taken.
+        """
+        raise InvalidRequest(f"{self.name} cannot start a stopped machine")
 
     def authorize(self, machine_id: str, public_key: str) -> None:  # noqa: B027
         """Give a machine our SSH key, where create may not have done so. Safe to repeat."""

@@ -73,6 +73,6 @@ class Access:
         return replace(self, ssh=replace(self.ssh, container=container)) if self.ssh else self
 
 
-def armed_file(label: str, home: str = '"$HOME"') -> str:
-    """A shell word for the file that the runner creates and a rental's start script waits for."""
-    return f"{home}/{Access.root}/{shlex.quote(label)}/armed"
+def order_file(label: str, name: str, home: str = '"$HOME"') -> str:
+    """A shell word for one of the files that a runner creates and a start script looks for."""
+    return f"{home}/{Access.root}/{shlex.quote(label)}/{name}"

@@ -11,9 +11,10 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import IO
 
+from gpusched.artifacts.progress import Tracker
 from gpusched.remote.errors import Aborted, DiskFull, InvalidResponse, RemoteError, Unreachable
 from gpusched.remote.transports.base import Transport
 from gpusched.text import one_line, printable
@@ -33,6 +34,7 @@ class Traffic:
 
     sent: int = 0
     received: int = 0
+    tracker: Tracker = field(default_factory=Tracker, compare=False)  # of the current transfer
 
 
 @dataclass(frozen=True)
@@ -121,6 +123,7 @@ class Channel:
                 raise OSError("the object is shorter than recorded")
             done += sent
             self._traffic.sent += sent
+            self._traffic.tracker.add(sent)
             self._progress(sent)
             if done < size:
                 self._let_pipe_fill()

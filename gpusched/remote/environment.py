@@ -4,7 +4,7 @@ A start script saves them. Clore takes no such script, and Vast's may run after 
 those of the container's first process serve as well.
 """
 
-from gpusched.remote.access import Access, armed_file
+from gpusched.remote.access import Access, order_file
 from gpusched.remote.scripts import sh_source
 
 SAVED = f'"$HOME"/{Access.root}/environment'
@@ -28,12 +28,12 @@ SAVE = f"""\
 """
 
 
-def watchdog_words(label: str) -> tuple[str, str]:
-    """For a start script: a command that disarms the order, and a test that a runner has armed it.
+def watchdog_words(label: str, name: str = "armed") -> tuple[str, str]:
+    """For a start script: a command that removes one of the runner's files, and a test for it.
 
     The script has the image's HOME, and the runner that of its login, which may be another.
     """
-    own, logins = armed_file(label), armed_file(label, _LOGIN_HOME)
+    own, logins = order_file(label, name), order_file(label, name, _LOGIN_HOME)
     return f"rm -f {own} {logins}", f"{{ [ -e {own} ] || [ -e {logins} ]; }}"
 
 

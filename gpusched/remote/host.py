@@ -3,7 +3,7 @@
 import re
 import threading
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from gpusched.artifacts.store import Artifacts
 from gpusched.remote import staging
@@ -15,6 +15,7 @@ from gpusched.remote.errors import InvalidResponse
 from gpusched.remote.identity import Identity
 from gpusched.remote.local_fast_path import LocalFolder
 from gpusched.remote.outputs import PulledOutputs, pull_outputs
+from gpusched.remote.relay import KeepTrying, LiveRelay, Relay
 from gpusched.remote.run import (
     Run,
     assignments,
@@ -26,7 +27,6 @@ from gpusched.remote.run import (
 from gpusched.remote.run_status import MAX_LOG_BYTES, RunStatus, parse_status, poll_script
 from gpusched.remote.scripts import sh_source
 from gpusched.remote.shell import Shell
-from gpusched.remote.source import KeepTrying, Source
 
 __all__ = ["Host", "PulledCheckpoint", "PulledOutputs", "Run", "RunStatus", "batch_script"]
 
@@ -45,8 +45,17 @@ _START = """
     said=$(GPUSCHED_RUNNER=$label: $detach sh run/runner.sh </dev/null 2>&1 &)
     [ -e claim ] || { echo "no runner began: $said" >&2; exit 1; }
 """
+_REARM = """
+    date -r parks +%s.%N && date +%s.%N
+    rm -f postponed
+    true >armed
+    detach=
+    if command -v setsid >/dev/null; then detach=setsid; fi
+    $detach sh run/runner.sh rearm </dev/null >/dev/null 2>&1 &
+"""
+_SECONDS = re.compile(rb"\d{1,11}(\.\d+)?")
 _CLEAN = """
-    rm -rf run log incoming.* 2>/dev/null || { chmod -R u+rwx run; rm -rf run; } || :
+    rm -rf run log agent incoming.* 2>/dev/null || { chmod -R u+rwx run; rm -rf run; } || :
 """
 # An ended order's empty folder bars a late start. After a week none can come.
 _TIDY = """
@@ -93,7 +102,12 @@ class Host:
         return self.shell.transport.pin_host_key()
 
     def stage(
-        self, run: Run, artifacts: Artifacts, inputs: str | None, checkpoint: str | None
+        self,
+        run: Run,
+        artifacts: Artifacts,
+        inputs: str | None,
+        checkpoint: str | None,
+        downloaded: Collection[str] = (),
     ) -> int:
         """Put in place all that the run needs, unless it has started. Returns the bytes sent."""
         files = control_files(run, self.access, self.label)
@@ -101,7 +115,9 @@ class Host:
         checkpoint = checkpoint if run.checkpoint else None
         sent = 0
         if inputs or checkpoint or not (self._local and self._local.stage(files)):
-            sent = staging.send(self.shell, self.enter, run, files, artifacts, inputs, checkpoint)
+            sent = staging.send(
+                self.shell, self.enter, run, files, artifacts, inputs, checkpoint, downloaded
+            )
         if self._local and run.log_file:
             self._local.send_log_to(run.log_file)
         return sent
@@ -142,6 +158,12 @@ class Host:
         """Have the dead-man switch of a run that has exited act without its wait."""
         self._call("setting off the self-destruct", "true >>overdue\n")
 
+    def rearm(self) -> float | None:
+        """Start the dead-man switch again after parking. Returns how long ago it stopped."""
+        answer = self._call("arming the dead-man switch", _REARM).split()
+        times = [float(found[0]) for each in answer if (found := _SECONDS.match(each))]
+        return times[1] - times[0] if len(times) == 2 else None
+
     def end(self, clean: bool) -> None:
         """Bar a later start and prove that none of the command's processes is left.
 
@@ -170,14 +192,22 @@ class Host:
         settled: bool,
         keep_trying: KeepTrying | None = None,
     ) -> PulledCheckpoint:
-        source = Source(self.shell, self._folder, run, self.access.scheduled, keep_trying)
+        source = self._relay(Relay, run, artifacts, keep_trying)
         return pull_checkpoint(source, artifacts, job_id, previous, settled)
 
     def pull_outputs(
         self, artifacts: Artifacts, job_id: str, run: Run, keep_trying: KeepTrying | None = None
     ) -> PulledOutputs:
-        source = Source(self.shell, self._folder, run, self.access.scheduled, keep_trying)
-        return pull_outputs(source, artifacts, job_id)
+        return pull_outputs(self._relay(Relay, run, artifacts, keep_trying), artifacts, job_id)
+
+    def pull_outputs_so_far(self, artifacts: Artifacts, job_id: str, run: Run) -> PulledOutputs:
+        return pull_outputs(self._relay(LiveRelay, run, artifacts, None), artifacts, job_id)
+
+    def _relay(
+        self, kind: type[Relay], run: Run, artifacts: Artifacts, keep_trying: KeepTrying | None
+    ) -> Relay:
+        scheduled = self.access.scheduled
+        return kind(self.shell, self._folder, run, scheduled, artifacts.bucket, keep_trying)
 
     def interactive_argv(self) -> list[str]:
         # A login shell's profile would replace the image's PATH.

@@ -1,13 +1,14 @@
 """A machine's description of its files (see sh/listing.sh), parsed as untrusted input."""
 
 import os
+import posixpath
 import re
 import stat
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import takewhile
 
-from gpusched.artifacts.trees import MAX_FILES, Entry, below_non_folder, total_bytes
+from gpusched.artifacts.trees import MAX_FILES, Entry, below_non_folder, is_within, total_bytes
 from gpusched.remote.errors import InvalidResponse
 
 MAX_LISTING_BYTES = 48 << 20
@@ -48,6 +49,22 @@ def read_listings(output: bytes, count: int) -> list[Listing]:
 def check_size(entries: Iterable[Entry], max_bytes: int, what: str) -> None:
     if (size := total_bytes(entries)) > max_bytes:
         raise InvalidResponse(f"{what}: {size:,} bytes is over the limit of {max_bytes:,}")
+
+
+def is_safe(entry: Entry, top: str = ".") -> bool:
+    """Whether an entry that a machine described stays in the folder `top`, as its link does."""
+    try:
+        _safe_path(b"./" + os.fsencode(entry.path) if entry.path != "." else b".")
+        os.fsencode(entry.target)
+    except (InvalidResponse, UnicodeError):
+        return False
+    if "\0" in entry.path + entry.target or not is_within(entry.path, top):
+        return False
+    if entry.kind == "link":
+        return bool(entry.target) and _stays_inside(
+            posixpath.relpath(entry.path, top), entry.target
+        )
+    return entry.kind == "folder" or entry.path != "."
 
 
 def _names(fields: Iterator[bytes], room: int) -> list[bytes]:

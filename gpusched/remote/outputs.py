@@ -7,11 +7,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gpusched.artifacts import trees
-from gpusched.artifacts.store import Artifacts
 from gpusched.artifacts.trees import MAX_FILES, Entry, is_within, joined
 from gpusched.remote.errors import InvalidResponse
 from gpusched.remote.listing import Listing, check_size
-from gpusched.remote.source import FileChanged, Source
+from gpusched.remote.source import Destination, FileChanged, Source, discarded_on_failure
 
 _TRIES = 3
 _MOST_LINKS_IN_A_ROW = 8
@@ -33,10 +32,10 @@ class _Output(NamedTuple):
     excludes: Callable[[str], bool]  # is given a path in the work folder
 
 
-def pull_outputs(source: Source, artifacts: Artifacts, job_id: str) -> PulledOutputs:
+def pull_outputs(source: Source, artifacts: Destination, job_id: str) -> PulledOutputs:
     if not source.run.outputs:
         return PulledOutputs(None)
-    if source.run.workdir:
+    if source.run.workdir and not source.run.has_exports:
         return PulledOutputs(None, source.missing([rule.src for rule in source.run.outputs]))
     for _ in range(_TRIES - 1):
         with suppress(FileChanged):
@@ -44,7 +43,7 @@ def pull_outputs(source: Source, artifacts: Artifacts, job_id: str) -> PulledOut
     return _pull(source, artifacts, job_id)
 
 
-def _pull(source: Source, artifacts: Artifacts, job_id: str) -> PulledOutputs:
+def _pull(source: Source, artifacts: Destination, job_id: str) -> PulledOutputs:
     rules = source.run.outputs
     choice, missing = _Choice(source), []
     for rule, listing in zip(rules, source.describe([rule.src for rule in rules]), strict=True):
@@ -54,7 +53,7 @@ def _pull(source: Source, artifacts: Artifacts, job_id: str) -> PulledOutputs:
         landing = rule.dst or rule.src
         if landing == "." and listing.entries["."].kind == "file":
             landing = posixpath.basename(rule.src)
-        choice.add(_Output(rule.src, landing, _excluding(rule.src, rule.exclude)), listing)
+        choice.add(_Output(rule.src, landing, excluding(rule.src, rule.exclude)), listing)
     if not choice.files:
         return PulledOutputs(None, missing)
     entries = [entry for _, entry in choice.files.values()]
@@ -62,13 +61,14 @@ def _pull(source: Source, artifacts: Artifacts, job_id: str) -> PulledOutputs:
     if clash := trees.below_non_folder(entries):
         raise InvalidResponse(f"outputs: {clash[:200]!r} would land inside a file or link")
     pointer = artifacts.new_outputs(job_id)
-    with artifacts.discarded_on_failure(pointer):
-        stored = source.fetch(artifacts.bucket, pointer, list(choice.files.values()))
-        trees.write_manifest(artifacts.bucket, pointer, stored)
+    with discarded_on_failure(artifacts, pointer):
+        artifacts.commit(pointer, source.fetch(pointer, [*choice.files.values()], "the outputs"))
     return PulledOutputs(pointer, missing, source.received, choice.refused)
 
 
-def _excluding(top: str, patterns: Sequence[str]) -> Callable[[str], bool]:
+def excluding(top: str, patterns: Sequence[str]) -> Callable[[str], bool]:
+    if not patterns:
+        return lambda _: False
     from pathspec import GitIgnoreSpec  # slow to import
 
     matches = GitIgnoreSpec.from_lines(patterns).match_file

@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from shlex import quote
+from typing import NamedTuple
 
 from gpusched.remote.access import Access
 from gpusched.remote.environment import load_image
 from gpusched.remote.scripts import sh_source as sh_source
-from gpusched.spec import PathRule
 
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _RUNNERS_OWN = {"GPUSCHED_RUN", "GPUSCHED_ORDER_DIR", "GPUSCHED_CHECKPOINT_DIR", "PWD", "OLDPWD"}
@@ -21,6 +21,14 @@ _RESTORE_LOCALE = """\
 if [ -n "${GPUSCHED_LC_ALL+set}" ]; then LC_ALL=$GPUSCHED_LC_ALL; else unset LC_ALL; fi
 unset GPUSCHED_LC_ALL"""
 PLACE_TRIES = 10  # a second apart, while an earlier attempt holds the work folder's path
+
+
+class Output(NamedTuple):
+    """A job's output, with `dst` as its path in the artifact store."""
+
+    src: str
+    dst: str | None = None
+    exclude: Sequence[str] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,13 +43,15 @@ class Run:
     job_id: str | None = None  # names a work folder that has the same path on every attempt
     attempt: int = 1
     workdir: str | None = None  # run in place there, and unpack no inputs
-    outputs: Sequence[PathRule] = ()
+    outputs: Sequence[Output] = ()
+    has_exports: bool = False  # then outputs are stored even if it runs in place
     checkpoint: str | None = None  # a folder inside the work folder
     checkpoint_marker: str | None = None  # a file or a pattern inside the checkpoint folder
     awaited_save: str | None = None  # the one that the last pull found unfinished
     checkpoint_quiet_s: float = 5
     log_file: str | None = None  # on the worker's own machine, the log is appended here
     self_destruct: str = ""
+    park: str = ""  # used in place of `self_destruct` while results are undelivered
     self_destruct_after_s: float = 900
 
 
@@ -79,6 +89,7 @@ def control_files(run: Run, access: Access, label: str) -> dict[str, bytes]:
         grace_s=whole_seconds(run.stop_grace_s),
         scheduled="1" if access.scheduled else "",
         self_destruct=run.self_destruct,
+        park=run.park,
         self_destruct_after_s=whole_seconds(run.self_destruct_after_s),
     )
     # `command` keeps a name that this shell holds read-only from ending it.

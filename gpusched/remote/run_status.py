@@ -7,6 +7,7 @@ from typing import Literal
 from gpusched.remote.errors import InvalidResponse
 
 MAX_LOG_BYTES = 4 << 20
+_SIGNALLED = 128
 Phase = Literal["new", "waiting", "running", "exited", "lost"]
 Cause = Literal["setup", "time", "stopped", "disk full", "deleted"]
 
@@ -37,6 +38,16 @@ class RunStatus:
     log: bytes = b""
     more_log: bool = False
     killed: bool = False  # it took SIGKILL, so files may be half written
+
+    @property
+    def has_succeeded(self) -> bool:
+        return self.exit_code == 0 and self.cause in (None, "disk full")
+
+    @property
+    def is_clean(self) -> bool:
+        """False if a signal or a full disk cut it short, which may leave files half written."""
+        is_signalled = self.exit_code is None or self.exit_code >= _SIGNALLED
+        return not (self.killed or is_signalled or self.cause == "disk full")
 
 
 def poll_script(log_offset: int) -> str:

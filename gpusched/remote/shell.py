@@ -35,6 +35,7 @@ class Shell:
         self.transport = open_transport(target, identity, label, host_key)
         self._abort = abort
         self._traffic = traffic or Traffic()
+        self.tracker = self._traffic.tracker
 
     def run(
         self, script: str, *, timeout_s: float, stdin: bytes = b"", max_output: int = MAX_OUTPUT

@@ -2,7 +2,7 @@
 
 import tarfile
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from shlex import quote
 from typing import BinaryIO
 
@@ -14,7 +14,41 @@ from gpusched.remote.run import Run, path_word
 from gpusched.remote.shell import Shell
 
 _TYPES = {"file": tarfile.REGTYPE, "folder": tarfile.DIRTYPE, "link": tarfile.SYMTYPE}
+# Linked and not moved, so that they are still there if this staging has to be repeated.
+_TAKE_DOWNLOADS = """
+    cp -plR agent/work "$incoming" 2>/dev/null || cp -pRf agent/work "$incoming" || exit
+"""
 _CLOCK_SLACK_S = 60  # so that inputs are not from the future on a machine whose clock is behind
+
+
+def layout(
+    run: Run, artifacts: Artifacts, inputs: str | None, checkpoint: str | None
+) -> list[Entry]:
+    """All that the run's folder must hold, apart from its control files."""
+    restored, now_ns = joined("work", run.checkpoint or "."), _now_ns()
+    entries = [Entry(name, "folder", mtime_ns=now_ns) for name in ("work", "unsaved")]
+    if inputs and not run.workdir:
+        entries += [
+            entry._replace(path=joined("work", entry.path), mtime_ns=now_ns)
+            for entry in artifacts.read_manifest(inputs)
+        ]
+    if checkpoint and run.checkpoint:
+        if restored != "work":  # a copy of the folder among the inputs is out of date
+            entries = [entry for entry in entries if not is_within(entry.path, restored)]
+        entries.append(Entry(restored, "folder", mtime_ns=now_ns))
+        entries += [
+            entry._replace(path=joined(restored, entry.path))
+            for entry in artifacts.read_manifest(checkpoint)
+        ]
+    return list({entry.path: entry for entry in entries}.values())
+
+
+def _now_ns() -> int:
+    return int(time.time() - _CLOCK_SLACK_S) * 10**9
+
+
+def describe(inputs: object, checkpoint: object) -> str:
+    return " and ".join(["the inputs"] * bool(inputs) + ["the checkpoint"] * bool(checkpoint))
 
 
 def send(
@@ -25,8 +59,12 @@ def send(
     artifacts: Artifacts,
     inputs: str | None,
     checkpoint: str | None,
+    downloaded: Collection[str],
 ) -> int:
-    """Unpacked aside and renamed into place, so a broken or late transfer changes nothing."""
+    """Unpacked aside and renamed into place, so a broken or late transfer changes nothing.
+
+    The blobs in `downloaded` are left out, since the agent has put their files in agent/work.
+    """
     restored = joined("work", run.checkpoint or ".")
     in_place = ""
     if checkpoint and run.workdir:
@@ -40,43 +78,31 @@ def send(
         trap '[ ! -e "$incoming" ] || rm -rf "$incoming"' EXIT
         trap 'exit 1' HUP PIPE TERM
         export TAR_OPTIONS=--blocking-factor=256
-        mkdir -m 700 "$incoming" && (cd "$incoming" && exec tar -xof -) || exit
+        mkdir -m 700 "$incoming" || exit
+        {_TAKE_DOWNLOADS if downloaded else ""}
+        (cd "$incoming" && exec tar -xof -) || exit
         [ -s "$incoming/runner.sh" ] || {{ echo "the transfer was cut short" >&2; exit 1; }}
         unless_started
         {in_place}
         [ ! -e run ] || rm -rf run
         mv "$incoming" run
     """
-    now_ns = int(time.time() - _CLOCK_SLACK_S) * 10**9
-    entries = [Entry(name, "folder", mtime_ns=now_ns) for name in ("work", "unsaved")]
-    if inputs:
-        entries += [
-            entry._replace(path=joined("work", entry.path), mtime_ns=now_ns)
-            for entry in trees.read_manifest(artifacts.bucket, inputs)
-        ]
-    if checkpoint:
-        if restored != "work":  # a copy of the folder among the inputs is out of date
-            entries = [entry for entry in entries if not is_within(entry.path, restored)]
-        entries.append(Entry(restored, "folder", mtime_ns=now_ns))
-        entries += [
-            entry._replace(path=joined(restored, entry.path))
-            for entry in trees.read_manifest(artifacts.bucket, checkpoint)
-        ]
-    entries = list({entry.path: entry for entry in entries}.values())
-
-    with shell.stream(script) as channel:
+    entries = [e for e in layout(run, artifacts, inputs, checkpoint) if e.blob not in downloaded]
+    what = f"sending {describe(inputs, checkpoint) or 'the job'}"
+    with shell.tracker.tracking(what, trees.total_bytes(entries)), shell.stream(script) as channel:
         archive = _Archive(channel)
-        for entry, chunks in trees.read_tree(artifacts.bucket, entries):
+        for entry, chunks in artifacts.read_tree(entries):
             if not channel.listening:
                 break
             mode = 0o755 if entry.executable or entry.kind != "file" else 0o644
-            if artifacts.bucket.folder and channel.takes_files and trees.has_own_blob(entry):
+            is_whole_blob = trees.is_large(entry) and not (entry.offset or entry.is_at_source)
+            if artifacts.bucket.folder and channel.takes_files and is_whole_blob:
                 with artifacts.bucket.open_file(entry.blob) as file:
                     archive.add_file(entry, mode, file)
             else:
                 archive.add(entry, mode, chunks)
         for name, content in control.items():
-            archive.add(Entry(name, "file", len(content), mtime_ns=now_ns), 0o600, [content])
+            archive.add(Entry(name, "file", len(content), mtime_ns=_now_ns()), 0o600, [content])
         archive.close()
         already_started = channel.finish().checked("staging")
     return 0 if already_started else archive.size

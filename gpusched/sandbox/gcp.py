@@ -76,6 +76,7 @@ class GcpWire(Wire):
             Route("GET", f"{PROJECT}/aggregated/instances", "list", self.instances),
             Route("GET", f"{zone}/instances/<name>", "get", self.instance),
             Route("DELETE", f"{zone}/instances/<name>", "delete", self.delete),
+            Route("POST", f"{zone}/instances/<name>/start", "start", self.start),
             Route("POST", firewalls, "firewall", self.add_firewall),
             Route("DELETE", f"{firewalls}/<name>", "firewall", self.delete_firewall),
             Route("POST", "/gcp-guest/poweroff", "poweroff", self.power_off, rental_key=True),
@@ -208,7 +209,8 @@ class GcpWire(Wire):
             return next(self._no_funds)
         rental.onstart_env = {"VM_KEY": rental.key}
         if limit := body["scheduling"].get("maxRunDuration"):
-            self.market.set_timer(rental, time.time() + int(limit["seconds"]))
+            rental.extra["run_s"] = int(limit["seconds"])
+            self.market.set_timer(rental, time.time() + rental.extra["run_s"])
         return ("INTERNAL_ERROR", "Try again") if "internal-error" in self.market.quirks else None
 
     def _confined(self, script: str, user: str) -> str:
@@ -221,7 +223,22 @@ class GcpWire(Wire):
     def power_off(self, caller: Caller) -> Reply:
         if caller.rental:
             self.market.change(caller.rental, "stopped", "self")
+            if caller.rental.state == "stopped":  # its time limit counts from each start
+                self.market.set_timer(caller.rental, None)
         return {}
+
+    def start(self, caller: Caller, zone: str, name: str) -> Reply:
+        if not (rental := self._live(caller.account, zone, name)):
+            return self.error(404, f"'{name}' was not found")
+        operation = _operation("start", f"zones/{zone}/instances/{name}", time.time())
+        try:
+            self.market.start(rental)
+        except (SoldOut, EmptyBalance) as error:
+            code, message = next(self._sold_out if isinstance(error, SoldOut) else self._no_funds)
+            return operation | {"error": {"errors": [{"code": code, "message": message}]}}
+        if run_s := rental.extra.get("run_s"):
+            self.market.set_timer(rental, time.time() + run_s)
+        return operation
 
     def _history(self, account: Account, zone: str, name: str) -> list[Json]:
         self._advance(account)
@@ -307,7 +324,7 @@ def _instance(rental: Rental) -> Json:
     address = {"natIP": "127.0.0.1"} if rental.state == "running" else {}
     times = {
         "creationTimestamp": rental.created_at,
-        "lastStartTimestamp": rental.running_at,
+        "lastStartTimestamp": rental.restarted_at or rental.running_at,
         "lastStopTimestamp": rental.stopped_at,
     }
     return {

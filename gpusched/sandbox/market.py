@@ -249,6 +249,7 @@ class Market:
         if state == "running":
             self.machines.start(rental)
             now = time.time()
+            rental.restarted_at, rental.wants_to_start = now if rental.running_at else None, False
             rental.running_at = rental.running_at or now
         elif state == "ended":
             self.machines.destroy(rental)
@@ -267,11 +268,30 @@ class Market:
             rental.rent_meter.set_rate(ZERO, now + short_s)
             rental.account.deposited -= rental.rent_with_fee * usd(short_s) / 3600
 
+    @_locked
+    def start(self, rental: Rental) -> None:
+        """Start a stopped rental, or raise SoldOut or EmptyBalance."""
+        if rental.account.balance <= 0:
+            raise EmptyBalance
+        is_outbid = (
+            self.rules.bids and rental.kind == "spot" and rental.rent < rental.host.lowest_bid
+        )
+        if rental.state == "stopped" and (rental.gpu_is_taken or is_outbid):
+            raise SoldOut
+        self.resume(rental)
+
     # Mishaps
+
+    @_locked
+    def free_gpu(self, rental: Rental) -> None:
+        rental.gpu_is_taken = False
+        if rental.wants_to_start:
+            self.resume(rental)
 
     @_locked
     def preempt(self, rental: Rental) -> None:
         """Take the machine away without warning. `set_price(rival=...)` does it by a bid."""
+        rental.gpu_is_taken = True
         self.change(rental, self.rules.on_preemption, "preempted")
 
     @_locked

@@ -152,6 +152,9 @@ class Rental:
     reachable: bool = True
     created_at: float = field(default_factory=time.time)
     running_at: float | None = None
+    restarted_at: float | None = None  # when it last began to run after a stop
+    gpu_is_taken: bool = False  # by someone else, so it cannot start again
+    wants_to_start: bool = False  # and will once its GPU is free
     stopped_at: float | None = None
     ended_at: float | None = None
     ends_at: float | None = None  # the provider's own timer

@@ -105,6 +105,7 @@ class VastWire(Wire):
             Route("GET", "/api/v0/instances/", "old list", self.old_instances),
             Route("GET", instance, "get", self.instance, {"get": 2}),
             Route("DELETE", instance, "delete", self.destroy, {"delete": 3}, rental_key=True),
+            Route("PUT", instance, "manage", self.manage, {"manage": 1}, rental_key=True),
             Route("PUT", bid, "bid", self.bid, {"bid": 5.5}),
             Route("GET", "/api/v0/ssh/", "keys", self.ssh_keys),
             Route("POST", "/api/v0/ssh/", "keys", self.add_ssh_key),
@@ -226,6 +227,27 @@ class VastWire(Wire):
         self.market.end(rental, "self" if caller.rental else "deleted")
         return {"success": True}
 
+    def manage(self, caller: Caller, number: int) -> Reply:
+        rental, state = caller.account.live.get(number), caller.body.get("state")
+        if caller.rental and caller.rental is not rental:
+            return _refusal(403, "auth_error", "this key is for another instance")
+        if not rental:
+            return _refusal(404, "not_found", "instance not found")
+        if state not in ("stopped", "running"):
+            return self.error(400, "state must be stopped or running")
+        try:
+            if state == "running":
+                self.market.start(rental)
+            else:
+                self.market.change(rental, "stopped", "parked")
+        except SoldOut:
+            rental.wants_to_start = True
+            words = "Required resources are currently unavailable, state change queued."
+            return _refusal(200, "resources_unavailable", words)
+        except EmptyBalance:
+            return _refusal(400, "insufficient_credit", "the account lacks credit")
+        return {"success": True}
+
     def bid(self, caller: Caller, number: int) -> Reply:
         rental, price = caller.account.live.get(number), usd(caller.body["price"])
         if not rental:
@@ -307,7 +329,7 @@ class VastWire(Wire):
             "label": rental.label,
             "actual_status": STATUSES[rental.state],
             "cur_state": goal,
-            "intended_status": goal,
+            "intended_status": "running" if rental.wants_to_start else goal,
             "next_state": goal,
             "status_msg": f"success, running {rental.image}/ssh" if rental.running_at else None,
             "is_bid": rental.kind == "spot",

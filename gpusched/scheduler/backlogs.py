@@ -151,7 +151,9 @@ def _span_s(
     for job, length in heads:
         spec = JobSpec.model_validate(job.spec)
         timing = deadlines.Timing(review, job, spec, Decimal(0))
-        candidate = timing.reference(snapshot.rank(snapshot.ranker, base_shape(job), spec, None))
+        candidate = timing.reference(
+            snapshot.rank(snapshot.ranker, base_shape(job), spec, None, job)
+        )
         if candidate is None:
             return math.inf
         runs_s += [timing.run_s(candidate) + runtime.wind_down_s] * length

@@ -98,7 +98,7 @@ def _free_candidates(
     review: deadlines.Review, room: Capacity, job: Job, spec: JobSpec
 ) -> list[Candidate]:
     snapshot = offer_cache.snapshot(review.runtime, review.session)
-    ranked = snapshot.rank(snapshot.ranker, base_shape(job), spec, None)
+    ranked = snapshot.rank(snapshot.ranker, base_shape(job), spec, None, job)
     refused = refusals.read(review.runtime, review.session, [job]).get(job.id)
     return [
         ranked[row]

@@ -16,7 +16,7 @@ from gpusched.runtime import Runtime
 from gpusched.settings import MARKETS, Settings
 from gpusched.spec import JobSpec
 from gpusched.store import Session, markets
-from gpusched.store.models import ProviderState
+from gpusched.store.models import Job, ProviderState
 
 if TYPE_CHECKING:
     from gpusched.placement.ranking import Ranker, Ranking
@@ -25,11 +25,12 @@ OFFER = TypeAdapter(Offer)
 OFFERS = TypeAdapter(list[Offer])
 
 
-def make_ranker(settings: Settings, offers: Sequence[Offer], memory: Memory) -> Ranker:
+def make_ranker(runtime: Runtime, offers: Sequence[Offer], memory: Memory) -> Ranker:
     from gpusched.placement.ranking import Ranker  # loads NumPy, which most commands do without
 
+    settings = runtime.settings
     order = settings.providers or ("local", *settings.pools, *MARKETS)
-    return Ranker(offers, memory, order, settings.bid_margin)
+    return Ranker(offers, memory, order, settings.bid_margin, runtime.artifacts.bucket.may_sign)
 
 
 def is_fresh(state: ProviderState, settings: Settings, now: float) -> bool:
@@ -44,13 +45,17 @@ class OfferSnapshot:
     ranker: Ranker
     memory: Memory
     private_rankers: dict[str, Ranker] = field(default_factory=dict)
-    rankings: dict[tuple[str, float | None], Ranking] = field(default_factory=dict)
+    rankings: dict[tuple[str, float | None, float], Ranking] = field(default_factory=dict)
     refusals: dict[str, str] = field(default_factory=dict)
 
-    def rank(self, ranker: Ranker, key: str, spec: JobSpec, remaining_s: float | None) -> Ranking:
-        if (key, remaining_s) not in self.rankings:
-            self.rankings[key, remaining_s] = ranker.rank(spec, remaining_s)
-        return self.rankings[key, remaining_s]
+    def rank(
+        self, ranker: Ranker, key: str, spec: JobSpec, remaining_s: float | None, job: Job
+    ) -> Ranking:
+        stored = (job.checkpoint and job.checkpoint_details) or {}
+        restore_gb = round(stored.get("total_bytes", 0) / 1e9, 1)
+        if (key, remaining_s, restore_gb) not in self.rankings:
+            self.rankings[key, remaining_s, restore_gb] = ranker.rank(spec, remaining_s, restore_gb)
+        return self.rankings[key, remaining_s, restore_gb]
 
     def why_none(self, ranker: Ranker, key: str, spec: JobSpec) -> str:
         if key not in self.refusals:
@@ -85,7 +90,7 @@ def snapshot(
         if cache.latest is None or cache.latest[0] != version:
             offers = [offer for state in fresh for offer in cache.offers(state)]
             memory = Memory(markets.observations(session), now)
-            cache.latest = version, OfferSnapshot(make_ranker(settings, offers, memory), memory)
+            cache.latest = version, OfferSnapshot(make_ranker(runtime, offers, memory), memory)
         return cache.latest[1]
 
 

@@ -73,7 +73,7 @@ def _lines(
             key=head.shape,
             spec=spec,
             jobs=jobs.line(session, head, length),
-            candidates=snapshot.rank(ranker, key, spec, _remaining_s(spec, head)),
+            candidates=snapshot.rank(ranker, key, spec, _remaining_s(spec, head), head),
             why_none=partial(_why_none, review, states, head, spec, from_ranker),
             group_id=head.group_id,
             spent_usd=spent.get(head.id, Decimal(0)),
@@ -120,7 +120,7 @@ def _ranker(runtime: Runtime, snapshot: OfferSnapshot, key: str, job: Job) -> Ra
             if origin.pool
             else origin.slot_offers()
         )
-        snapshot.private_rankers[key] = make_ranker(runtime.settings, offers, snapshot.memory)
+        snapshot.private_rankers[key] = make_ranker(runtime, offers, snapshot.memory)
     return snapshot.private_rankers[key]
 
 

@@ -137,7 +137,7 @@ def _search_within_quota(
             if ending.provider == provider.name:
                 offers.pop(f"{ending.provider}/{ending.offer_id}/{ending.kind}", None)
         memory = offer_cache.snapshot(runtime, session).memory if demands else None
-    ranker_of = partial(make_ranker, runtime.settings, memory=memory or Memory([], now))
+    ranker_of = partial(make_ranker, runtime, memory=memory or Memory([], now))
     round = Round(provider, record, offers, ranker_of, now, runtime.settings.rate_limit_scale)
     notes = round.run(demands, asked)
 

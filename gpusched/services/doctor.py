@@ -1,14 +1,16 @@
 """`doctor`: checks the database, broker, artifact store, tools and providers. Rents nothing."""
 
+import secrets
 import shutil
 from collections.abc import Callable
 from functools import partial
 
-from gpusched.artifacts.bucket import without_credentials
+from gpusched.artifacts.bucket import Bucket, without_credentials
 from gpusched.errors import GpuschedError, ServiceError
 from gpusched.periodic import heartbeat
 from gpusched.providers import registry
 from gpusched.providers.base import ProviderError
+from gpusched.remote.agent import http
 from gpusched.results import Check, Checks
 from gpusched.runtime import Runtime
 from gpusched.scheduler import disk_space
@@ -71,7 +73,31 @@ def _artifacts(runtime: Runtime) -> str:
     if full := disk_space.full_disk(runtime):
         raise ServiceError(full)
     runtime.artifacts.check()
-    return f"{without_credentials(runtime.settings.storage)} can be written and read"
+    works = f"{without_credentials(runtime.settings.storage)} can be written and read"
+    if not runtime.artifacts.bucket.can_sign:
+        return f"{works}; transfers go through the workers, since it cannot sign URLs"
+    _signed_urls(runtime.artifacts.bucket)
+    return f"{works}; machines transfer directly, by signed URLs"
+
+
+def _signed_urls(bucket: Bucket) -> None:
+    """What a machine and then a worker do with an upload."""
+    prefix, content = f"check-{secrets.token_hex(8)}", secrets.token_bytes(16)
+    (put,), (get,) = (
+        bucket.sign("PUT", [f"{prefix}/a"], 60),
+        bucket.sign("GET", [f"{prefix}/b"], 60),
+    )
+    try:
+        http.put(put, [content], len(content))
+        bucket.copy(f"{prefix}/b", [(f"{prefix}/a", len(content))])
+        with http.get(get, 0, len(content)) as response, http.failing_as_a_request():
+            if response.read() != content:
+                raise ServiceError("a signed URL gave back other bytes than were uploaded")
+    except http.RequestFailed as error:
+        advice = "check this computer's clock and the bucket's region"
+        raise ServiceError(f"the store refused a signed URL ({error}); {advice}") from None
+    finally:
+        bucket.delete_all(prefix)
 
 
 def _tool(name: str) -> str:

@@ -57,9 +57,9 @@ def dry_run(runtime: Runtime, spec: JobSpec, folder: Path) -> results.Offers:
         known = markets.observations(session)
         room = capacity.read(runtime, session, markets.states(session), [], now)
         outlook = _outlook(session, spec, now)
-    ranker = make_ranker(settings, offers, Memory(known, now))
+    ranker = make_ranker(runtime, offers, Memory(known, now))
     if measured := scan.round_trips(ranker.rtt_targets(spec), now):
-        ranker = make_ranker(settings, offers, Memory([*known, *measured], now))
+        ranker = make_ranker(runtime, offers, Memory([*known, *measured], now))
     ranked, refused = ranker.explain(spec, room.busy_hosts)
 
     admitted: list[results.AdmittedOffer] = []

@@ -2,10 +2,18 @@
 
 import os
 import shutil
+import tempfile
 from pathlib import Path
 
+from gpusched.artifacts.store import Artifacts
 from gpusched.errors import InputError
-from gpusched.lifecycle.allocations import checkpoints
+from gpusched.files import PARTIAL
+from gpusched.lifecycle import engine
+from gpusched.lifecycle.allocations import checkpoints, runs
+from gpusched.lifecycle.context import open_host
+from gpusched.remote.channel import Traffic
+from gpusched.remote.errors import RemoteError
+from gpusched.remote.run import Run
 from gpusched.results import Fetched
 from gpusched.runtime import Runtime
 from gpusched.scheduler.submit_context import SubmitContext
@@ -27,9 +35,10 @@ def fetch(
         members = jobs.members(session, [target])
     if len(members) == 1 and members[0].pruned:
         raise InputError(f"{target}'s files were deleted when GPUSCHED_RETENTION ran out")
-    if not checkpoint and not any(job.status in jobs.ENDED for job in members):
-        raise InputError(f"{target} has not ended, so it has no outputs yet; see `gpusched wait`")
-    fetched = []
+    if not checkpoint and all(job.status == "pending" for job in members):
+        raise InputError(f"{target} is not running, so it has no outputs yet; see `gpusched wait`")
+    fetched: list[Path] = []
+    notes = [_which_save(job) for job in members[:MOST_NOTES]] if checkpoint else []
     try:
         for job in members:
             folder = destination / job.origin.get("subfolder", "")
@@ -37,12 +46,46 @@ def fetch(
                 fetched += runtime.artifacts.download(pointer, folder)
             elif not checkpoint and job.status in jobs.ENDED and job.attempts:
                 fetched += _copy_from_where_it_ran(runtime, job, folder)
+            elif not checkpoint and job.status == "running":
+                try:
+                    fetched += _fetch_so_far(runtime, job, folder)
+                    notes.append(f"{job.id} is still running, so its files may be unfinished")
+                except RemoteError as error:
+                    notes.append(f"{job.id}'s outputs cannot be read now: {error}")
+                    if len(members) == 1:
+                        raise InputError(f"{notes[0]}; see `gpusched wait`") from None
     except shutil.Error as error:  # lists what `copytree` could not copy
         raise InputError(f"cannot copy all the outputs: {one_line(str(error))}") from None
     except OSError as error:
         raise InputError(f"cannot write {error.filename}: {error.strerror}") from None
-    notes = [_which_save(job) for job in members[:MOST_NOTES]] if checkpoint else []
-    return {"folder": str(destination), "files": list(map(str, fetched)), "notes": notes}
+    return {
+        "folder": str(destination),
+        "files": list(map(str, fetched)),
+        "notes": notes[:MOST_NOTES],
+    }
+
+
+def _fetch_so_far(runtime: Runtime, job: Job, destination: Path) -> list[Path]:
+    """Straight from a running job's machine, by way of a temporary store."""
+    outputs = runs.outputs_of(JobSpec.model_validate(job.spec))
+    with runtime.db.read() as session:
+        order = orders.of_jobs(session, [job.id])[-1]
+    if not outputs or order.allocation.started_at is None:
+        return []
+    if order.instance.worker_host not in (None, runtime.host):
+        raise RemoteError(f"only {order.instance.worker_host} can reach its machine")
+    traffic = Traffic(tracker=runtime.artifacts.tracker)
+    host, run = open_host(runtime, order, traffic=traffic), Run(command="", outputs=outputs)
+    if host.access.is_local and (copied := _copy_from_where_it_ran(runtime, job, destination)):
+        return copied
+    destination.mkdir(parents=True, exist_ok=True)
+    try:
+        with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=destination) as folder:
+            store = Artifacts(folder, runtime.artifacts.max_bytes)
+            pointer = host.pull_outputs_so_far(store, job.id, run).pointer
+            return store.download(pointer, destination) if pointer else []
+    finally:
+        engine.book_traffic(runtime, order.id, traffic)
 
 
 def _which_save(job: Job) -> str:
@@ -66,7 +109,7 @@ def _copy_from_where_it_ran(runtime: Runtime, job: Job, destination: Path) -> li
     if not ran_here or origin.host != runtime.host or not origin.folder or origin.subfolder:
         return []
     copied = []
-    for rule in JobSpec.model_validate(job.spec).outputs:
+    for rule in runs.outputs_of(JobSpec.model_validate(job.spec)):
         source = Path(native(origin.folder), native(rule.src))
         copy = destination / native(rule.dst or rule.src)
         if source.exists() and source.resolve() != copy.resolve():

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpusched import keys
-from gpusched.artifacts import inputs
+from gpusched.artifacts import exports, inputs
 from gpusched.artifacts.bucket import Missing
+from gpusched.artifacts.store import OWN_FOLDERS
 from gpusched.errors import InputError, ServiceError
 from gpusched.placement import gpus
 from gpusched.placement.memory import work_digest
@@ -35,6 +36,7 @@ from gpusched.text import native, one_line, printable
 log = logging.getLogger(__name__)
 
 MOST_DEPENDENCIES = 1_000_000
+SNAPSHOTS_TO_COPY_FROM = 10
 _FOR_THE_GROUP = {"sweep", "max_running", "group_max_cost"}
 _NOT_FOR_PLACEMENT = {"name", "command", "env", "secrets", "inputs", "outputs", "after", "retries"}
 
@@ -138,16 +140,30 @@ def submit(runtime: Runtime, submission: Submission) -> Submitted:
     check(runtime, spec, private=bool(origin.slots or origin.pool), batch=submission.batch)
     if not submission.is_group and (spec.max_running or spec.group_max_cost is not None):
         raise InputError("max_running and group_max_cost: are for a sweep; use max_cost")
+    _check_exports(runtime, spec)
     if not spec.inputs:
         return Submitted(_queue(runtime, submission, None), [])
     while True:
         snapshot = _snapshot(runtime, submission)
-        sized = replace(submission, spec=with_upload_size(spec, snapshot.bytes))
+        sized = replace(submission, spec=with_upload_size(spec, snapshot))
         try:
             return Submitted(_queue(runtime, sized, snapshot.pointer), snapshot.notes)
         except _InputsRetired:
             with suppress(ServiceError):  # whoever retired them may be deleting them too
                 runtime.artifacts.remove(snapshot.pointer)
+
+
+def _check_exports(runtime: Runtime, spec: JobSpec) -> None:
+    store = runtime.settings.storage.rstrip("/")
+    for rule in spec.exports:
+        if any(f"{rule.dst}/".startswith(f"{store}/{name}/") for name in OWN_FOLDERS):
+            raise InputError(
+                f"outputs: {rule.dst} is inside the artifact store; choose another dst"
+            )
+        try:
+            exports.check(rule)
+        except ServiceError as error:
+            raise InputError(f"outputs: {error}") from None
 
 
 def _snapshot(runtime: Runtime, submission: Submission) -> inputs.Snapshot:
@@ -157,11 +173,23 @@ def _snapshot(runtime: Runtime, submission: Submission) -> inputs.Snapshot:
         with runtime.db.read() as session:
             return snapshots.usable_pointer(session, pointer)
 
+    def earlier() -> Sequence[str]:
+        with runtime.db.read() as session:
+            return snapshots.recent(session, SNAPSHOTS_TO_COPY_FROM)
+
     def take() -> inputs.Snapshot:
         base, rules = Path(native(folder)) if folder else None, submission.spec.inputs
         ours = keys.configured(settings)
         return inputs.snapshot(
-            store.bucket, base, rules, settings.home, store.max_bytes, ours, choose
+            store.bucket,
+            base,
+            rules,
+            settings.home,
+            store.max_bytes,
+            ours,
+            choose,
+            earlier,
+            store.tracker,
         )
 
     with suppress(Missing):  # the pointer was retired, and its folder deleted, in mid-write
@@ -229,10 +257,14 @@ def _default_name(command: str) -> str:
     return one_line(commands.readable(command)[:60])
 
 
-def with_upload_size(spec: JobSpec, input_bytes: int) -> JobSpec:
+def with_upload_size(spec: JobSpec, snapshot: inputs.Snapshot) -> JobSpec:
+    """What stays at its source reaches the machine as the setup's downloads do."""
     if spec.placement.upload_gb is not None:
         return spec
-    placement = spec.placement.model_copy(update={"upload_gb": round(input_bytes / 1e9, 3)})
+    sizes = {"upload_gb": round((snapshot.bytes - snapshot.source_bytes) / 1e9, 3)}
+    if source_gb := round(snapshot.source_bytes / 1e9, 3):
+        sizes["setup_download_gb"] = spec.placement.setup_download_gb + source_gb
+    placement = spec.placement.model_copy(update=sizes)
     return spec.model_copy(update={"placement": placement})
 
 

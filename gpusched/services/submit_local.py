@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from gpusched.artifacts.bucket import NotSetUp
 from gpusched.errors import InputError
 from gpusched.placement.budgets import max_runtime_s
 from gpusched.results import Added, Limits
@@ -22,6 +23,7 @@ from gpusched.text import portable, printable
 
 log = logging.getLogger(__name__)
 
+STORE_CHECK_LIFE_S = 600
 JobFile = str | os.PathLike[str] | None
 _TABLES: dict[str, Callable[[Any], Mapping[str, Any]]] = {
     "placement": respelled,
@@ -80,12 +82,25 @@ def send(caller: Caller, submission: Submission, *, advise: bool = True) -> Adde
         caller.warn_if_workers_differ()
     spec, origin, pool = submission.spec, submission.origin, submission.pool
     advised = submit_warnings.warnings(runtime, spec, origin, pool) if advise else []
+    advised += _check_store(runtime, spec)
     submitted = submit(runtime, submission)
     warnings = [printable(warning) for warning in (*advised, *submitted.notes)]
     for warning in warnings:
         log.warning("note: %s", warning)
     limits = _limits(spec, runtime.now())
     return {"id": submission.id, "jobs": submitted.jobs, "limits": limits, "warnings": warnings}
+
+
+def _check_store(runtime: Runtime, spec: JobSpec) -> list[str]:
+    """A producer that sends no inputs need not have the bucket's keys, so that is only a note."""
+    if runtime.artifacts.bucket.folder is None:
+        try:
+            runtime.artifacts.check(unless_within_s=STORE_CHECK_LIFE_S)
+        except NotSetUp as error:
+            if spec.inputs:
+                raise
+            return [f"{error}; the workers need that, and so do `logs` and `fetch`"]
+    return []
 
 
 def _limits(spec: JobSpec, now: float) -> Limits:

@@ -1,4 +1,4 @@
-"""Warnings at submission about fields that are valid but will have no effect."""
+"""Warnings at submission about fields that will have no effect, and about a sleeping computer."""
 
 from collections.abc import Iterator
 from pathlib import PurePosixPath
@@ -31,7 +31,7 @@ _LAUNCHERS = ("python", "python3", "bash", "sh", "torchrun", "accelerate", "deep
 def warnings(
     runtime: Runtime, spec: JobSpec, origin: SubmitContext, pool: PoolConfig | None
 ) -> list[str]:
-    found = [*_of_fields(spec), *_of_sweep(spec)]
+    found = [*_of_fields(spec), *_of_sweep(spec), *_of_sleep(runtime, spec)]
     if spec.model_fields_set.isdisjoint(_DEPEND_ON_THE_PLACE):  # saves a query for each job
         return found
     places = {str(pool.type)} if pool else {_LOCAL} if origin.slots else _places(runtime, spec)
@@ -80,6 +80,21 @@ def _of_places(spec: JobSpec, places: set[str]) -> Iterator[str]:
                 f"inputs: {rule.dst or 'a URL'} is not put in place on local GPUs, where the job"
                 " runs in your own folder"
             )
+
+
+def _of_sleep(runtime: Runtime, spec: JobSpec) -> Iterator[str]:
+    """For workers on the caller's own computer, with neither a bucket nor parking."""
+    settings = runtime.settings
+    if spec.max_price is None or settings.broker_url or runtime.artifacts.bucket.may_sign:
+        return
+    markets = [name for name in runtime.markets_in_use() if name in (spec.providers or MARKETS)]
+    if exposed := [name for name in markets if not settings.capabilities(name).parks]:
+        yield (
+            f"if this computer is asleep when the job ends on {' or '.join(exposed)}, the idle"
+            f" machine bills up to ${spec.max_price}/h until it is ended, and the job may lose its"
+            " results and run again; to avoid that, set GPUSCHED_STORAGE_URL to a bucket or run"
+            " the workers on a server"
+        )
 
 
 def _of_fields(spec: JobSpec) -> Iterator[str]:

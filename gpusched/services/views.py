@@ -7,7 +7,9 @@ from decimal import Decimal
 from typing import cast, overload
 
 from gpusched import results
+from gpusched.artifacts.progress import Progress
 from gpusched.billing import metering
+from gpusched.lifecycle import progress
 from gpusched.lifecycle.allocations import checkpoints
 from gpusched.periodic import heartbeat
 from gpusched.providers import registry
@@ -18,7 +20,8 @@ from gpusched.store import Session, events, jobs, markets, orders
 from gpusched.store.checkpoints import overdue
 from gpusched.store.models import Event, Job
 from gpusched.store.orders import Order
-from gpusched.store.states import Step
+from gpusched.store.states import InstanceState, Step
+from gpusched.text import plain
 
 NO_WORKER = "no worker is up; run `gpusched start`"
 WAITING_ITS_TURN = "waiting for its turn"
@@ -92,14 +95,33 @@ def order_view(order: Order, now: float) -> results.Order:
     }
 
 
-def _running_reason(order: Order) -> str:
+def _running_reason(order: Order, transfer: Progress | None) -> str:
     instance, attempt, _ = order
     doing = "queued on" if instance.machine_state == "queued" else _DOING[order.step or Step.SETTLE]
     price = f" at ${instance.usd_per_hour:.3f}/h" if instance.usd_per_hour else ""
+    if instance.state == InstanceState.PARKED and instance.machine_state != "running":
+        doing, price = "parked on", f" at ${instance.disk_usd_per_hour:.4f}/h for its disk"
     remarks = [attempt.end_detail or attempt.stop_detail, order.active.last_error]
+    remarks.append(plain(str(transfer)[:300]) if transfer else None)
     return "; ".join(
         filter(None, [f"{doing} {instance.provider} {instance.offer_id}{price}", *remarks])
     )
+
+
+def _transfer_view(transfer: Progress | None) -> results.Transfer | None:
+    if transfer is None:
+        return None
+    return {
+        "what": plain(transfer.what[:200]),
+        "bytes": transfer.bytes,
+        "total_bytes": transfer.total_bytes,
+        "bytes_per_s": transfer.bytes_per_s,
+        "seconds_left": transfer.seconds_left,
+    }
+
+
+def transfer_in_words(view: results.Transfer) -> str:
+    return str(Progress(view["what"], view["bytes"], view["total_bytes"], view["bytes_per_s"]))
 
 
 def summaries(runtime: Runtime, session: Session, found: Sequence[Job]) -> list[results.JobSummary]:
@@ -112,9 +134,15 @@ def summaries(runtime: Runtime, session: Session, found: Sequence[Job]) -> list[
     waiting = jobs.shape_reasons(session)
     workers_up = heartbeat.workers_are_up(runtime, session)
 
+    def transfer(job: Job) -> Progress | None:
+        poll_s = runtime.settings.poll_interval
+        return (
+            progress.current(by_job[job.id][-1], now, poll_s) if job.status == "running" else None
+        )
+
     def reason(job: Job) -> str | None:
         if job.status == "running":
-            return _running_reason(by_job[job.id][-1])
+            return _running_reason(by_job[job.id][-1], transfer(job))
         if job.status != "pending":
             return job.reason
         if job.unfinished_parents:
@@ -133,6 +161,7 @@ def summaries(runtime: Runtime, session: Session, found: Sequence[Job]) -> list[
             "created_at": moment(job.created_at),
             "finished_at": moment(job.finished_at),
             "log_file": job.origin.get("log_file"),
+            "transfer": _transfer_view(transfer(job)),
         }
         for job in found
     ]

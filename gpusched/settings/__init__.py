@@ -81,6 +81,7 @@ class _CoreSettings(BaseSettings):
 
     threads: int = Field(16, ge=2)
     log_json: bool = False
+    keep_awake: bool = True
     web_basic_auth: SecretStr | None = None
 
     scan_interval: Seconds = 60
@@ -97,6 +98,8 @@ class _CoreSettings(BaseSettings):
     last_fetch: Seconds = 120
     output_grace: Seconds = 600
     dead_man_grace: Seconds = 1800
+    park_timeout: Seconds = 3600
+    url_lifetime: Annotated[Seconds, Field(le=7 * 86400)] = 3 * 86400
     checkpoint_quiet: Seconds = 5
     reserve_ahead: Seconds = 3600
     teardown_alarm: Seconds = 300

@@ -16,6 +16,7 @@ from gpusched.spec.units import parse_duration, parse_money, parse_number, shown
 
 _COMMA = re.compile(r",(?![^\[\],]*(?:,[^\[\],]*){0,64}\])")  # not the one in node[1,3]
 _PORT = re.compile(r"(\d{1,5})(?:/(tcp|udp))?", re.A)
+_BUCKET_URL = re.compile(r"(s3|gs|gcs)://[\w.-]+(/[^/?\0-\x1f]+)*/?")
 _UNSENDABLE = re.compile("[\0\ud800-\udfff]")
 _CONTROL = re.compile("[\0-\x1f\x7f-\x9f\u2028\u2029]")
 _COUNTRY_ALIASES = {"UK": "GB"}
@@ -166,6 +167,16 @@ def inside(value: object) -> str:
     return path
 
 
+def _landing(value: object) -> str:
+    """A path in the work folder, or the URL of a place in a bucket."""
+    url = _filled(value)
+    if "://" not in url:
+        return inside(url)
+    if not _BUCKET_URL.fullmatch(url) or ".." in url.split("/"):
+        raise InputError(f"{shown(value)} is not a bucket's URL, such as s3://name/folder")
+    return url
+
+
 def _whole(value: object) -> int:
     number = parse_number(value)
     if not number.is_integer():
@@ -190,6 +201,7 @@ Line = Annotated[str, BeforeValidator(_line), Field(max_length=1000)]
 Joined = Annotated[str, BeforeValidator(_joined)]
 Identifier = Annotated[str, BeforeValidator(_identifier)]
 InsidePath = Annotated[str, BeforeValidator(inside)]
+Landing = Annotated[str, BeforeValidator(_landing)]
 AsChoice = BeforeValidator(_choice)
 AsPairs = BeforeValidator(pairs)
 AsShortPairs = BeforeValidator(_short_pairs)

@@ -30,8 +30,13 @@ class PathRule:
     """A file or folder to copy, where it lands, and gitignore patterns to leave out."""
 
     src: f.Filled
-    dst: f.InsidePath | None = None
+    dst: f.Landing | None = None
     exclude: f.Patterns = ()
+
+    @property
+    def is_export(self) -> bool:
+        """Whether `dst` is a bucket's URL."""
+        return "://" in (self.dst or "")
 
 
 def _rules(value: object) -> list[Any]:
@@ -44,7 +49,13 @@ def _from_inside(rule: PathRule) -> PathRule:
     return PathRule(f.inside(rule.src), rule.dst, rule.exclude)
 
 
-Inputs = Annotated[f.Several[PathRule], BeforeValidator(_rules)]
+def _to_inside(rule: PathRule) -> PathRule:
+    return PathRule(rule.src, rule.dst and f.inside(rule.dst), rule.exclude)
+
+
+Inputs = Annotated[
+    f.Several[Annotated[PathRule, AfterValidator(_to_inside)]], BeforeValidator(_rules)
+]
 Outputs = Annotated[
     f.Several[Annotated[PathRule, AfterValidator(_from_inside)]], BeforeValidator(_rules)
 ]
@@ -172,6 +183,7 @@ class JobSpec(_Table):
     )
     retries: Annotated[f.Count, Field(le=1000)] = 0
     keep_on_failure: f.Seconds = 0
+    unattended: Annotated[Literal["park", "end"], f.AsChoice] = "park"
 
     env: Annotated[dict[f.Identifier, f.Text], f.AsPairs] = Field(default={}, repr=False)
     secrets: f.Identifiers = ()
@@ -183,6 +195,10 @@ class JobSpec(_Table):
 
     cluster: Cluster = Field(default_factory=Cluster)
     placement: Placement = Field(default_factory=Placement)
+
+    @property
+    def exports(self) -> list[PathRule]:
+        return [rule for rule in self.outputs if rule.is_export]
 
     @model_serializer(mode="wrap")
     def _keep_named_image(

@@ -17,6 +17,7 @@ from sqlalchemy import (
     MetaData,
     Text,
     TypeDecorator,
+    false,
     text,
 )
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship, validates
@@ -215,6 +216,7 @@ class Instance(Leased, Base):
     held_until: Mapped[float | None]
     rent_from: Mapped[float | None]
     rent_until: Mapped[float | None]
+    estimated_stop_at: Mapped[float | None]  # where the last rent ended, if that is only a guess
     bytes_in: Mapped[int] = mapped_column(BigInteger, default=0)
     bytes_out: Mapped[int] = mapped_column(BigInteger, default=0)
     billed_usd: Mapped[Decimal | None]  # the provider's own figure
@@ -288,6 +290,13 @@ class Allocation(Leased, Base):
     checkpoint_problem: Mapped[str | None]  # why the last try stored nothing
     awaited_save: Mapped[str | None]  # the save that the last try found unfinished
     warned_unsaved_at: Mapped[float | None]
+
+    parks: Mapped[bool] = mapped_column(default=False, server_default=false())  # if unattended
+    route: Mapped[str | None]  # None: through the worker, with no agent tried
+    agent: Mapped[Json | None]  # how much of what the agent reported has been taken in
+    urls_renewed_at: Mapped[float | None]
+    progress: Mapped[Json | None]  # of the transfer that is under way
+    progress_at: Mapped[float | None]  # when that last changed
 
     @validates("state")
     def _check(self, _key: str, state: AllocationState) -> AllocationState:

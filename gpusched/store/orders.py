@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Select, bindparam, func, insert, join, select
+from sqlalchemy import ColumnElement, Select, bindparam, func, insert, join, select, update
 from sqlalchemy.orm import Session, selectinload
 
 from gpusched.store.jobs import among
@@ -127,6 +127,15 @@ def lock_unclosed(session: Session, ids: Collection[str]) -> list[Order]:
 
 def _unclosed(ids: Collection[str]) -> Select[*tuple[Any, ...]]:
     return ORDERS.join(Job, Job.id == Attempt.job_id).where(among(ids), OPEN)
+
+
+def open_folders(session: Session) -> set[str]:
+    return set(session.scalars(select(Allocation.folder).select_from(JOINED).where(OPEN)))
+
+
+def set_progress(session: Session, order_id: str, progress: Json | None, now: float) -> None:
+    statement = update(Allocation).where(Allocation.id == order_id)
+    session.connection().execute(statement.values(progress=progress, progress_at=now))
 
 
 def stuck(session: Session) -> list[Order]:

@@ -4,6 +4,7 @@ Their files are deleted after the last job that uses them is pruned, outside any
 pointer is retired at that moment for good, and the same inputs are then stored under the next one.
 """
 
+from collections.abc import Sequence
 from itertools import count
 
 from sqlalchemy import case, func, select
@@ -17,6 +18,12 @@ _RETIRED = select(Job.inputs).group_by(Job.inputs).having(func.count(case((~Job.
 def is_retired(session: Session, pointer: str) -> bool:
     """A no holds for as long as the queue is locked."""
     return session.scalar(_RETIRED.where(Job.inputs == pointer)) is not None
+
+
+def recent(session: Session, limit: int) -> Sequence[str]:
+    """The pointers that were used last, and are not retired."""
+    query = select(Job.inputs).where(Job.inputs.is_not(None), ~Job.pruned).group_by(Job.inputs)
+    return list(map(str, session.scalars(query.order_by(func.max(Job.seq).desc()).limit(limit))))
 
 
 def usable_pointer(session: Session, first: str) -> str:

@@ -21,6 +21,7 @@ class InstanceState(StrEnum):
     BOOTING = auto()
     PROBING = auto()
     READY = auto()
+    PARKED = auto()  # stopped with results on its disk, and being started again
     TERMINATING = auto()
     TERMINATED = auto()
 
@@ -34,6 +35,14 @@ class AllocationState(StrEnum):
     HELD = auto()
     DONE = auto()
     LOST = auto()
+
+
+class Route(StrEnum):
+    """How an allocation's data travels."""
+
+    DOWNLOADING = auto()  # its agent has begun, and the route is not known yet
+    DIRECT = auto()  # between the machine and the bucket
+    RELAYED = auto()  # through the worker
 
 
 class EndReason(StrEnum):
@@ -90,7 +99,8 @@ TRANSITIONS: dict[type[StrEnum], dict[StrEnum, tuple[StrEnum, ...]]] = {
         _I.UNCONFIRMED: (_I.BOOTING, _I.TERMINATING),
         _I.BOOTING: (_I.PROBING, _I.READY, _I.TERMINATING),
         _I.PROBING: (_I.READY, _I.TERMINATING),
-        _I.READY: (_I.TERMINATING,),
+        _I.READY: (_I.PARKED, _I.TERMINATING),
+        _I.PARKED: (_I.READY, _I.TERMINATING),
         _I.TERMINATING: (_I.TERMINATED,),
         _I.TERMINATED: (_I.TERMINATING,),  # when the provider lists the machine after all
     },
@@ -109,7 +119,7 @@ TRANSITIONS: dict[type[StrEnum], dict[StrEnum, tuple[StrEnum, ...]]] = {
 # The task that runs in each state. In any other state the row waits, or is finished.
 STEPS: dict[StrEnum, Step] = {
     **dict.fromkeys((_I.REQUESTED, _I.CREATING, _I.UNCONFIRMED), Step.LAUNCH),
-    _I.BOOTING: Step.AWAIT_READY,
+    **dict.fromkeys((_I.BOOTING, _I.PARKED), Step.AWAIT_READY),
     _I.PROBING: Step.PROBE,
     **dict.fromkeys((_A.STAGING, _A.RUNNING, _A.STOPPING, _A.COLLECTING, _A.HELD), Step.MONITOR),
     _I.TERMINATING: Step.SETTLE,

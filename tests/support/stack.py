@@ -50,6 +50,9 @@ def isolated_environment():
         "PYTHONDONTWRITEBYTECODE": "",  # or each of the many processes compiles the package
         **{f"GPUSCHED_{market.upper()}_URL": NOWHERE for market in (*MARKETS, "gcp_billing")},
         "GPUSCHED_ENV_FILE": os.devnull,
+        "GPUSCHED_KEEP_AWAKE": "false",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "HF_ENDPOINT": NOWHERE,
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
         "NO_PROXY": "127.0.0.1,localhost",
     }

@@ -3,14 +3,13 @@
 from typing import NamedTuple
 
 from gpusched.lifecycle.context import StepContext, brief
-from gpusched.remote.host import PulledCheckpoint
+from gpusched.remote.checkpoints.pull import NO_NEW_SAVE, PulledCheckpoint
 from gpusched.runtime import Runtime
 from gpusched.store import checkpoints, events
 from gpusched.store.models import Allocation, Job
 from gpusched.store.orders import Order
 from gpusched.store.states import AllocationState
 
-NO_NEW_SAVE = "the job has written no new save to its checkpoint folder"
 _USE_A_MARKER = (
     "Have the job write one file last in each save, and name that file in checkpoint_marker"
 )
@@ -23,6 +22,7 @@ class LastSave(NamedTuple):
     saved_at: float  # when the job wrote it
     is_certain: bool
     has_other_outputs: bool
+    total_bytes: int = 0  # of the whole checkpoint
 
 
 def last_save(job: Job) -> LastSave | None:
@@ -87,11 +87,15 @@ def warn_of_unsaved(runtime: Runtime) -> None:
                 events.record(session, now, "unsaved", brief(warning), job.id, order.id)
 
 
-def warn_once(ctx: StepContext, message: str) -> None:
+def note_once(ctx: StepContext, kind: str, message: str) -> None:
     with ctx.runtime.db.read() as session:
-        is_new = brief(message) not in events.messages(session, ctx.job.id, "warning")
-    if is_new:
-        ctx.note("warning", message)
+        is_new = brief(message) not in events.messages(session, ctx.job.id, kind)
+    if is_new and not ctx.has_noted(kind, message):
+        ctx.note(kind, message)
+
+
+def warn_once(ctx: StepContext, message: str) -> None:
+    note_once(ctx, "warning", message)
 
 
 def warn_about_pull(ctx: StepContext, pulled: PulledCheckpoint) -> None:

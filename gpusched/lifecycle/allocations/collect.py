@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from gpusched.errors import ServiceError
-from gpusched.lifecycle.allocations import checkpoints, runs
+from gpusched.lifecycle.allocations import agent, checkpoints, results, runs, uploads
 from gpusched.lifecycle.context import NotSaved, StepContext, Superseded, brief, open_host
-from gpusched.lifecycle.instances import status
+from gpusched.lifecycle.instances import parking, status
 from gpusched.lifecycle.transitions import Transition
 from gpusched.remote.errors import InvalidResponse, RemoteError, Unreachable
 from gpusched.remote.host import PulledCheckpoint
-from gpusched.remote.source import FileChanged, KeepTrying
-from gpusched.store import jobs
+from gpusched.remote.relay import KeepTrying
+from gpusched.remote.source import FileChanged
 from gpusched.store.states import AllocationState, EndReason
 from gpusched.text import one_line
 
@@ -33,10 +33,7 @@ def save_running_checkpoint(ctx: StepContext) -> float:
     except Exception as error:
         ctx.allocation.checkpoint_problem = _crash(error)
         return ctx.spec.checkpoint_every
-    if pulled.has_more:
-        return 0
-    has_moved_data = pulled.pointer or pulled.was_costly
-    return ctx.spec.checkpoint_every if has_moved_data else checkpoints.retry_s(ctx)
+    return pulled.next_pull_s(ctx.spec.checkpoint_every, checkpoints.retry_s(ctx))
 
 
 def _crash(error: Exception) -> str:
@@ -46,38 +43,16 @@ def _crash(error: Exception) -> str:
 
 
 def _save_checkpoint(ctx: StepContext, *, settled: bool) -> PulledCheckpoint:
-    attempt, allocation, job = ctx.attempt, ctx.allocation, ctx.job
+    allocation, job = ctx.allocation, ctx.job
     artifacts, began = ctx.runtime.artifacts, ctx.now()
     keep_trying = _reconnecting(ctx, ctx.settings.last_fetch)
     pulled = ctx.host.pull_checkpoint(
         artifacts, job.id, runs.describe(ctx), job.checkpoint, settled, keep_trying
     )
-    problem = pulled.problem or (None if pulled.save else checkpoints.NO_NEW_SAVE)
-    allocation.checkpoint_problem = problem and brief(problem)
+    allocation.checkpoint_problem = pulled.why_unsaved and brief(pulled.why_unsaved)
     allocation.awaited_save = pulled.awaited_save and one_line(pulled.awaited_save)
-    checkpoints.warn_about_pull(ctx, pulled)
-    if pulled.pointer is None:
-        return pulled
-    artifacts.bucket.sync(pulled.pointer)
-    work_s, details = job.saved_work_s, job.checkpoint_details
-    if pulled.save:
-        name, saved_at = one_line(pulled.save), began - pulled.age_s
-        ran_s = min(max(saved_at - (allocation.started_at or began), 0), allocation.elapsed_s)
-        work_s = max(work_s, attempt.base_work_s + ran_s)
-        save = checkpoints.LastSave(name, saved_at, pulled.is_certain, pulled.has_other_outputs)
-        details, attempt.progressed = save._asdict(), True
-        checkpoints.expect_save(ctx, ctx.now())
-        ctx.note("checkpoint", f"checkpoint saved: {name} ({pulled.bytes / 1e6:.1f} MB moved)")
-    with ctx.commit(lock_queue=True) as session:
-        if not attempt.live:
-            return PulledCheckpoint(None)  # the job's next attempt owns the checkpoint
-        jobs.save_checkpoint(session, job.id, pulled.pointer, work_s)
-        jobs.change(session, job.id, checkpoint_details=details)
-    job.previous_checkpoint, job.checkpoint = job.checkpoint, pulled.pointer
-    with suppress(ServiceError):
-        artifacts.prune_checkpoints(
-            job.id, [p for p in (job.checkpoint, job.previous_checkpoint) if p]
-        )
+    ran_s = max(began - pulled.age_s - (allocation.started_at or began), 0)
+    results.keep_checkpoint(ctx, pulled, min(ran_s, allocation.elapsed_s))
     return pulled
 
 
@@ -114,38 +89,53 @@ def fetch_after_end(ctx: StepContext) -> Transition | None:
         with ctx.commit():  # the command ended first, so there is no move to hurry the fetch for
             if attempt.stop_reason == EndReason.MOVED:
                 attempt.stop_reason = attempt.stop_detail = attempt.stop_asked_at = None
-    only_checks = runs.workdir(ctx) is not None and not ctx.spec.checkpoint
+    only_checks = runs.workdir(ctx) is not None and not (ctx.spec.checkpoint or ctx.spec.exports)
     if not only_checks and not ctx.take_transfer_slot():
         if attempt.stop_asked_at is None or ctx.now() < attempt.stop_asked_at + settings.last_fetch:
             return ctx.queue_transfer()
-        give_up(ctx, "no transfer slot came free in time")
+        results.give_up(ctx, "no transfer slot came free in time")
         return None
     # A fetch that moves may take long, unless a cancel or a budget asks for the machine's end.
     already_waited_s = max((attempt.ended_at or 0) - (attempt.stop_asked_at or ctx.now()), 0)
     ctx.lease.patience_s = already_waited_s + settings.last_fetch
     try:
-        fetch_results(ctx)
+        if agent.is_direct(ctx) and not uploads.collect(ctx):
+            return _await_delivery(ctx)
+        if not agent.is_direct(ctx):
+            fetch_results(ctx)
         allocation.state = AllocationState.HELD
     except (RemoteError, ServiceError) as error:
         is_there = status.is_running(ctx)
+        if is_there is False and (parked := parking.resume_if_parked(ctx)):
+            return parked
         if isinstance(error, Unreachable) and _may_be_our_link(ctx, is_there):
             allocation.unreachable_since = None
         allocation.unreachable_since = allocation.unreachable_since or ctx.now()
-        give_up_at = allocation.unreachable_since + _patience_s(ctx)
-        if ctx.now() < give_up_at and not ctx.lease.abort.is_set() and is_there is not False:
+        if _may_try_again(ctx, error, is_there):
             return ctx.retry(error)
-        give_up(ctx, error)
+        results.give_up(ctx, error)
     return None
 
 
-def give_up(ctx: StepContext, cause: Exception | str) -> None:
-    """Stop fetching. A command that succeeded has then lost its outputs."""
-    attempt, ctx.allocation.state = ctx.attempt, AllocationState.HELD
-    if attempt.end_reason == EndReason.COMPLETED:
-        attempt.end_reason = EndReason.OUTPUTS_LOST
-        attempt.end_detail = brief(f"outputs lost: the command succeeded, but {cause}")
-    else:
-        ctx.note("warning", f"the last fetch was given up: {cause}")
+def _await_delivery(ctx: StepContext) -> Transition | None:
+    attempt, now = ctx.attempt, ctx.now()
+    ctx.allocation.unreachable_since = None
+    if attempt.stop_asked_at is not None and now > attempt.stop_asked_at + ctx.lease.patience_s:
+        results.give_up(ctx, "its upload did not end in time")
+        return None
+    delay_s = min(0.2 + (now - (attempt.ended_at or now)) / 10, ctx.settings.poll_interval)
+    return Transition(AllocationState.COLLECTING, delay_s, transfer=True)
+
+
+def _may_try_again(ctx: StepContext, error: Exception, is_there: bool | None) -> bool:
+    patience_s, is_ours = _patience_s(ctx), isinstance(error, ServiceError)
+    if is_ours and agent.is_direct(ctx) and is_there is False:
+        return ctx.attempt.stop_reason != EndReason.CANCELLED  # the results may be in the bucket
+    if is_ours and (agent.is_direct(ctx) or ctx.allocation.parks) and not ctx.attempt.stop_reason:
+        # The machine delivers once the store is back, or else parks when its grace has run out.
+        patience_s = max(patience_s, 2 * runs.describe(ctx).self_destruct_after_s)
+    is_in_time = ctx.now() < (ctx.allocation.unreachable_since or 0) + patience_s
+    return is_in_time and not ctx.lease.abort.is_set() and is_there is not False
 
 
 def _may_be_our_link(ctx: StepContext, is_there: bool | None) -> bool:
@@ -182,31 +172,13 @@ def _save_last_checkpoint(ctx: StepContext) -> None:
 
 
 def _fetch_outputs(ctx: StepContext) -> None:
-    attempt = ctx.attempt
     run, keep_trying = runs.describe(ctx), _reconnecting(ctx, _patience_s(ctx))
     try:
-        fetched = ctx.host.pull_outputs(ctx.runtime.artifacts, attempt.job_id, run, keep_trying)
+        fetched = ctx.host.pull_outputs(ctx.runtime.artifacts, ctx.job.id, run, keep_trying)
     except InvalidResponse as error:
-        give_up(ctx, error)
-        return
-    if fetched.refused:
-        names = ", ".join(fetched.refused[:5])
-        attempt.end_detail = brief(f"{attempt.end_detail}; not fetched: {names}")
-        checkpoints.warn_once(
-            ctx,
-            "Some outputs were not fetched, because they are pipes, devices or links that lead "
-            f"nowhere or out of the work folder: {names}. Have the job copy such files instead",
-        )
-    if fetched.missing and attempt.end_reason == EndReason.COMPLETED:
-        attempt.end_reason = EndReason.OUTPUTS_LOST
-        attempt.end_detail = brief(f"exit code 0, but no output {', '.join(fetched.missing)}")
-    if fetched.pointer:
-        ctx.runtime.artifacts.bucket.sync(fetched.pointer)  # the only other copy is ended next
-        ctx.note("fetched", f"outputs stored ({fetched.bytes / 1e6:.1f} MB)")
-        with ctx.commit(lock_queue=True) as session:
-            ctx.allocation.state = AllocationState.HELD
-            if attempt.live:
-                jobs.change(session, attempt.job_id, outputs=fetched.pointer)
+        results.give_up(ctx, error)
+    else:
+        results.keep_outputs(ctx, fetched)
 
 
 @contextmanager

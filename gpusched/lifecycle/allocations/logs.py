@@ -11,6 +11,14 @@ PAST_ANY_LOG = 1 << 50  # the offset of a log that has reached its limit
 
 def store(ctx: StepContext, report: RunStatus) -> bool:
     """Store the part of the log that a poll has read. Returns whether more is waiting."""
+    try:
+        return append(ctx, report)
+    except ServiceError:
+        return False  # read again next time; a log is no reason to keep a machine
+
+
+def append(ctx: StepContext, report: RunStatus) -> bool:
+    """As `store`, but raises ServiceError."""
     attempt, allocation, most = ctx.attempt, ctx.allocation, ctx.settings.max_log_gb * 1e9
     if not report.log or allocation.log_offset >= PAST_ANY_LOG:
         return False
@@ -20,12 +28,7 @@ def store(ctx: StepContext, report: RunStatus) -> bool:
         log = masking.mask(log, values, is_last=report.phase != "running" and not report.more_log)
     is_full = allocation.log_offset + len(log) >= most
     notice = b"\n[gpusched: the log passed GPUSCHED_MAX_LOG_GB; the rest is not kept]\n"
-    try:
-        text = log + notice if is_full else log
-        ctx.runtime.artifacts.append_log(
-            attempt.job_id, attempt.number, allocation.log_offset, text
-        )
-    except ServiceError:
-        return False  # read again next time; a log is no reason to keep a machine
+    text = log + notice if is_full else log
+    ctx.runtime.artifacts.append_log(attempt.job_id, attempt.number, allocation.log_offset, text)
     allocation.log_offset = PAST_ANY_LOG if is_full else allocation.log_offset + len(log)
     return report.more_log and not is_full

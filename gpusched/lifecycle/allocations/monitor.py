@@ -1,9 +1,21 @@
 """monitor_order: runs an allocation's step in each of its states, and polls its running command."""
 
+from contextlib import suppress
+
+from gpusched.errors import ServiceError
 from gpusched.lifecycle import time_limits
-from gpusched.lifecycle.allocations import checkpoints, collect, hold, logs, staging, stopping
+from gpusched.lifecycle.allocations import (
+    agent,
+    checkpoints,
+    collect,
+    hold,
+    logs,
+    staging,
+    stopping,
+    uploads,
+)
 from gpusched.lifecycle.context import StepContext
-from gpusched.lifecycle.instances import bidding, preemption, status
+from gpusched.lifecycle.instances import bidding, parking, preemption, status
 from gpusched.lifecycle.transitions import Transition
 from gpusched.providers.base import Declined, Machine, ProviderError
 from gpusched.remote.errors import Aborted, DiskFull, HostKeyChanged, InvalidResponse, RemoteError
@@ -32,7 +44,7 @@ def _run(ctx: StepContext) -> Transition:
     )
     # A pool keeps the order's folder, so there the exit code is read first.
     needs_folder = not instance.rental and allocation.started_at is not None
-    if machine and not needs_folder and (ending := preemption.ending_for(ctx, machine)):
+    if machine and not needs_folder and (ending := _ending_for(ctx, machine)):
         return ending
     try:
         is_staging = allocation.state == AllocationState.STAGING
@@ -40,7 +52,7 @@ def _run(ctx: StepContext) -> Transition:
     except Aborted as error:
         return ctx.retry(error)
     except HostKeyChanged as error:
-        return preemption.check(ctx) or preemption.end_bad_host(ctx, str(error))
+        return _check(ctx) or preemption.end_bad_host(ctx, str(error))
     except (DiskFull, InvalidResponse) as error:
         return ctx.end(
             EndReason.FAILED, f"disk full: {error}" if isinstance(error, DiskFull) else str(error)
@@ -50,6 +62,25 @@ def _run(ctx: StepContext) -> Transition:
     if allocation.started_at is not None:  # before that, waiting for a transfer slot proves nothing
         allocation.unreachable_since = None
     return transition
+
+
+def _ending_for(ctx: StepContext, machine: Machine) -> Transition | None:
+    """A machine that no longer runs may have delivered its results, or parked with them."""
+    if machine.state in ("stopped", "failed", "gone"):
+        try:
+            if report := uploads.delivered_exit(ctx):
+                return stopping.after_exit(ctx, report)
+        except ServiceError as error:
+            if ctx.attempt.stop_reason != EndReason.CANCELLED and machine.billing != "full":
+                return ctx.retry(error)
+        if parked := parking.resume_if_parked(ctx):
+            return parked
+    return preemption.ending_for(ctx, machine)
+
+
+def _check(ctx: StepContext) -> Transition | None:
+    machine = status.try_poll(ctx)
+    return _ending_for(ctx, machine) if machine else None
 
 
 def _unreachable(ctx: StepContext, error: RemoteError) -> Transition:
@@ -63,8 +94,11 @@ def _unreachable(ctx: StepContext, error: RemoteError) -> Transition:
             # The broken link may be ours, and giving up would save nothing without the provider.
             allocation.unreachable_since = None
             return ctx.retry(error)
-    if machine and (ending := preemption.ending_for(ctx, machine)):
+    if machine and (ending := _ending_for(ctx, machine)):
         return ending
+    with suppress(ServiceError):
+        if report := uploads.delivered_exit(ctx):
+            return stopping.after_exit(ctx, report)
     allocation.unreachable_since = allocation.unreachable_since or ctx.now()
     if attempt.stop_reason:
         return ctx.end_as_asked(reachable=False)
@@ -78,7 +112,8 @@ def _unreachable(ctx: StepContext, error: RemoteError) -> Transition:
 
 def _poll(ctx: StepContext, machine: Machine | None) -> Transition:
     attempt, allocation = ctx.attempt, ctx.allocation
-    report = ctx.host.poll(allocation.log_offset, time_limits.runner_limit_s(ctx))
+    stored_log = allocation.log_offset
+    report = ctx.host.poll(stored_log, time_limits.runner_limit_s(ctx))
     more_log = logs.store(ctx, report)
     if ctx.access.scheduled and report.phase in ("running", "exited") and not allocation.elapsed_s:
         # The wait in the cluster's queue was no run time.
@@ -101,17 +136,19 @@ def _poll(ctx: StepContext, machine: Machine | None) -> Transition:
         )
     if attempt.stop_reason:
         return (
-            stopping.stop(ctx) if report.phase == "running" else ctx.end_as_asked(reachable=False)
+            stopping.stop(ctx, stored_log)
+            if report.phase == "running"
+            else ctx.end_as_asked(reachable=False)
         )
     if report.phase == "new":
         staging.start_command(ctx)
-    elif report.phase == "running" and (transition := _maintain(ctx)):
+    elif report.phase == "running" and (transition := _maintain(ctx, stored_log)):
         return transition
     held_by = machine.detail if machine and machine.state == "queued" else None
     return ctx.again(0 if more_log else _next_poll_s(ctx), error=held_by)
 
 
-def _maintain(ctx: StepContext) -> Transition | None:
+def _maintain(ctx: StepContext, stored_log: int) -> Transition | None:
     """Enforce the time limit, store a checkpoint if one is due, and keep the rental."""
     instance, allocation, now = ctx.instance, ctx.allocation, ctx.now()
     limit_s = time_limits.runner_limit_s(ctx)
@@ -122,14 +159,17 @@ def _maintain(ctx: StepContext) -> Transition | None:
         return stopping.end_out_of_time(ctx)
     if ctx.spec.checkpoint and allocation.checkpoint_overdue_at is None:
         checkpoints.expect_save(ctx, now)
-    if ctx.spec.checkpoint and now >= (allocation.checkpoint_due_at or 0):
+    if agent.is_direct(ctx):
+        if waiting := uploads.follow(ctx, stored_log):
+            return waiting
+    elif ctx.spec.checkpoint and now >= (allocation.checkpoint_due_at or 0):
         if not ctx.take_transfer_slot():
             return ctx.queue_transfer()
         ctx.lease.patience_s = 0
         wait_s = collect.save_running_checkpoint(ctx)
         allocation.checkpoint_due_at = ctx.now() + wait_s
         if instance.rental and instance.machine_state != "running":
-            return preemption.check(ctx)  # it was lost in mid-transfer
+            return _check(ctx)  # it was lost in mid-transfer
     if ctx.spec.checkpoint and limit_at is not None and limit_s:
         last_chance_at = limit_at - min(ctx.runtime.wind_down_s, limit_s / 4)
         if now < last_chance_at:
@@ -147,6 +187,8 @@ def _next_poll_s(ctx: StepContext) -> float:
     waits = [max(settings.poll_interval, min(age_s * POLL_SHARE, settings.max_look_interval))]
     if ctx.spec.checkpoint and allocation.elapsed_s:
         waits.append((allocation.checkpoint_due_at or now) - now)
+    if allocation.progress:
+        waits.append(settings.poll_interval)
     if bidding.is_bidding(ctx):
         waits.append(settings.scan_interval)
     if (limit_s := time_limits.runner_limit_s(ctx)) is not None and allocation.elapsed_s:

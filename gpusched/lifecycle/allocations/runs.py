@@ -10,7 +10,7 @@ from shlex import join, quote
 from gpusched.lifecycle import time_limits
 from gpusched.lifecycle.context import StepContext
 from gpusched.providers import activation
-from gpusched.remote.host import Run
+from gpusched.remote.run import Output, Run
 from gpusched.settings import job_secrets
 from gpusched.spec import JobSpec
 
@@ -31,6 +31,10 @@ def workdir(ctx: StepContext) -> str | None:
     return origin.folder if _is_at_home(ctx) and not would_clash else None
 
 
+def outputs_of(spec: JobSpec) -> list[Output]:
+    return [Output(r.src, None if r.is_export else r.dst, r.exclude) for r in spec.outputs]
+
+
 def describe(ctx: StepContext) -> Run:
     """Enough to find the run's files. `prepare` adds what starting it needs."""
     spec, settings = ctx.spec, ctx.settings
@@ -43,7 +47,8 @@ def describe(ctx: StepContext) -> Run:
         job_id=ctx.attempt.job_id,
         attempt=ctx.attempt.number,
         workdir=workdir(ctx),
-        outputs=spec.outputs,
+        outputs=outputs_of(spec),
+        has_exports=bool(spec.exports),
         checkpoint=spec.checkpoint,
         checkpoint_marker=spec.checkpoint_marker,
         awaited_save=ctx.allocation.awaited_save,
@@ -77,14 +82,16 @@ def prepare(ctx: StepContext) -> Run:
         "GPUSCHED_ATTEMPT": str(ctx.attempt.number),
         "GPUSCHED_GPU_COUNT": str(spec.gpu_count if gpu_count is None else gpu_count),
     }
-    self_destruct = ctx.runtime.provider(ctx.instance.provider).self_destruct
+    provider = ctx.runtime.provider(ctx.instance.provider)
+    parks = provider.capabilities.parks and spec.unattended == "park" and not ctx.origin.trial
     return replace(
         run,
         env=env,
         setup=setup,
         prelude=activation.prompt_tools(spec),
         activation=activation.on_rental(spec) if ctx.instance.rental else "",
-        self_destruct=self_destruct,
+        self_destruct=provider.self_destruct,
+        park=provider.park if parks else "",
     )
 
 

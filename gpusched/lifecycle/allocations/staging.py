@@ -4,9 +4,10 @@ from contextlib import suppress
 from functools import partial
 
 from gpusched.artifacts.bucket import Missing
+from gpusched.artifacts.sources import SourceChanged
 from gpusched.errors import ServiceError
 from gpusched.lifecycle import time_limits
-from gpusched.lifecycle.allocations import checkpoints, runs
+from gpusched.lifecycle.allocations import checkpoints, downloads, runs
 from gpusched.lifecycle.context import StepContext
 from gpusched.lifecycle.transitions import Transition
 from gpusched.runtime import Runtime
@@ -30,7 +31,11 @@ def stage_and_start(ctx: StepContext) -> Transition:
         return ctx.queue_transfer()
     ctx.lease.patience_s = 0
     try:
-        ctx.host.stage(run, runtime.artifacts, job.inputs, job.checkpoint)
+        if isinstance(downloaded := downloads.prefetch(ctx, run), Transition):
+            return downloaded
+        ctx.host.stage(run, runtime.artifacts, job.inputs, job.checkpoint, downloaded)
+    except SourceChanged as error:
+        return ctx.end(EndReason.INVALID, str(error))
     except Missing as error:
         return ctx.end_unstored(error)
     except ServiceError as error:
@@ -42,7 +47,7 @@ def stage_and_start(ctx: StepContext) -> Transition:
     # Committed first: no command starts for an order that is cancelled or no longer ours.
     with ctx.commit():
         if not attempt.stop_reason:
-            allocation.state = AllocationState.RUNNING
+            allocation.state, allocation.parks = AllocationState.RUNNING, bool(run.park)
             allocation.started_at, attempt.base_work_s = ctx.now(), job.saved_work_s
             allocation.checkpoint_due_at = allocation.started_at + ctx.spec.checkpoint_every
     if attempt.stop_reason:

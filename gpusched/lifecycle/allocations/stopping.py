@@ -2,10 +2,9 @@
 
 from gpusched.billing.budgets import exhausted_message
 from gpusched.lifecycle import time_limits
-from gpusched.lifecycle.allocations import collect
+from gpusched.lifecycle.allocations import agent, collect
 from gpusched.lifecycle.context import StepContext
 from gpusched.lifecycle.transitions import Transition
-from gpusched.remote.checkpoints.folder_scan import SIGNALLED
 from gpusched.remote.host import RunStatus
 from gpusched.store.states import AllocationState, EndReason
 
@@ -13,9 +12,7 @@ from gpusched.store.states import AllocationState, EndReason
 def after_exit(ctx: StepContext, report: RunStatus) -> Transition:
     allocation, code = ctx.allocation, report.exit_code
     allocation.exit_code = code
-    # A command that a signal or a full disk cut short may have left its files half written.
-    cut_short = report.killed or report.cause == "disk full" or code is None or code >= SIGNALLED
-    allocation.exited_cleanly = not cut_short
+    allocation.exited_cleanly = report.is_clean
     if report.cause == "stopped":
         if ctx.attempt.stop_reason:
             return ctx.end_as_asked()
@@ -24,7 +21,7 @@ def after_exit(ctx: StepContext, report: RunStatus) -> Transition:
         return end_out_of_time(ctx)
     if report.cause == "deleted":
         return ctx.end(EndReason.FAILED, "the command deleted gpusched's own folder on the machine")
-    if code == 0 and report.cause != "setup":
+    if report.has_succeeded:
         return ctx.end(EndReason.COMPLETED, "exit code 0")
     if report.cause == "disk full":
         return ctx.end(EndReason.FAILED, "disk full; raise disk_gb")
@@ -39,22 +36,34 @@ def end_out_of_time(ctx: StepContext) -> Transition:
     return ctx.end(EndReason.TIMEOUT, "stopped at max_runtime")
 
 
-def stop(ctx: StepContext) -> Transition:
+def stop(ctx: StepContext, stored_log: int) -> Transition:
     """SIGTERM and a grace period, so that the command can write a last checkpoint."""
     attempt, allocation, settings = ctx.attempt, ctx.allocation, ctx.settings
     if allocation.stop_sent_at is None:
         # A command that SIGTERM simply kills leaves files that cannot be trusted afterwards.
         worth_saving = ctx.spec.checkpoint and attempt.stop_reason != EndReason.CANCELLED
         if worth_saving and ctx.now() < (attempt.stop_asked_at or 0) + settings.last_fetch / 2:
-            if not ctx.take_transfer_slot():
-                return ctx.queue_transfer()
-            ctx.lease.patience_s = settings.last_fetch / 2
-            collect.save_running_checkpoint(ctx)
-            ctx.lease.patience_s = float("inf")
-            ctx.lease.abort.clear()
+            if waiting := _save_first(ctx, stored_log):
+                return waiting
+        elif agent.is_direct(ctx):
+            agent.ask(ctx, stored_log)  # tells it whether the outputs are wanted
         ctx.host.stop()
         allocation.state, allocation.stop_sent_at = AllocationState.STOPPING, ctx.now()
     waited_s = ctx.now() - allocation.stop_sent_at
     if waited_s > settings.stop_grace + 10:
         return ctx.end_as_asked()
     return ctx.again(min(max(waited_s, 0.3), 3))
+
+
+def _save_first(ctx: StepContext, stored_log: int) -> Transition | None:
+    if agent.is_direct(ctx):
+        status, is_running = agent.ask(ctx, stored_log, save_now=True)
+        is_saving = is_running and status is not None and not status.has_saved_now
+        return ctx.again(min(ctx.settings.poll_interval, 1)) if is_saving else None
+    if not ctx.take_transfer_slot():
+        return ctx.queue_transfer()
+    ctx.lease.patience_s = ctx.settings.last_fetch / 2
+    collect.save_running_checkpoint(ctx)
+    ctx.lease.patience_s = float("inf")
+    ctx.lease.abort.clear()
+    return None

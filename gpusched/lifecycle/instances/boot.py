@@ -5,7 +5,7 @@ from contextlib import suppress
 from gpusched.errors import InputError
 from gpusched.lifecycle import time_limits
 from gpusched.lifecycle.context import ACCESS, StepContext
-from gpusched.lifecycle.instances import image_login, preemption, probe, status
+from gpusched.lifecycle.instances import image_login, parking, preemption, probe, status
 from gpusched.lifecycle.transitions import Transition
 from gpusched.placement import images
 from gpusched.providers.base import ProviderError
@@ -21,6 +21,8 @@ MOST_CONTAINER_TRIES = 5  # Docker and the GPU driver may come up after SSH
 
 def await_ready(ctx: StepContext) -> Transition:
     instance = ctx.instance
+    if instance.state == InstanceState.PARKED:
+        return parking.await_restart(ctx)
     if ctx.attempt.stop_reason:
         return ctx.end_as_asked()
     waited_s = ctx.now() - (instance.held_from or instance.created_at)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 
+from gpusched.artifacts import sources
 from gpusched.artifacts.bucket import Missing
 from gpusched.billing import metering
 from gpusched.errors import InputError, ServiceError
@@ -93,13 +94,20 @@ def _check_stored(ctx: StepContext) -> Transition | None:
         return None
     if obstacle := disk_space.obstacle_to_renting(ctx.runtime):
         return _wait_for_our_side(ctx, obstacle)
+    artifacts, inputs = ctx.runtime.artifacts, ctx.job.inputs
     try:
-        for pointer in filter(None, (ctx.job.inputs, ctx.job.checkpoint)):
-            ctx.runtime.artifacts.require(pointer)
+        if artifacts.bucket.folder is None:
+            artifacts.check(unless_within_s=ctx.settings.scan_interval)
+        for pointer in filter(None, (inputs, ctx.job.checkpoint)):
+            artifacts.require(pointer)
+        if inputs and (urls := [rule.src for rule in ctx.spec.inputs if "://" in rule.src]):
+            sources.check_unchanged(urls, artifacts.read_manifest(inputs))
+    except sources.SourceChanged as error:
+        return ctx.end(EndReason.INVALID, str(error))
     except Missing as error:
         return ctx.end_unstored(error)
     except ServiceError as error:
-        return ctx.retry(error)
+        return ctx.retry(error, longest_s=MOST_POLLS_BETWEEN_TRIES * ctx.settings.poll_interval)
     return None
 
 

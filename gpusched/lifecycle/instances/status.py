@@ -57,12 +57,15 @@ def stays_missing(ctx: StepContext, poll_began: float) -> bool:
 
 def record(ctx: StepContext, machine: Machine) -> None:
     instance, now = ctx.instance, ctx.now()
+    is_guess = not (instance.rent_until or machine.billed_until or instance.terminate_sent_at)
     if machine.state == "gone" and instance.absent_since and not instance.changed_at:
         until = instance.terminate_sent_at or instance.absent_since
         machine = replace(machine, billed_until=machine.billed_until or until)
     if instance.seen_at is None and machine.created_at and instance.create_sent_at:
         metering.backdate(instance, max(machine.created_at, instance.create_sent_at))
     metering.follow(instance, machine, _changed_at(ctx, machine, now), ctx.allocation.started_at)
+    if is_guess and instance.rent_until:
+        instance.estimated_stop_at = instance.rent_until
     instance.machine_state, instance.seen_at = machine.state, now
     instance.changed_at = instance.absent_since = None
     # Once pinned, an address changes only with the same host key.

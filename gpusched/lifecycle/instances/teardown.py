@@ -3,7 +3,9 @@
 from contextlib import suppress
 
 from gpusched.billing import budgets, metering
+from gpusched.errors import ServiceError
 from gpusched.lifecycle import attempts, transitions
+from gpusched.lifecycle.allocations import agent, exporting, uploads
 from gpusched.lifecycle.context import StepContext, WrongAccount
 from gpusched.lifecycle.instances import status, trial
 from gpusched.lifecycle.transitions import Transition
@@ -31,9 +33,28 @@ def settle_cost(ctx: StepContext) -> Transition | None:
         except ProviderError as error:
             if not _needs_no_proof(ctx, error):
                 return _not_gone_yet(ctx, error)
+    instance.held_until = instance.held_until or instance.terminate_sent_at
+    if ctx.attempt.live and (transition := _finish_results(ctx)):
+        return transition
     _close(ctx)
     ctx.runtime.ask_for_match()
+    if ctx.allocation.urls_renewed_at is not None:
+        with suppress(ServiceError):  # housekeeping tries again
+            agent.inbox(ctx).clear()
     return None
+
+
+def _finish_results(ctx: StepContext) -> Transition | None:
+    """What needs the store but not the machine."""
+    try:
+        may_copy = agent.is_direct(ctx) and not agent.state(ctx).is_complete
+        if may_copy and not ctx.take_transfer_slot():
+            return ctx.queue_transfer()
+        uploads.take_leftovers(ctx)
+    except ServiceError as error:
+        if ctx.attempt.stop_reason != EndReason.CANCELLED and not agent.state(ctx).is_complete:
+            return ctx.retry(error)
+    return exporting.export_outputs(ctx)
 
 
 def _tear_down(ctx: StepContext) -> bool:
@@ -52,6 +73,8 @@ def _tear_down(ctx: StepContext) -> bool:
         with suppress(Exception):  # not even a bug in the poll may hold the teardown up
             if _is_gone(ctx):
                 return True
+    elif agent.is_direct(ctx) and provider.self_destruct and instance.rent_until is None:
+        status.try_poll(ctx)  # it may have ended itself some time ago
     earlier = instance.terminate_sent_at
     with ctx.commit():
         instance.terminate_sent_at = ctx.now()
@@ -106,7 +129,6 @@ def _close(ctx: StepContext) -> None:
     if instance.rental and instance.access:
         with suppress(RemoteError, OSError):
             ctx.host.close()
-    instance.held_until = instance.held_until or instance.terminate_sent_at
     if attempt.live:
         _learn(ctx)
     with ctx.commit(lock_queue=True) as session, session.no_autoflush:
@@ -123,7 +145,8 @@ def _learn(ctx: StepContext) -> None:
     instance, attempt, allocation = ctx.order
     if allocation.started_at is not None and allocation.exit_code is None and instance.rental:
         # The last poll may be long past, and max_runtime must count what came after it.
-        known_end = instance.rent_until if attempt.end_reason == EndReason.PREEMPTED else None
+        is_known = attempt.end_reason == EndReason.PREEMPTED or agent.is_direct(ctx)
+        known_end = instance.rent_until if is_known else None
         ran_s = (known_end or attempt.ended_at or 0) - allocation.started_at
         allocation.elapsed_s = max(allocation.elapsed_s, ran_s)
     if instance.rental and attempt.end_reason in (EndReason.COMPLETED, EndReason.FAILED):

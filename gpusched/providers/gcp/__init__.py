@@ -54,6 +54,6 @@ PLUGIN = Plugin(
     name="gcp",
     config=GcpConfig,
     adapter=_adapter,
-    capabilities=Capabilities(bills_while_booting=False, virtual_machines=True),
+    capabilities=Capabilities(bills_while_booting=False, parks=True, virtual_machines=True),
     order=50,
 )

@@ -102,7 +102,7 @@ class Gcp(Provider):
 
     name = "gcp"
     capabilities = PLUGIN.capabilities
-    self_destruct = instances.SELF_DESTRUCT
+    self_destruct = park = instances.SELF_DESTRUCT
 
     def __init__(
         self,
@@ -295,6 +295,10 @@ class Gcp(Provider):
             return False
         fate = self._fate(machine_id)
         return fate.state in ("gone", "failed") and fate.billing == "none"
+
+    def start(self, machine_id: str) -> None:
+        response = self._compute.call("POST", f"{self._path(machine_id)}/start")
+        self._await(f"zones/{machine_id.partition('/')[0]}", response)
 
     def _close_ports(self, name: str) -> None:
         path = f"{self._project}/global/firewalls/{name}"

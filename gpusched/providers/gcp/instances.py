@@ -8,7 +8,7 @@ from pydantic import AwareDatetime, Field
 from gpusched.providers.base import Billing, Machine, Purchase, State
 from gpusched.providers.gcp.catalogue import HYPERDISK, LONGEST_RUN_S
 from gpusched.providers.gcp.service import Reply
-from gpusched.remote.access import Access, SshTarget, armed_file
+from gpusched.remote.access import Access, SshTarget, order_file
 
 USER = "gpusched"
 LABEL = "gpusched"
@@ -100,10 +100,10 @@ class Instance(Reply):
 def startup_script(label: str, start_within_s: float) -> str:
     """Runs as root. Powers off when asked to, or when no runner is armed in time."""
     folder = f"/home/{USER}/.gpusched"
-    armed = armed_file(label, f"/home/{USER}")
+    armed = order_file(label, "armed", f"/home/{USER}")
     return f"""\
 #!/bin/sh
-rm -f {armed}
+rm -f {armed} {folder}/power-off
 (left={math.ceil(start_within_s)}
 until [ -e {folder}/power-off ]; do
   [ "$left" -gt 0 ] || [ -e {armed} ] || break

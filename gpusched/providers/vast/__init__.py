@@ -23,6 +23,6 @@ PLUGIN = Plugin(
     name="vast",
     config=VastConfig,
     adapter=_adapter,
-    capabilities=Capabilities(bills_while_booting=False),
+    capabilities=Capabilities(bills_while_booting=False, parks=True),
     order=10,
 )

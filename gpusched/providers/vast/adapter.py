@@ -45,6 +45,7 @@ class Vast(QuotaLimited):
         self._api = VastApi(self.name, url, {"Authorization": f"Bearer {key}"}, limiter, timeout_s)
         self.account = fingerprint(key)
         self.self_destruct = scripts.self_destruct(self._api.base_url)
+        self.park = scripts.park(self._api.base_url)
         self._searches = Searches(self._api, self.account)
 
     def allowance(self) -> SearchQuota:
@@ -150,6 +151,12 @@ class Vast(QuotaLimited):
         if not (response.ok and outcome.success):
             raise self._api.failure(response, outcome)
         return False
+
+    def start(self, machine_id: str) -> None:
+        path = f"/api/v0/instances/{machine_id}/"
+        self._api.read(
+            replies.Outcome, self._api.send("start", "PUT", path, json={"state": "running"})
+        )
 
     def balance(self) -> Decimal:
         return self._user().credit

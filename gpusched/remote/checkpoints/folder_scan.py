@@ -10,7 +10,6 @@ from gpusched.remote.listing import Listing, read_listings
 from gpusched.remote.run_status import parse_status
 from gpusched.remote.source import Source, word
 
-SIGNALLED = 128
 # "killed" covers all that may stop a command in mid-write: a signal, or a full disk.
 Command = Literal["running", "succeeded", "failed", "killed"]
 
@@ -67,13 +66,9 @@ def scan_folder(source: Source, folder: str, *, settled: bool) -> FolderScan:
 def _command(record: bytes) -> Command:
     """An exit with 0 counts once the caller knows of it."""
     status = parse_status(b"running", b"", record, b"")
-    code = status.exit_code
-    if status.phase == "running" or (
-        code == 0 and not status.killed and status.cause != "disk full"
-    ):
+    if status.phase == "running" or (status.is_clean and status.exit_code == 0):
         return "running"
-    is_cut_short = status.killed or status.cause == "disk full" or code is None or code >= SIGNALLED
-    return "killed" if is_cut_short else "failed"
+    return "failed" if status.is_clean else "killed"
 
 
 def relativise_links(source: Source, folder: str, listing: Listing) -> None:

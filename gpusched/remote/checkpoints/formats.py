@@ -10,8 +10,8 @@ import zipfile
 from collections.abc import Callable
 from typing import Any
 
-from gpusched.artifacts.bucket import Bucket
 from gpusched.artifacts.trees import Entry
+from gpusched.remote.source import Destination
 
 SUFFIXES = (
     ".pt",
@@ -37,8 +37,8 @@ class _TooLarge(Exception):
 
 
 class StoredFile(io.RawIOBase):
-    def __init__(self, bucket: Bucket, entry: Entry) -> None:
-        self._bucket, self._entry, self._at = bucket, entry, 0
+    def __init__(self, store: Destination, entry: Entry) -> None:
+        self._store, self._entry, self._at = store, entry, 0
         self.size = entry.size
 
     def seekable(self) -> bool:
@@ -57,18 +57,18 @@ class StoredFile(io.RawIOBase):
         if size > _LONGEST_READ:
             raise _TooLarge
         start, self._at = self._entry.offset + self._at, self._at + size
-        return b"".join(self._bucket.stream(self._entry.blob, start, size)) if size else b""
+        return b"".join(self._store.stream(self._entry.blob, start, size)) if size else b""
 
     def tail(self, size: int) -> bytes:
         self.seek(-size, io.SEEK_END)
         return self.read()
 
 
-def is_whole(bucket: Bucket, entry: Entry) -> bool | None:
+def is_whole(store: Destination, entry: Entry) -> bool | None:
     """None if the file's format does not tell."""
     if not entry.path.endswith(SUFFIXES):
         return None
-    file = StoredFile(bucket, entry)
+    file = StoredFile(store, entry)
     check = _check_for(entry.path, file.read(9))
     file.seek(0)
     try:

@@ -7,7 +7,6 @@ from fnmatch import fnmatchcase
 
 from gpusched.artifacts import trees
 from gpusched.artifacts.bucket import Missing
-from gpusched.artifacts.store import Artifacts
 from gpusched.artifacts.trees import Entry, joined
 from gpusched.remote.checkpoints import names
 from gpusched.remote.checkpoints.completeness import Candidate, candidates, is_same
@@ -15,8 +14,9 @@ from gpusched.remote.checkpoints.folder_scan import relativise_links, scan_folde
 from gpusched.remote.checkpoints.layouts import Entries, Layout, ancestors, find_layout
 from gpusched.remote.checkpoints.transfer import Findings, Transfer, Unfinished
 from gpusched.remote.listing import check_size
-from gpusched.remote.source import FileChanged, Source, word
+from gpusched.remote.source import Destination, FileChanged, Source, discarded_on_failure, word
 
+NO_NEW_SAVE = "the job has written no new save to its checkpoint folder"
 _TRIES = 4
 _DRAFT_LIFE_S = 600
 _SMALL_BYTES = 32 << 20  # cheap to send along with another save, or to send again
@@ -35,14 +35,23 @@ class PulledCheckpoint:
     has_more: bool = False  # older finished saves are still to be stored
     refused: list[str] = field(default_factory=list)  # devices, pipes and links that lead out
     has_other_outputs: bool = False  # the job has written outputs that no checkpoint holds
+    total_bytes: int = 0  # of the whole checkpoint, which a restore must move
 
     @property
     def was_costly(self) -> bool:
         return self.bytes > _SMALL_BYTES
 
+    @property
+    def why_unsaved(self) -> str | None:
+        return self.problem or (None if self.save else NO_NEW_SAVE)
+
+    def next_pull_s(self, every_s: float, retry_s: float) -> float:
+        """How long to wait before the next pull."""
+        return 0 if self.has_more else every_s if self.pointer or self.was_costly else retry_s
+
 
 def pull_checkpoint(
-    source: Source, artifacts: Artifacts, job_id: str, previous: str | None, settled: bool
+    source: Source, artifacts: Destination, job_id: str, previous: str | None, settled: bool
 ) -> PulledCheckpoint:
     """`settled` says that the command has exited with 0, so that nothing is half written."""
     if not source.run.checkpoint:
@@ -50,12 +59,12 @@ def pull_checkpoint(
     known: dict[str, Entry] = {}
     if previous:
         with suppress(Missing):  # then everything is sent afresh
-            known = {e.path: e for e in trees.read_manifest(artifacts.bucket, previous)}
+            known = {e.path: e for e in artifacts.read_manifest(previous)}
     findings, problem, large_failures = Findings(), None, 0
     for tries_left in reversed(range(_TRIES)):
         pointer = artifacts.new_checkpoint(job_id, previous)
         try:
-            with artifacts.discarded_on_failure(pointer):
+            with discarded_on_failure(artifacts, pointer):
                 return _Pull(source, artifacts, known, settled, findings).run(pointer)
         except Unfinished as error:
             findings.unfinished[error.save] = problem = str(error)
@@ -75,7 +84,7 @@ class _Pull:
     def __init__(
         self,
         source: Source,
-        artifacts: Artifacts,
+        artifacts: Destination,
         known: Entries,
         settled: bool,
         findings: Findings,
@@ -125,21 +134,24 @@ class _Pull:
         )
 
     def _store(self, pointer: str) -> PulledCheckpoint | None:
-        source, bucket, extras = self._source, self._artifacts.bucket, self._extras_to_send()
+        source, artifacts, extras = self._source, self._artifacts, self._extras_to_send()
         if not self._taken and not extras:
             return None
-        check_size(self._entries.values(), self._artifacts.max_bytes, "checkpoint")
-        transfer = Transfer(source, bucket, self._scan, self._known, self._findings)
+        check_size(self._entries.values(), artifacts.max_bytes, "checkpoint")
+        transfer = Transfer(source, artifacts, self._scan, self._known, self._findings)
         sent = transfer.run(pointer, list(self._taken), extras, self._open_logs)
         manifest = self._manifest(sent)
         if manifest == self._known or all(entry.kind == "folder" for entry in manifest.values()):
-            bucket.delete_all(pointer)
+            artifacts.discard(pointer)
             return None
         dropped = [entry for path, entry in self._known.items() if manifest.get(path) != entry]
-        entries = trees.repacked(bucket, pointer, [*manifest.values()], dropped)
-        trees.write_manifest(bucket, pointer, entries)
+        artifacts.commit(pointer, [*manifest.values()], dropped)
 
-        pulled = PulledCheckpoint(pointer, has_more=len(self._finished) > len(self._taken))
+        pulled = PulledCheckpoint(
+            pointer,
+            total_bytes=trees.total_bytes(manifest.values()),
+            has_more=len(self._finished) > len(self._taken),
+        )
         if newest := next(filter(self._is_progress, self._taken), None):
             is_whole = newest in transfer.proven
             return replace(

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from gpusched.artifacts import trees
-from gpusched.artifacts.bucket import Bucket
 from gpusched.artifacts.trees import Entry, joined
 from gpusched.remote.checkpoints import formats, names
 from gpusched.remote.checkpoints.completeness import Candidate
@@ -12,7 +11,7 @@ from gpusched.remote.checkpoints.folder_scan import FolderScan, scan_folder
 from gpusched.remote.checkpoints.layouts import Entries
 from gpusched.remote.checkpoints.snapshot import Snapshot
 from gpusched.remote.errors import Unreachable
-from gpusched.remote.source import FileChanged, Source
+from gpusched.remote.source import Destination, FileChanged, Source
 
 _LONGEST_WAIT_S = 5
 _LONGEST_LINE = 1 << 16
@@ -38,10 +37,15 @@ class Findings:
 
 class Transfer:
     def __init__(
-        self, source: Source, bucket: Bucket, scan: FolderScan, known: Entries, findings: Findings
+        self,
+        source: Source,
+        store: Destination,
+        scan: FolderScan,
+        known: Entries,
+        findings: Findings,
     ) -> None:
         self._findings = findings
-        self._source, self._bucket, self._scan, self._known = source, bucket, scan, known
+        self._source, self._store, self._scan, self._known = source, store, scan, known
         self._quiet_s = source.run.checkpoint_quiet_s
         self.proven: set[Candidate] = set()  # saves each of whose files is known to be whole
 
@@ -92,7 +96,9 @@ class Transfer:
             else (joined(snapshot.held, path), held.listing.entries[path])
             for path in files
         ]
-        sent = {entry.path: entry for entry in self._source.fetch(self._bucket, pointer, places)}
+        sent = {
+            entry.path: entry for entry in self._source.fetch(pointer, places, "the checkpoint")
+        }
         last = self._survey(snapshot)
         unsteady = {
             path
@@ -192,19 +198,19 @@ class Transfer:
             self._findings.opaque.add(path)  # its name promised a format that it does not have
             raise FileChanged(save.unrested)
         ends_line = {
-            p for p in verdicts if formats.StoredFile(self._bucket, sent[p]).tail(1) == b"\n"
+            p for p in verdicts if formats.StoredFile(self._store, sent[p]).tail(1) == b"\n"
         }
         if not save.passes_after_failure(sent, ends_line):
             raise Unfinished(path, save.unrested)
 
     def _is_whole(self, entry: Entry) -> bool | None:
-        return formats.is_whole(self._bucket, entry)
+        return formats.is_whole(self._store, entry)
 
     def _in_whole_lines(self, log: Entry) -> Entry:
         """The next attempt appends to it, and half a row would spoil the table."""
         if not log.path.endswith(_LINE_FORMATS):
             return log
-        _, found, rest = formats.StoredFile(self._bucket, log).tail(_LONGEST_LINE).rpartition(b"\n")
+        _, found, rest = formats.StoredFile(self._store, log).tail(_LONGEST_LINE).rpartition(b"\n")
         return log._replace(size=log.size - len(rest)) if found else log
 
 

@@ -1,6 +1,6 @@
 # Runs one order's command at most once. Started in the order's folder.
 # Set above: label, attempt, place, place_tries, limit_s, grace_s, scheduled, reset_signals,
-# self_destruct and self_destruct_after_s.
+# park, self_destruct and self_destruct_after_s.
 
 trap 'woken=1' HUP USR1
 trap 'woken=1 evicted=1' TERM USR2
@@ -42,18 +42,26 @@ rebuild() {
     fi
 }
 
+# The file tells a start script to park the machine, and its time tells a worker when it stopped.
+mark_running() { [ -z "$park" ] || echo 1<>parks; }
+
 # For when no worker comes to end the rental.
 dead_man_switch() {
     clock
-    due=$((now + self_destruct_after_s * 100)) pause_s=1
+    due=$((now + self_destruct_after_s * 100)) pause_s=1 park_tries=20
     while [ -e armed ]; do
         clock
+        mark_running
         { read -r postponed <postponed; } 2>/dev/null || postponed=0
         if [ ! -e overdue ] && { [ "$now" -lt "$due" ] || [ "$now" -lt "$postponed" ]; }; then
             sleep 1
             continue
         fi
-        sh -c "$self_destruct" &
+        ending=$self_destruct
+        # A machine that will not park must still stop billing, after a quarter of an hour.
+        [ -z "$park" ] || [ -e overdue ] || [ -e delivered ] || [ $((park_tries -= 1)) -lt 0 ] ||
+            ending=$park
+        sh -c "$ending" &
         call=$! naps=0
         while kill -0 "$call" && [ $((naps += 1)) -lt 1200 ]; do nap; done
         [ "$naps" -lt 1200 ] || kill -KILL "$call"
@@ -82,6 +90,7 @@ watch() {
         [ -z "$born" ] || birth "${copier:-$job}"
         if check_orders || [ -z "$born" ]; then kill -USR1 $$; fi
         echo $((now - began)) 1<>run/elapsed
+        mark_running
         # A machine's start script clears this, in case it follows a restart that killed us.
         [ -e armed ] || true >armed
     done
@@ -197,6 +206,12 @@ supervise() {
     fi
 }
 
+if [ "${1-}" = rearm ]; then
+    exec </dev/null >/dev/null 2>&1
+    dead_man_switch
+    exit
+fi
+
 birth $$
 runner_born=$born
 this_boot
@@ -211,6 +226,9 @@ exec </dev/null >/dev/null 2>&1
 
 # This takes the log's first block, so that a command that fills the disk at once is still heard.
 [ -e log ] || { echo 1 >log-start && echo >log; }
+mark_running
+# The work folder has links to these files, and the job must be able to free their space.
+[ ! -d agent/work ] || rm -rf agent/work
 [ -z "$place" ] || take_place
 clock
 began=$now

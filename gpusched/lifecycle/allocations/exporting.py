@@ -1,0 +1,34 @@
+"""Copies outputs to the buckets that the job names, once its machine no longer bills."""
+
+from gpusched.artifacts import exports
+from gpusched.errors import GpuschedError
+from gpusched.lifecycle.context import StepContext, brief
+from gpusched.lifecycle.transitions import Transition
+from gpusched.store.states import EndReason
+
+
+def export_outputs(ctx: StepContext) -> Transition | None:
+    """Returns the next try, if one is needed. A job whose outputs do not arrive has failed."""
+    attempt, allocation, pointer = ctx.attempt, ctx.allocation, ctx.job.outputs
+    if not (pointer and ctx.spec.exports):
+        return None
+    if not ctx.take_transfer_slot():
+        return ctx.queue_transfer()
+    subfolder, tracker = ctx.origin.subfolder or "", ctx.traffic.tracker
+    try:
+        for rule in ctx.spec.exports:
+            exports.export(ctx.runtime.artifacts, pointer, rule, subfolder, tracker)
+    except GpuschedError as error:
+        allocation.unreachable_since = allocation.unreachable_since or ctx.now()
+        is_in_time = ctx.now() - allocation.unreachable_since < ctx.settings.output_grace
+        if is_in_time and attempt.stop_reason != EndReason.CANCELLED:
+            return ctx.retry(error)
+        problem = f"the outputs are stored for `gpusched fetch`, but were not copied: {error}"
+        if attempt.end_reason == EndReason.COMPLETED:
+            attempt.end_reason, attempt.end_detail = EndReason.OUTPUTS_LOST, brief(problem)
+        else:
+            ctx.note("warning", problem)
+    else:
+        places = ", ".join(rule.dst or "" for rule in ctx.spec.exports)
+        ctx.note("exported", f"outputs copied to {places}")
+    return None
