@@ -7,7 +7,9 @@ import pytest
 from gpusched.sandbox import Sandbox
 from tests.support import servers
 from tests.support.forkserver import ForkServer
+from tests.support.gateway import Gateway
 from tests.support.quick import Quick
+from tests.support.s3 import Place, Seaweed
 from tests.support.stack import Stack, isolated_environment
 
 # A shell ignores SIGINT for what it runs in the background, and our children would inherit that.
@@ -70,6 +72,21 @@ def own_environment():
 def postgres():
     with servers.Postgres() as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def seaweed():
+    with Seaweed() as server, Gateway(server.port) as gateway:
+        yield server, gateway
+
+
+@pytest.fixture
+def s3(seaweed, own_environment):
+    """While the test runs, this process's environment points at it."""
+    place = Place(*seaweed)
+    os.environ.update(place.env)
+    yield place
+    place.gateway.reset()
 
 
 @pytest.fixture

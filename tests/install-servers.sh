@@ -6,13 +6,14 @@ packages="redis-server postgresql openssh-server openssh-client iproute2 munge s
     slurm-client gridengine-master gridengine-exec gridengine-client chromium systemd curl
     prometheus sqlite3 busybox-static tcsh procps podman runc git locales"
 
-# These two check the files in deploy/. Debian has no kustomize, and only Compose 1.
+# Debian has no kustomize or SeaweedFS, and only Compose 1.
 tools="$(cd "$(dirname "$0")/.." && pwd)/.venv-tools"
-if [ ! -x "$tools/bin/kustomize" ] || [ ! -x "$tools/bin/docker-compose" ]; then
+if ! ls "$tools/bin/kustomize" "$tools/bin/docker-compose" "$tools/bin/weed" >/dev/null 2>&1; then
     if command -v micromamba >/dev/null; then
-        micromamba create --quiet --yes --prefix "$tools" -c conda-forge kustomize docker-compose
+        micromamba create --quiet --yes --prefix "$tools" -c conda-forge \
+            kustomize docker-compose seaweedfs
     else
-        echo "No micromamba: tests look for kustomize and docker-compose on PATH."
+        echo "No micromamba: tests look for kustomize, docker-compose and weed on PATH."
     fi
 fi
 

@@ -27,6 +27,10 @@ def main():
     add("--at-once", type=int, default=40, help="unfinished jobs per stack")
     add("--poll-s", type=float, default=2, help="the poll interval, which sets the other timers")
     add("--job-s", type=float, default=20, help="a job's mean length")
+    add("--bucket", action="store_true", help="keep artifacts in an S3 server")
+    add(
+        "--outages", type=int, default=0, help="per stack: times that every worker is down for long"
+    )
     add("--kinds", nargs="+", choices=KINDS, default=(), help="only these faults")
     add("--break", dest="broken_guard", choices=GUARDS, help="disable a guard in the workers")
     add("--keep", type=Path, help="a new folder for the logs, the journal and results.json")

@@ -1,6 +1,7 @@
 """One stack's run: the storm of jobs and faults, the calm after it, and a drill in that calm."""
 
 import os
+import re
 import sys
 import threading
 import time
@@ -22,6 +23,8 @@ from gpusched.settings import MARKETS
 from gpusched.store import instances, jobs
 from gpusched.store.models import Duty
 from tests.support import servers
+from tests.support.gateway import Gateway
+from tests.support.s3 import Place, Seaweed
 from tests.support.stack import Stack, isolated_environment
 from tests.support.waiting import until
 
@@ -78,7 +81,9 @@ class Run:
             redis = self.servers["redis"] = parts.enter_context(servers.Redis())
             postgres = self.servers["postgres"] = parts.enter_context(servers.Postgres())
             settings |= {"broker_url": redis.url, "database_url": postgres.new_database()}
-        stack = parts.enter_context(Stack(folder, self.sandbox.env(), **settings))
+        self.outages, self.parked, self.delivered = [], set(), set()
+        env = self.sandbox.env() | (self._open_bucket(parts) if plan.bucket else {})
+        stack = parts.enter_context(Stack(folder, env, **settings))
         self.client = stack.client
         self.traps = Traps(folder / "traps")
         self.journal.touch()
@@ -86,6 +91,18 @@ class Run:
         self.calm, self.restarting = threading.Event(), threading.Lock()
         self.jobs, self.cancelled, self.harmed, self.late = {}, set(), set(), []
         self.hit, self.rises = defaultdict(Counter), []
+
+    def _open_bucket(self, parts):
+        server = parts.enter_context(Seaweed())
+        place = Place(server, parts.enter_context(Gateway(server.port)))
+
+        def note_delivery(_, data):
+            if found := re.match(rb"PUT \S+-(\w+)/result\?", data):
+                self.delivered.add(found[1].decode())  # the order's id
+
+        place.gateway.refuse = note_delivery
+        os.environ.update(place.env)
+        return place.env | {"GPUSCHED_STORAGE_URL": place.url}
 
     def live(self, market=None):
         return [each for each in self.sandbox.ledger.live(market) if each not in self.strangers]
@@ -115,7 +132,7 @@ class Run:
         struck, added, ended, moved_at = [], 0, 0, time.monotonic()
         with ThreadPoolExecutor(len(deck)) as threads:
             try:
-                while time.monotonic() - moved_at < STALLED_S:
+                while time.monotonic() - moved_at < STALLED_S + plan.outage_s * bool(plan.outages):
                     counts = self._read(jobs.counts)
                     unfinished = counts["pending"] + counts["running"]
                     if (ended_now := sum(counts.values()) - unfinished) > ended:

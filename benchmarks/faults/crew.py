@@ -31,7 +31,7 @@ class Crew:
         self._context = multiprocessing.get_context("forkserver")
         self._context.set_forkserver_preload(PRELOADED)
         self._leaving, self._lock = threading.Event(), threading.Lock()
-        self._freezes = Counter()
+        self._freezes, self._restarting = Counter(), threading.Lock()
         self._supervisor = threading.Thread(target=self._supervise)
 
     def __enter__(self):
@@ -66,6 +66,13 @@ class Crew:
                 if not self._freezes[pid]:
                     self._signal(pid, signal.SIGCONT)
 
+    @contextmanager
+    def down(self):
+        with self._restarting:
+            for process in self._processes:
+                process.kill()
+            yield
+
     def _signal(self, pid, number):
         if any(process.pid == pid for process in self._processes):
             with suppress(ProcessLookupError):
@@ -80,6 +87,7 @@ class Crew:
 
     def _supervise(self):
         while not self._leaving.wait(0.2):
-            for index, process in enumerate(self._processes):
-                if not process.is_alive():
-                    self._processes[index] = self._start(process.name)
+            with self._restarting:
+                for index, process in enumerate(self._processes):
+                    if not process.is_alive():
+                        self._processes[index] = self._start(process.name)

@@ -23,6 +23,17 @@ class Plan:
     job_s: float  # the mean; each job is within a quarter of it
     kinds: tuple[str, ...] = ()  # of faults; none is all
     broken_guard: str | None = None
+    bucket: bool = False
+    outages: int = 0
+
+    @property
+    def dead_man_grace_s(self):
+        return 5 * self.lease_s if self.outages else 900
+
+    @property
+    def outage_s(self):
+        """Long enough for every running command to end, and its machine to give up waiting."""
+        return 1.25 * self.job_s + self.dead_man_grace_s + self.lease_s
 
     @property
     def lease_s(self):
@@ -48,6 +59,7 @@ class Plan:
             "boot_timeout": 5 * self.lease_s,
             "output_grace": 5 * self.lease_s,
             "last_fetch": 2 * self.lease_s,
+            "dead_man_grace": self.dead_man_grace_s,
             "cooldown": self.poll_s,
             "rate_limit_scale": RATE_LIMIT_SCALE,
             "max_concurrent_jobs": self.at_once,

@@ -105,6 +105,16 @@ def freeze_at(run, random, pattern):
     return where["point"] if stopped else None
 
 
+def take_workers_down(run, random, _):
+    """As when a laptop sleeps."""
+    _running_rental(run, random)
+    with run.crew.down():
+        run.outages.append((time.time(), time.time() + run.plan.outage_s))
+        time.sleep(run.plan.outage_s)
+        run.parked |= {each for each in run.live() if each.state == "stopped"} - run.harmed
+    return "every worker and beat"
+
+
 def restart(run, random, name):
     with run.restarting:
         run.servers[name].stop()
@@ -253,4 +263,6 @@ def deal(random, plan):
         turns = itertools.cycle(random.sample(variants, len(variants)))
         deck += [(kind, strike, next(turns)) for _ in range(count)]
     random.shuffle(deck)
+    for left in range(plan.outages, 0, -1):
+        deck.insert(len(deck) * left // (plan.outages + 1), ("outage", take_workers_down, None))
     return deck

@@ -68,6 +68,8 @@ def judge(run):
         ),
         "outputs_lost": sum("outputs lost" in (job["reason"] or "") for job in shown),
         "outputs_lost_with_machine": sum(_lost_with_machine(run, j, starts) for j in shown),
+        "deliveries": len(run.delivered),
+        "parked": len(run.parked),
         "bought_as_prices_rose": len(_bought_as_prices_rose(run, rentals, shown, starts)),
         "reaped": sum(event["kind"] == "reaped" for job in shown for event in job["events"]),
         "late_rounds": {each.market: _rounds_until_ended(run, each) for each in run.late},
@@ -82,8 +84,8 @@ def _name(rental):
 def _violations(run, rentals, shown, starts):
     pairs = [(job, a, b) for job, each in starts.items() for a, b in combinations(each, 2)]
     labels = Counter(each.label for each in rentals if each.label)
-    # A machine that had to end itself was leaked too.
-    leaked = [_name(r) for r in rentals if not r.ended_at or r.reason in ("self", "timer")]
+    used = {start.rental for each in starts.values() for start in each}
+    leaked = [_name(r) for r in rentals if _is_leaked(run, r, r in used)]
     leaked += [
         f"{_name(start.rental)} outlived job {job['id']}"
         for job in shown
@@ -113,6 +115,9 @@ def _violations(run, rentals, shown, starts):
             for job in shown
             if not _ended_rightly(run, job, starts)
         ],
+        "results lost after their upload or parking": [
+            job["id"] for job in shown if _lost_kept_results(run, job, starts[job["id"]])
+        ],
         "false successes": [
             job["id"]
             for job in shown
@@ -124,6 +129,27 @@ def _violations(run, rentals, shown, starts):
             point for point in strikes.NAMED_POINTS if not matching(run.traps.seen(), point)
         ],
     }
+
+
+def _is_leaked(run, rental, was_used):
+    """A machine that had to end itself was leaked too, unless it had delivered or was alone."""
+    if rental.reason not in ("self", "timer"):
+        return not rental.ended_at
+    catching_up_s = run.plan.written_off_s
+    was_alone = any(began < rental.ended_at < ended + catching_up_s for began, ended in run.outages)
+    return not (was_alone or (run.plan.bucket and was_used and rental.reason == "self"))
+
+
+def _lost_kept_results(run, job, starts):
+    delivered = {order["machine_id"] for order in job["orders"] if order["id"] in run.delivered}
+    kept = [
+        each
+        for each in starts
+        if each.exit_code == 0
+        and (each.rental.id in delivered or each.rental in run.parked - run.harmed)
+    ]
+    is_used = job["status"] == "completed" and kept == starts[-1:]
+    return bool(kept) and not is_used and job["id"] not in run.cancelled
 
 
 def _is_over_the_limit(rental):

@@ -89,6 +89,8 @@ class Bucket:
 
     def check(self) -> None:
         """Prove that objects can be written, read, listed and deleted."""
+        with self._guard("its bucket"):
+            self._server()  # lists it, since some servers create a mistyped bucket on a write
         prefix, content = f"check-{secrets.token_hex(8)}", secrets.token_bytes(16)
         self.write(f"{prefix}/probe", [content])
         is_intact = self.read(f"{prefix}/probe") == content
@@ -103,7 +105,10 @@ class Bucket:
     def can_sign(self) -> bool:
         """Whether machines can be given URLs to its objects."""
         with self._guard("its bucket"):
-            self._has_signed = (server := self._server()) is not None and server.can_sign
+            server = self._server()
+            self._has_signed = bool(
+                server and server.can_sign and server.confine_uploads(self._remote[1])
+            )
         return self._has_signed
 
     @property
@@ -118,6 +123,7 @@ class Bucket:
 
     def sign(self, method: Method, keys: Iterable[str], lifetime_s: float) -> list[str]:
         """A URL for each key. Only if `can_sign`."""
+        assert self.can_sign
         with self._guard("its bucket"):
             server = self._server()
             assert server

@@ -4,19 +4,22 @@ Paths are "bucket/key". Each service's own errors pass through.
 """
 
 import secrets
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import timedelta
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, Literal
+from urllib.parse import quote
 
 Method = Literal["GET", "PUT"]
 Part = tuple[str, int]  # a path and its size
 
 LEAST_PART_BYTES = 5 << 20  # S3's rule for every part but the last
 COPIES_AT_ONCE = 8
+COPY_SOURCE = "x-amz-copy-source"
 _LARGEST_S3_COPY = 5 * 10**9
 _S3_COPY_RANGE = 1 << 30
 _MOST_GCS_PARTS = 32
@@ -33,6 +36,13 @@ class ObjectStore(ABC):
     @abstractmethod
     def concatenate(self, path: str, parts: Sequence[Part]) -> None:
         """Make an object from others. No byte passes through this process."""
+
+    def confine_uploads(self, folder: str) -> bool:
+        """Make sure that a PUT's URL allows no reading. False if the server cannot be made to.
+
+        It may write and delete objects in `folder` to find out.
+        """
+        return True
 
     def abort_uploads(self, prefix: str, begun_before: float) -> None:  # noqa: B027  (optional)
         """Drop the parts of unfinished uploads, which are billed but not listed."""
@@ -63,9 +73,40 @@ class _S3(ObjectStore):
             max_pool_connections=COPIES_AT_ONCE**2,
         )
         options |= {"config": config} | ({"region_name": region} if region else {})
+        self._filesystem = filesystem
         self._client = session.create_client("s3", **options)
         keys = None if filesystem.anon else session.get_credentials()
         self.has_temporary_keys = bool(keys and keys.token)
+        self._is_confined: bool | None = None
+        self._confining = threading.Lock()
+
+    def confine_uploads(self, folder: str) -> bool:
+        """Some servers obey an unsigned x-amz-copy-source, which turns a PUT into a copy of any
+        object. For those the header is signed as empty, which S3 itself would refuse."""
+        with self._confining:
+            if self._is_confined is None:
+                is_lax = self._can_copy(folder)
+                if is_lax:
+                    self._client.meta.events.register("before-sign.s3.PutObject", _forbid, "forbid")
+                self._is_confined = not (is_lax and self._can_copy(folder))
+            return self._is_confined
+
+    def _can_copy(self, folder: str) -> bool:
+        import requests
+
+        source, target = (f"{folder}/check-{secrets.token_hex(8)}" for _ in range(2))
+        content = secrets.token_bytes(16)
+        try:
+            self._filesystem.pipe_file(source, content)
+            header = {COPY_SOURCE: f"/{quote(source)}"}
+            answer = requests.put(self.sign("PUT", target, 60), headers=header, timeout=60)
+            if answer.status_code in (429, 500, 502, 503, 504):
+                raise OSError(f"HTTP {answer.status_code} for a signed URL")
+            return answer.ok and self._filesystem.cat_file(target) == content
+        finally:
+            with suppress(Exception):
+                for path in (source, target):
+                    self._filesystem.rm_file(path)
 
     def sign(self, method: Method, path: str, lifetime_s: float) -> str:
         operation, lifetime_s = f"{method.lower()}_object", max(round(lifetime_s), 1)
@@ -120,6 +161,10 @@ class _S3(ObjectStore):
 _s3 = cache(_S3)
 
 
+def _forbid(request: Any, **_: Any) -> None:
+    request.headers[COPY_SOURCE] = ""
+
+
 def _located(path: str) -> dict[str, Any]:
     bucket, _, key = path.partition("/")
     return {"Bucket": bucket, "Key": key}
@@ -134,21 +179,17 @@ class _Gcs(ObjectStore):
         self.can_sign = isinstance(self._keys, Credentials)
 
     def sign(self, method: Method, path: str, lifetime_s: float) -> str:
-        from google.cloud.storage import Bucket
-
+        endpoint = self._filesystem.base.removesuffix("/storage/v1/")
         bucket, _, key = path.partition("/")
-        url = (
-            Bucket(None, bucket)
-            .blob(key)
-            .generate_signed_url(
-                timedelta(seconds=max(round(lifetime_s), 1)),
-                api_access_endpoint=self._filesystem.base.removesuffix("/storage/v1/"),
-                method=method,
-                credentials=self._keys,
-                version="v4",
-            )
-        )
-        return str(url)
+        blob = self._client.bucket(bucket).blob(key)
+        expiry = timedelta(seconds=max(round(lifetime_s), 1))
+        return str(blob.generate_signed_url(expiry, endpoint, method, version="v4"))
+
+    @cached_property
+    def _client(self) -> Any:
+        from google.cloud.storage import Client
+
+        return Client(None, self._keys)
 
     def concatenate(self, path: str, parts: Sequence[Part]) -> None:
         filesystem, paths = self._filesystem, [each for each, _ in parts]

@@ -75,7 +75,7 @@ def _artifacts(runtime: Runtime) -> str:
     runtime.artifacts.check()
     works = f"{without_credentials(runtime.settings.storage)} can be written and read"
     if not runtime.artifacts.bucket.can_sign:
-        return f"{works}; transfers go through the workers, since it cannot sign URLs"
+        return f"{works}; transfers go through the workers, since it has no safe signed URLs"
     _signed_urls(runtime.artifacts.bucket)
     return f"{works}; machines transfer directly, by signed URLs"
 

@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from tests.flow.conftest import one_after_another
-from tests.support.s3 import s3_server
 from tests.support.waiting import until
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "spirals"
@@ -20,31 +19,30 @@ def counting(world):
     return f"echo $GPUSCHED_ATTEMPT >> saved/attempts; cat saved/attempts; {world.held}"
 
 
-def test_one_job_crosses_three_markets_through_a_bucket(make_world):
-    with s3_server() as s3:
-        world = make_world("vast", "clore", "shadeform", env=s3.env, storage_url=s3.url)
-        long_run = {"compute_s": 36000}
-        job_id = world.add(
-            counting(world), kind="spot", outputs=["saved"], placement=long_run, **SAVING
-        )
-        # One market has stock at a time, since a job waits only briefly for a slow scan.
-        for attempt, name in enumerate(("vast", "clore"), 1):
-            market = world.markets.market(name)
-            host = market.add("0.99", spot="0.30")
-            world.stack.event(job_id, "checkpoint", attempt)
-            market.remove(host)
-            market.preempt(*world.ledger.live())
-        world.markets.market("shadeform").add("0.99", spot="0.30")
-        world.started(3)
-        world.let_go()
+def test_one_job_crosses_three_markets_through_a_bucket(make_world, s3):
+    world = make_world("vast", "clore", "shadeform", env=s3.env, storage_url=s3.url)
+    long_run = {"compute_s": 36000}
+    job_id = world.add(
+        counting(world), kind="spot", outputs=["saved"], placement=long_run, **SAVING
+    )
+    # One market has stock at a time, since a job waits only briefly for a slow scan.
+    for attempt, name in enumerate(("vast", "clore"), 1):
+        market = world.markets.market(name)
+        host = market.add("0.99", spot="0.30")
+        world.stack.event(job_id, "checkpoint", attempt)
+        market.remove(host)
+        market.preempt(*world.ledger.live())
+    world.markets.market("shadeform").add("0.99", spot="0.30")
+    world.started(3)
+    world.let_go()
 
-        job = world.ends(job_id, "completed", "preempted", "preempted", "completed")
+    job = world.ends(job_id, "completed", "preempted", "preempted", "completed")
 
-        assert [order["provider"] for order in job["orders"]] == ["vast", "clore", "shadeform"]
-        assert one_after_another(world.ledger.rentals())
-        assert world.stack.log(job_id) == "1\n" + "1\n2\n" + "1\n2\n3\n"
-        world.client.fetch(job_id, world.stack.work)
-        assert (world.stack.work / "saved/attempts").read_text() == "1\n2\n3\n"
+    assert [order["provider"] for order in job["orders"]] == ["vast", "clore", "shadeform"]
+    assert one_after_another(world.ledger.rentals())
+    assert world.stack.log(job_id) == "1\n" + "1\n2\n" + "1\n2\n3\n"
+    world.client.fetch(job_id, world.stack.work)
+    assert (world.stack.work / "saved/attempts").read_text() == "1\n2\n3\n"
 
 
 def test_a_preempted_job_keeps_its_place_and_its_retries(make_world):
@@ -186,7 +184,7 @@ def test_our_label_with_no_order_pauses_buying_until_it_is_reaped(world):
 def test_with_every_worker_down_the_machine_stops_the_job_and_ends_itself(make_world):
     world = make_world(dead_man_grace=1)
     world.vast.add("0.30")
-    job_id, rental = world.running(max_runtime=3)
+    job_id, rental = world.running(max_runtime=3, unattended="end")
 
     world.process.kill()
 

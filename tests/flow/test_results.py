@@ -196,3 +196,29 @@ def test_a_bug_in_the_last_fetch_does_not_keep_the_machine(make_world):
     job = world.ends(world.add("touch out", outputs=["out"]), "failed", "outputs_lost")
 
     assert "crashed with TypeError" in job["reason"]
+
+
+def test_fetch_gives_what_a_running_job_has_so_far(world):
+    world.vast.add("0.30")
+    growing = "(while :; do echo line >> out/log; sleep 0.01; done &)"
+    command = f"mkdir out; echo 1 > out/best; : > out/log; {growing}; {world.held}"
+    job_id, _ = world.running(command, outputs=["out", "later"])
+
+    fetched = world.client.fetch(job_id, world.stack.work / "now")
+
+    assert "still running" in fetched["notes"][0]
+    assert (world.stack.work / "now/out/best").read_text() == "1\n"
+    assert set((world.stack.work / "now/out/log").read_text().split()) <= {"line"}
+    assert [path.name for path in (world.stack.work / "now").iterdir()] == ["out"]
+
+
+def test_run_shows_the_progress_of_transfers_through_the_worker(make_world):
+    world = make_world(start=False)
+    world.vast.add("0.30", real_mbps=8)
+    (world.stack.work / "data").write_bytes(bytes(7_000_000))
+    flags = ["--inputs", "data", "--outputs", "data", "--probe-transfer-mb", 0, "--max-price", 1]
+
+    said = world.stack.cli("run", "--command", "true", *flags).stderr
+
+    assert "sending the inputs: " in said and "fetching the outputs: " in said
+    assert " of 7.0 MB, " in said and " s left" in said

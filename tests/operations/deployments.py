@@ -28,10 +28,6 @@ def output(*argv, **options):
     return done.stdout
 
 
-def tool(name):
-    return shutil.which(name, path=ROOT / ".venv-tools/bin") or need(name)
-
-
 def fill_in(example, target, values):
     """As its reader would: only what the example asks for."""
     text = re.sub(r"(?m)^(\w+)=$", lambda line: line[0] + values.get(line[1], ""), example)
@@ -45,7 +41,7 @@ def copy_of_deploy(folder):
 def compose(folder, values):
     deploy = copy_of_deploy(folder)
     fill_in((deploy / "env.example").read_text(), deploy / ".env", values)
-    config = json.loads(output(tool("docker-compose"), "config", "--format=json", cwd=deploy))
+    config = json.loads(output(need("docker-compose"), "config", "--format=json", cwd=deploy))
     addresses = {
         f"postgresql://gpusched:{values['POSTGRES_PASSWORD']}@postgres/gpusched": "DATABASE",
         "redis://redis:6379/0": "BROKER",
@@ -66,7 +62,7 @@ def manifests(folder, values):
     base = copy_of_deploy(folder) / "kubernetes"
     for example in base.glob("*.example"):
         fill_in(example.read_text(), example.with_suffix(""), values)
-    return list(yaml.safe_load_all(output(tool("kustomize"), "build", base)))
+    return list(yaml.safe_load_all(output(need("kustomize"), "build", base)))
 
 
 def kubernetes(folder, values):

@@ -7,8 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpusched.placement import gpus
-from gpusched.placement.memory import run_subject
-from tests.placement.build import DAY, HOUR, job, offer, ranked, ranker, seen, slot
+from gpusched.placement.memory import Memory, run_subject
+from gpusched.placement.ranking import Ranker
+from tests.placement.build import DAY, HOUR, NOW, job, offer, ranked, ranker, seen, slot
 
 SLOW_AND_FAST = [
     offer("slow", "0.30", download_mbps=100),
@@ -247,3 +248,22 @@ def test_a_lower_price_never_lowers_a_rank(offers, spec, share):
         cut = replace(candidate.offer, rent_usd_per_hour=candidate.offer.rent_usd_per_hour * share)
         after = ranker([cut if o is candidate.offer else o for o in offers]).rank(spec)
         assert [c.offer for c in after].index(cut) <= place
+
+
+def test_transfers_are_timed_over_the_route_that_they_will_take():
+    offers = [offer(name, download_mbps=1600) for name in ("new", "cut off", "a", "b")]
+    # The worker's own link, at 20 Mbit/s, was all that the probes of three hosts could show.
+    history = [seen(host, "download_mbps", 20, ago=0) for host in ("cut off", "a", "b")]
+    history.append(seen("cut off", "relayed"))
+
+    def restore_s(has_bucket):
+        market = Ranker(offers, Memory(history, NOW), [], 0.1, has_bucket)
+        return {
+            each.offer.id: part["seconds"]
+            for each in market.rank(job(), restore_gb=15)
+            for part in each.record()["parts"]
+            if part["name"] == "restore"
+        }
+
+    assert set(restore_s(False).values()) == {6000}
+    assert restore_s(True) == {"new": 150, "a": 150, "b": 150, "cut off": 6000}

@@ -6,11 +6,15 @@ import socket
 import fsspec.config
 import google.auth
 import pytest
+from cryptography.hazmat.primitives.asymmetric import rsa
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 from gcp_storage_emulator.server import create_server
+from google.oauth2.service_account import Credentials
 
 from gpusched.artifacts import inputs
 from gpusched.artifacts.store import Artifacts
 from gpusched.errors import ServiceError
+from gpusched.remote.agent import http
 from gpusched.spec import PathRule
 from tests.support.servers import free_port
 
@@ -58,6 +62,30 @@ def test_inputs_and_logs_go_in_come_back_and_are_removed(tmp_path):
     assert elsewhere.tail_log("job-1", 100) == b""
     with pytest.raises(ServiceError):
         elsewhere.download(snapshot.pointer, tmp_path / "again")
+
+
+def test_a_service_accounts_key_signs_urls_and_the_server_joins_the_parts(monkeypatch):
+    bucket = Artifacts("gs://lab/gpusched", 10**8).bucket
+    assert not bucket.can_sign
+    key = rsa.generate_private_key(65537, 2048).private_bytes(
+        Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()
+    )
+    account = {"client_email": "a@example.invalid", "token_uri": "-", "private_key": key}
+    keys = Credentials.from_service_account_info(account)
+    keys.token = "not checked"
+    monkeypatch.setattr(bucket.locate("")[0].credentials, "credentials", keys)
+    names = [f"parts/{number}" for number in range(40)]  # more than one call can join
+
+    for number, url in enumerate(bucket.sign("PUT", names, 60)):
+        assert "X-Goog-Signature=" in url
+        http.put(url, [b"%02d" % number], 2)
+    bucket.copy("whole/0", [(name, 2) for name in names])
+    bucket.copy("whole/1", [(names[1], 2)])
+
+    assert bucket.can_sign and bucket.sizes("whole") == {"whole/0": 80, "whole/1": 2}
+    with http.get(bucket.sign("GET", ["whole/0"], 60)[0], 0, 80) as response:
+        assert response.read() == b"".join(b"%02d" % number for number in range(40))
+    assert bucket.read_small("whole/1", 100) == b"01" and bucket.stored_at("whole/1")
 
 
 def test_a_missing_bucket_is_a_service_error():

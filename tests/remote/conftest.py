@@ -13,7 +13,6 @@ from gpusched.remote.access import Access
 from gpusched.remote.errors import RemoteError
 from gpusched.remote.host import Host, Run
 from tests.support.needs import need
-from tests.support.s3 import s3_server
 from tests.support.sshd import ssh_servers
 from tests.support.waiting import until
 
@@ -109,12 +108,6 @@ def servers():
         yield running
 
 
-@pytest.fixture(scope="package")
-def s3():
-    with s3_server() as running:
-        yield running
-
-
 @pytest.fixture
 def artifacts(tmp_path):
     return Artifacts(str(tmp_path / "store"), 10**9)
@@ -124,7 +117,7 @@ def artifacts(tmp_path):
 def any_artifacts(request, artifacts):
     if request.param == "folder":
         return artifacts
-    return Artifacts(f"{request.getfixturevalue('s3').url}/{secrets.token_hex(4)}", 10**9)
+    return Artifacts(request.getfixturevalue("s3").url, 10**9)
 
 
 @pytest.fixture

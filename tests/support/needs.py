@@ -5,10 +5,12 @@ from pathlib import Path
 
 import pytest
 
+TOOLS = Path(__file__).parents[2] / ".venv-tools/bin"
+
 
 def need(program, package=None):
     """The program's path. A missing one skips the test, or fails it in CI."""
-    folders = [os.environ["PATH"], "/usr/sbin", *glob.glob("/usr/lib/postgresql/*/bin")]
+    folders = [str(TOOLS), os.environ["PATH"], "/usr/sbin", *glob.glob("/usr/lib/postgresql/*/bin")]
     if path := shutil.which(program, path=os.pathsep.join(folders)):
         return path
     lacking(f"{program} is missing: install {package or program}")

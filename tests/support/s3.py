@@ -1,55 +1,114 @@
-"""An S3-compatible server (moto) on loopback."""
+"""A real S3 server (SeaweedFS) on loopback, which checks signatures."""
 
-import os
+import json
+import secrets
+import shutil
 import subprocess
-import sys
-from contextlib import contextmanager
-from dataclasses import dataclass
-from unittest import mock
+import tempfile
+from pathlib import Path
 
-import requests
-
+from tests.support.needs import need
 from tests.support.servers import free_port
 from tests.support.waiting import until
 
-
-@dataclass
-class S3:
-    url: str  # of an empty bucket
-    env: dict  # what another process needs to reach it
+BUCKET = "artifacts"
+READER = {"AWS_ACCESS_KEY_ID": "reader", "AWS_SECRET_ACCESS_KEY": "reader-secret"}
 
 
-@contextmanager
-def s3_server():
-    """While it runs, this process's environment points at it."""
-    port = free_port()
-    import s3fs  # `make quick` does not install it, and has skipped the test by now
+class Seaweed:
+    def __init__(self):
+        self.program = need("weed", "seaweedfs")
+        self.port, self.secret = free_port(), secrets.token_hex(20)
 
-    endpoint = f"http://127.0.0.1:{port}"
-    env = {
-        "AWS_ENDPOINT_URL": endpoint,
-        "AWS_ACCESS_KEY_ID": "testing",
-        "AWS_SECRET_ACCESS_KEY": "testing",
-        "AWS_DEFAULT_REGION": "us-east-1",
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "NO_PROXY": "127.0.0.1",
-        "no_proxy": "127.0.0.1",
-    }
+    def env(self, port=None):
+        """What a process needs to reach it, directly or by another port."""
+        return {
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port or self.port}",
+            "AWS_ACCESS_KEY_ID": "owner",
+            "AWS_SECRET_ACCESS_KEY": self.secret,
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
 
-    def bucket_made():
+    def __enter__(self):
+        self.folder = Path(tempfile.mkdtemp(prefix="seaweed-"))
+        users = [
+            ("owner", self.secret, ["Admin", "Read", "Write", "List"]),
+            (*READER.values(), ["Read", "List"]),
+        ]
+        identities = [
+            {"name": key, "credentials": [{"accessKey": key, "secretKey": secret}], "actions": may}
+            for key, secret, may in users
+        ]
+        (self.folder / "s3.json").write_text(json.dumps({"identities": identities}))
+        # With more volumes, writes stall for 15 s while a new master waits to make them.
+        (self.folder / "master.toml").write_text("[master.volume_growth]\ncopy_1 = 1\n")
+        ports = [f"{part}.port" for part in ("master", "volume", "filer")]
+        ports += [f"{name}.grpc" for name in (*ports, "s3.port")]
+        options = [
+            *("dir=.", "ip=127.0.0.1", "ip.bind=127.0.0.1", "master.telemetry=false"),
+            *("master.volumeSizeLimitMB=4096", "volume.max=50", "volume.minFreeSpace=0"),
+            *("s3", "s3.config=s3.json", "s3.port.iceberg=0", f"s3.port={self.port}"),
+            *(f"{name}={free_port()}" for name in ports),
+        ]
+        with open(self.folder / "log", "wb") as log:
+            argv = [self.program, "server", *(f"-{each}" for each in options)]
+            self.process = subprocess.Popen(argv, cwd=self.folder, stdout=log, stderr=log)
         try:
-            return requests.put(f"{endpoint}/artifacts", timeout=30).ok
-        except requests.ConnectionError:
-            return False
+            self._make_bucket()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
 
-    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-    with (
-        mock.patch.dict(os.environ, env),
-        subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server,
-    ):
-        try:
-            until(bucket_made, what="moto's server")
-            s3fs.S3FileSystem.clear_instance_cache()  # a kept one knows an earlier endpoint
-            yield S3("s3://artifacts", env)
-        finally:
-            server.kill()
+    def _make_bucket(self):
+        import botocore.session
+        from botocore.config import Config
+        from botocore.exceptions import BotoCoreError, ClientError
+
+        self.client = client = botocore.session.get_session().create_client(
+            "s3",
+            "us-east-1",
+            endpoint_url=self.env()["AWS_ENDPOINT_URL"],
+            aws_access_key_id="owner",
+            aws_secret_access_key=self.secret,
+            config=Config(retries={"total_max_attempts": 1}, proxies={}),
+        )
+
+        def takes_an_object():
+            try:
+                if not client.list_buckets()["Buckets"]:
+                    client.create_bucket(Bucket=BUCKET)
+                return client.put_object(Bucket=BUCKET, Key="ready", Body=bytes(10**5))
+            except (BotoCoreError, ClientError):
+                return False
+
+        until(takes_an_object, what=(self.folder / "log").read_text)
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+        shutil.rmtree(self.folder)
+
+
+class Place:
+    """An empty prefix in the server's bucket, reached through a gateway."""
+
+    def __init__(self, server, gateway):
+        self.server, self.gateway, self.prefix = server, gateway, secrets.token_hex(4)
+        self.url, self.env = f"s3://{BUCKET}/{self.prefix}", server.env(gateway.port)
+
+    def put(self, key, data):
+        self.server.client.put_object(Bucket=BUCKET, Key=f"{self.prefix}/{key}", Body=data)
+        return f"{self.url}/{key}"
+
+    def get(self, key):
+        found = self.server.client.get_object(Bucket=BUCKET, Key=f"{self.prefix}/{key}")
+        return found["Body"].read()
+
+    def keys(self, folder=""):
+        pages = self.server.client.get_paginator("list_objects_v2").paginate(
+            Bucket=BUCKET, Prefix=f"{self.prefix}/{folder}"
+        )
+        found = (each["Key"] for page in pages for each in page.get("Contents", []))
+        return sorted(key.partition("/")[2] for key in found if not key.endswith("/"))

@@ -20,7 +20,8 @@ from gpusched.providers.vast import replies
 GAPS_S = {"create": 4.7, "bid": 5.7, "delete": 3.2, "get": 2.2, "list": 1.1, "start": 1.1}
 QUOTA_SPENT = "search_quota_exceeded"
 _TAKEN = re.compile(
-    r"no_such_ask|invalid_price|gpu conflict|already rented|resources_unavailable|currently unavailable"
+    r"no_such_ask|invalid_price|gpu conflict|already rented"
+    r"|resources_unavailable|resources are currently unavailable"
     r"|(offer|instance type|machine|gpu)[^.:]{0,40} (no longer |not |un)available",
     re.IGNORECASE,
 )

@@ -7,6 +7,7 @@ from http.client import HTTPException, HTTPResponse
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
+from gpusched.artifacts.object_stores import COPY_SOURCE
 from gpusched.remote.errors import RemoteError
 
 BLOCK = 1 << 20
@@ -49,6 +50,8 @@ def get(url: str, start: int, end: int) -> HTTPResponse:
 
 def put(url: str, chunks: Iterable[bytes], size: int) -> None:
     headers = {"Content-Length": str(size), "Content-Type": "application/octet-stream"}
+    if COPY_SOURCE in url:  # it was signed as empty
+        headers[COPY_SOURCE] = ""
     _send(url, "PUT", chunks, headers).close()
 
 

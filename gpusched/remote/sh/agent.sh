@@ -7,7 +7,7 @@ agent_alive() {
 }
 
 find_python() {
-    for python in python3 python /usr/bin/python3; do
+    for python in python3 python python3.12 python3.11 python3.10; do
         "$python" -ISc 'import ssl, sys, zlib; sys.exit(sys.version_info < (3, 10))' && return
     done </dev/null >/dev/null 2>&1
     false
