@@ -27,6 +27,7 @@ MEANINGS = {
         "booting": "The machine exists, and is not yet ready for commands",
         "probing": "Its hardware and its network are being checked",
         "ready": "Its allocation is using it",
+        "parked": "The machine has stopped with results on its disk, and is being started again",
         "terminating": "gpusched is ending it, and waits for the provider to confirm that",
         "terminated": "It is gone and its cost is recorded. If it reappears, it is ended again",
     },

@@ -19,7 +19,7 @@ BIG = 20_000_000
 def make_world(make_world, s3):
     def make(market="vast", price="0.30", **settings):
         world = make_world(market, env=s3.env, storage_url=s3.url, **settings)
-        world.host = world.markets.market(market).add(price, spot=price)
+        world.host = world.markets.market(market).add(price, spot="0.20")
         return world
 
     return make

@@ -128,7 +128,7 @@ def test_an_outbid_machine_gives_up_its_newest_save(make_world):
 
     world.stack.start()
 
-    world.ends(job_id, "completed", "lost", "completed")
+    world.ends(job_id, "completed", "preempted", "completed")
     assert world.stack.log(job_id).endswith("{}\n")
 
 

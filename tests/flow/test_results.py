@@ -47,7 +47,8 @@ def test_failures_name_their_cause(make_world):
 def test_outputs_that_cannot_be_stored_end_the_rental_and_are_never_rerun(make_world):
     world = make_world(output_grace=2)
     world.vast.add("0.30")
-    job_id, _ = world.running(f"touch out; {world.held}", outputs=["out"], retries=3)
+    fields = {"outputs": ["out"], "retries": 3, "unattended": "end"}
+    job_id, _ = world.running(f"touch out; {world.held}", **fields)
     artifacts = world.stack.home / "artifacts"
     shutil.rmtree(artifacts, ignore_errors=True)
     artifacts.write_text("not a folder")

@@ -33,7 +33,7 @@ def test_they_are_not_copied_and_no_key_goes_with_them(world, s3, web, route):
     web.commit({"train/c.txt": b"hf\n", "train/d.bin": b"large\n", "test/e": b""})
     web.is_private = route == "private"
     next(iter(world.vast.hosts.values())).image_env_lost = route == "no Python"
-    command = f"cat set/deep/a b.txt train/*; ls; grep -rlF {TOKEN} ~/.gpusched/*/agent; :"
+    command = f"cat set/deep/a b.txt train/*; ls; grep -srlF {TOKEN} ~/.gpusched/*/agent; :"
     urls = [f"{s3.url}/set", f"{web.url}/files/b.txt?key=1", "hf://datasets/lab/set/train"]
 
     job_id = add(world, command, *urls)

@@ -41,8 +41,6 @@ class Seaweed:
             for key, secret, may in users
         ]
         (self.folder / "s3.json").write_text(json.dumps({"identities": identities}))
-        # With more volumes, writes stall for 15 s while a new master waits to make them.
-        (self.folder / "master.toml").write_text("[master.volume_growth]\ncopy_1 = 1\n")
         ports = [f"{part}.port" for part in ("master", "volume", "filer")]
         ports += [f"{name}.grpc" for name in (*ports, "s3.port")]
         options = [
@@ -83,7 +81,8 @@ class Seaweed:
             except (BotoCoreError, ClientError):
                 return False
 
-        until(takes_an_object, what=(self.folder / "log").read_text)
+        for _ in range(2):  # a new server holds its second write up for some 20 s
+            until(takes_an_object, what=(self.folder / "log").read_text)
 
     def __exit__(self, *_):
         self.process.kill()

@@ -6,7 +6,7 @@ the job's newest work.
 
 from gpusched.billing import metering
 from gpusched.errors import ServiceError
-from gpusched.lifecycle.allocations import agent, checkpoints, uploads
+from gpusched.lifecycle.allocations import agent, checkpoints, logs, uploads
 from gpusched.lifecycle.allocations.checkpoints import duration_in_words
 from gpusched.lifecycle.context import StepContext
 from gpusched.lifecycle.instances import status
@@ -114,6 +114,14 @@ def _resume(ctx: StepContext) -> Transition:
         # Rent had been counted while it was parked. If money is really short, that is seen again.
         if attempt.stop_reason == EndReason.BUDGET:
             attempt.stop_reason = attempt.stop_detail = attempt.stop_asked_at = None
+    if (
+        attempt.end_reason is None
+        and (report := ctx.host.poll(allocation.log_offset)).phase == "lost"
+    ):
+        logs.store(ctx, report)
+        return ctx.end(
+            EndReason.PREEMPTED, f"preempted on {instance.provider} while no worker was up"
+        )
     return Transition(allocation.state, transfer=allocation.state == AllocationState.COLLECTING)
 
 
