@@ -21,8 +21,8 @@ TYPES |= {"show": JobDetails, "show group": GroupDetails}
 TYPES |= {"logs": Log, "wait command": Waited, "doctor --rent": Trials}
 # Keys that the scenario below does not produce. Only the types are compared with the list.
 NOT_PRODUCED = re.compile(
-    r"^doctor --rent|(orphans\[]|outlook\[]|last_save|transfer)\.|\.(why|trial|distance_km|rtt_source)$"
-    r"|(estimate|placement)\.rtt_ms$"
+    r"^doctor --rent|(orphans\[]|outlook\[]|last_save|transfer)\."
+    r"|\.(why|trial|distance_km|rtt_source)$|(estimate|placement)\.rtt_ms$"
 )
 FREE_FORM = ("spec", "machine")  # a job's own fields, and what the machine said of itself
 AVAILABILITY = "trace,tick_s,start_s,end_s,instances\na,600,0,36000,1\n"
