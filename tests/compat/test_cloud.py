@@ -68,9 +68,14 @@ def test_another_project_than_the_workers_is_never_billed(
 
 
 def test_embedded_workers_get_the_project_and_code_comes_from_the_bucket(
-    project, sandbox, gcp, make_stack, monkeypatch
+    project,
+    sandbox,
+    gcp,
+    make_stack,
+    monkeypatch,
+    emulator,  # noqa: F811
 ):
-    stack = make_stack(sandbox.env("gcp"), gcp_max_price="0.40")
+    stack = make_stack(sandbox.env("gcp") | emulator, gcp_max_price="0.40")
     for name, value in stack.env.items():
         monkeypatch.setenv(name, value)
     monkeypatch.delenv("GPUSCHED_GCP_PROJECT")

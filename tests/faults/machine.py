@@ -39,8 +39,8 @@ COMMITS = (
     *(
         "launch._buy",
         "staging.stage_and_start",
-        "collect._fetch_outputs",
-        "collect._save_checkpoint",
+        "results.keep_outputs",
+        "results.keep_checkpoint",
     ),
     *("teardown._tear_down", "teardown._close", "sync.compare", "reservations.renew"),
     *(f"engine.apply_transition({step})" for step in Step),

@@ -174,7 +174,7 @@ class Host:
     def connect(self):
         return f"key of {self.box.id}"
 
-    def stage(self, run, *_, downloaded):
+    def stage(self, run, *_):
         self.box.staged.setdefault(self.label, run)
         return 0
 

@@ -56,7 +56,7 @@ def test_a_broken_guard_is_noticed(guard, monkeypatch):
 @pytest.mark.parametrize("side", ["begin", "before", "after"])
 def test_outputs_are_kept_when_the_commit_that_records_them_fails(side):
     with lifecycle() as machine:
-        machine.fail_a_commit("runpod", f"{side} commit collect._fetch_outputs")
+        machine.fail_a_commit("runpod", f"{side} commit results.keep_outputs")
         assert not machine.world.traps
         machine.check_quiescence()
         (job,) = machine.promises.rows(Job)

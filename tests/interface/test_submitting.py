@@ -116,7 +116,9 @@ def test_inputs_outlast_the_removal_of_a_job_that_shared_them(
         (pointer,) = {jobs.get(session, each).inputs for each in added}
     assert [path.read_text() for path in runtime.artifacts.download(pointer, stack.folder)] == ["a"]
     stored = runtime.artifacts.bucket.keys("inputs")
-    assert stored == [f"{pointer}/0", trees.manifest_key(pointer)]
+    (entry,) = runtime.artifacts.read_manifest(pointer)
+    assert entry.blob.startswith(f"{pointer}/")
+    assert stored == [entry.blob, trees.manifest_key(pointer)]
 
 
 @pytest.mark.parametrize("is_new", [True, False])

@@ -1,5 +1,6 @@
 """gs:// as the artifact store, through gcsfs and an emulator on loopback."""
 
+import json
 import random
 import socket
 
@@ -31,13 +32,10 @@ def emulator(monkeypatch):
 
     monkeypatch.setattr(socket.socket, "connect", connect_to_loopback)
     monkeypatch.setattr(google.auth, "default", lambda **_: pytest.fail("looked for credentials"))
-    # Even with anonymous credentials, gcsfs's telemetry would ask the metadata server where it is.
-    monkeypatch.setenv("DO_NOT_TRACK", "1")
-    monkeypatch.setenv("NO_GCE_CHECK", "true")
     options = {"token": "anon", "endpoint_url": f"http://127.0.0.1:{port}"}
     monkeypatch.setitem(fsspec.config.conf, "gs", options)
     with create_server("127.0.0.1", port, in_memory=True, default_bucket="lab"):
-        yield
+        yield {"FSSPEC_GS": json.dumps(options)}  # for other processes
     assert strays == []
 
 

@@ -69,7 +69,7 @@ def test_a_broken_staging_leaves_nothing_to_start(orders, tmp_path):
     (tmp_path / "big").write_bytes(bytes(BIG))
     order = orders("ssh")
     inputs = snapshot(order.artifacts, tmp_path, PathRule("big")).pointer
-    os.truncate(tmp_path / "store" / inputs / "0", BIG - 1)
+    os.truncate(tmp_path / "store" / order.artifacts.read_manifest(inputs)[0].blob, BIG - 1)
     with pytest.raises(ServiceError):
         order.stage(inputs=inputs)
     with pytest.raises(RemoteError, match="nothing is staged"):
@@ -80,7 +80,7 @@ def test_a_stored_file_that_is_gone_is_named(orders, tmp_path):
     (tmp_path / "big").write_bytes(bytes(BIG))
     order = orders("ssh")
     inputs = snapshot(order.artifacts, tmp_path, PathRule("big")).pointer
-    (tmp_path / "store" / inputs / "0").unlink()
+    (tmp_path / "store" / order.artifacts.read_manifest(inputs)[0].blob).unlink()
     with pytest.raises(Missing, match=inputs):
         order.stage(inputs=inputs)
 

@@ -53,6 +53,10 @@ def isolated_environment():
         "GPUSCHED_KEEP_AWAKE": "false",
         "AWS_EC2_METADATA_DISABLED": "true",
         "HF_ENDPOINT": NOWHERE,
+        # Google's libraries would otherwise ask the metadata server where they are.
+        "FSSPEC_GS": json.dumps({"token": "anon", "endpoint_url": NOWHERE}),
+        "NO_GCE_CHECK": "true",
+        "DO_NOT_TRACK": "1",
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
         "NO_PROXY": "127.0.0.1,localhost",
     }
