@@ -17,7 +17,8 @@ class QueuedJob(TypedDict):
 
 
 class Limits(TypedDict):
-    max_price: Annotated[float | None, "USD per hour for one machine; null means never rent"]
+    max_price: Annotated[float | None, "USD per hour for one machine"]
+    max_price_per_gpu: Annotated[float | None, "USD per hour for each GPU in use"]
     max_cost: Annotated[float | None, "USD for each job"]
     group_max_cost: Annotated[float | None, "USD for the whole group"]
     max_runtime_s: Annotated[float | None, "How long each job may run"]
@@ -60,6 +61,7 @@ class Rival(OfferId):
 class RentalPlacement(Estimate):
     launch_s: Annotated[float, "The expected time until the command starts"]
     compute_s: Annotated[float | None, "The expected run time of the command, if known"]
+    shared_by: NotRequired[Annotated[int, "How many such jobs were to share the machine"]]
     admitted: Annotated[int, "How many offers met the job's requirements"]
     rivals: Annotated[list[Rival], "The next best offers"]
 
@@ -95,6 +97,10 @@ class Cost(TypedDict):
     fees_usd: Annotated[float, "One-off fees"]
     cost_usd: Annotated[float, "Rent, disk, traffic and fees together, as metered by gpusched"]
     billed_usd: Annotated[float | None, "What the provider has billed, if it has said"]
+    boot_usd: Annotated[float, "The part of `cost_usd` until the machine was ready"]
+    setup_usd: Annotated[float, "The part for sending the inputs and running `setup`"]
+    compute_usd: Annotated[float, "The part while the command ran"]
+    idle_usd: Annotated[float, "The part after that, for fetching results and waiting"]
 
 
 class Order(Offer, Cost):
@@ -106,8 +112,14 @@ class Order(Offer, Cost):
     end_detail: Annotated[str | None, "Why it ended, in words"]
     exit_code: Annotated[int | None, "The command's exit code on this machine"]
     created_at: Annotated[str, "When the offer was matched"]
-    closed_at: Annotated[str | None, "When the machine was confirmed gone, or the slot freed"]
-    held_s: Annotated[float, "How long the machine was held"]
+    closed_at: Annotated[str | None, "When its machine was confirmed gone, or was handed on"]
+    instance_id: Annotated[str, "gpusched's id of the machine, which other orders may share"]
+    gpus: Annotated[list[int] | None, "Its own GPUs, if other jobs may run beside it"]
+    held_s: Annotated[float, "How long it held the machine"]
+    boot_s: Annotated[float, "The part of `held_s` that `boot_usd` is for"]
+    setup_s: Annotated[float, "The part that `setup_usd` is for"]
+    compute_s: Annotated[float, "The part that `compute_usd` is for"]
+    idle_s: Annotated[float, "The part that `idle_usd` is for"]
     run_s: Annotated[float, "How long the job ran on it"]
     ports: Ports
     probe: Annotated[Probe | None, "What was measured before the job started"]
@@ -205,6 +217,30 @@ class Cancelled(TypedDict):
 
 class Retried(TypedDict):
     retried: Annotated[list[str], "The ids of the jobs that were queued again"]
+    notes: Annotated[list[str], "Such as that your files differ from the stored inputs"]
+
+
+class Machine(Offer):
+    id: Annotated[str, "gpusched's id of the machine"]
+    machine_id: Annotated[str | None, "The provider's id of it, once there is one"]
+    state: Annotated[str, "`starting`, `busy`, `idle`, `parked` or `ending`"]
+    usd_per_hour: Annotated[float, "What it costs now"]
+    cost_usd: Annotated[float, "What it has cost so far, for all its jobs"]
+    created_at: Annotated[str, "When its offer was matched"]
+    jobs: Annotated[list[str], "The ids of the jobs on it"]
+    gpus_in_use: Annotated[int, "How many of its GPUs those jobs have"]
+    doing: Annotated[str, "What it is doing, in words"]
+
+
+class Machines(TypedDict):
+    machines: Annotated[list[Machine], "Every rental that is not confirmed gone, oldest first"]
+    notes: Annotated[list[str], "Such as that no worker is up"]
+
+
+class EndedMachine(TypedDict):
+    id: Annotated[str, "The machine that is being ended"]
+    jobs: Annotated[list[str], "The ids of the jobs that are stopped, and will wait for another"]
+    notes: Annotated[list[str], "Such as that no worker is up"]
 
 
 class Removed(TypedDict):
@@ -237,7 +273,16 @@ class Outlook(Product):
     span_s: Annotated[float, "The length of the history that was used"]
 
 
+class SweepPlan(ListedOffer):
+    usd_per_hour: Annotated[float, "The hourly rate of the best machine"]
+    jobs: Annotated[int, "The number of jobs in the sweep"]
+    machines: Annotated[int, "How many machines would be rented"]
+    jobs_per_machine: Annotated[int, "How many jobs would run on each at once"]
+    why: Annotated[str, "Why that many machines"]
+
+
 class Offers(TypedDict):
+    plan: Annotated[SweepPlan | None, "What would be rented for a whole sweep"]
     admitted: Annotated[list[AdmittedOffer], "The offers that the job could take now, best first"]
     rejected: Annotated[list[RejectedOffer], "The other offers"]
     notes: Annotated[list[str], "Why none was admitted, and providers that failed or were skipped"]

@@ -8,9 +8,10 @@ from statistics import median
 from types import SimpleNamespace
 
 from benchmarks.scale.rig import Figure, installation, timed, under
-from gpusched.placement.matching import Capacity, Line, match
+from gpusched.placement.matching import match
 from gpusched.placement.memory import Memory
 from gpusched.placement.offer import Offer
+from gpusched.placement.plan import Capacity, Line
 from gpusched.placement.ranking import Ranker
 from gpusched.scheduler.match import match_jobs
 from gpusched.scheduler.offer_cache import OFFERS

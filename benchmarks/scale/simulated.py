@@ -13,6 +13,7 @@ from pathlib import Path
 
 from gpusched.lifecycle import context
 from gpusched.remote import probes
+from gpusched.remote.cache import Survey
 from gpusched.remote.host import RunStatus
 
 
@@ -41,6 +42,15 @@ class SimulatedHost:
         if (elapsed_s := time.time() - started_at) < length_s:
             return RunStatus("running", elapsed_s=elapsed_s)
         return RunStatus("exited", 0, elapsed_s=length_s)
+
+    def await_exit(self, timeout_s):
+        return False
+
+    def survey(self, *_):
+        return Survey()
+
+    def vacate(self, how):
+        return ""
 
     def close(self):
         pass

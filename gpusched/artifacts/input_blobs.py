@@ -34,7 +34,8 @@ def store(
         name = hashlib.sha256(b"".join(digests[each.path] for each in group)).hexdigest()[:40]
         blobs[name], offset = group, 0
         for entry in group:
-            stored.append(entry._replace(blob=f"{pointer}/{name}", offset=offset))
+            version = digests[entry.path].hex()[:20]
+            stored.append(entry._replace(blob=f"{pointer}/{name}", offset=offset, version=version))
             offset += entry.size
     existing = {key.rpartition("/")[2]: key for each in earlier for key in bucket.keys(each)}
 

@@ -24,6 +24,7 @@ from gpusched.text import as_text, native
 _COPIED_SCHEMES = ("az", "abfs", "memory")
 
 _MOST_NOTES = 10
+_MOST_COMPARED_BYTES = 10**9
 _READ_BYTES = 1 << 20
 
 Reader = Callable[[], Iterable[bytes]]
@@ -63,6 +64,30 @@ def measure(
     """The sizes that a snapshot would have. It reads and stores no file, and has no pointer."""
     found = _find(_Search(base, _private(bucket, home)), rules, max_bytes)
     return _sized("", [source.entry for source in found.values()])
+
+
+def changed(
+    bucket: Bucket, base: Path, rules: Sequence[PathRule], home: Path, max_bytes: int, pointer: str
+) -> list[str]:
+    """The local files that differ from a snapshot's. Past a gigabyte, only sizes are compared."""
+    local = [rule for rule in rules if "://" not in rule.src]
+    found = _find(_Search(base, _private(bucket, home)), local, max_bytes)
+    stored = {entry.path: entry for entry in trees.read_manifest(bucket, pointer)}
+    differing = [path for path in stored if path not in found and len(local) == len(rules)]
+    unread = _MOST_COMPARED_BYTES
+    for path, (entry, read, _) in sorted(found.items(), key=lambda item: item[1].entry.size):
+        if (was := stored.get(path)) is None or (was.size, was.target) != (
+            entry.size,
+            entry.target,
+        ):
+            differing.append(path)
+        elif was.version and (unread := unread - entry.size) >= 0:
+            digest = hashlib.sha256()
+            with _reading(path):
+                for chunk in read():
+                    digest.update(chunk)
+            differing += [path] * (not digest.hexdigest().startswith(was.version))
+    return sorted(differing)
 
 
 def _sized(pointer: str, entries: Sequence[Entry], notes: Sequence[str] = ()) -> Snapshot:

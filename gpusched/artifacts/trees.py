@@ -26,7 +26,7 @@ class Entry(NamedTuple):
     target: str = ""  # of a link
     blob: str = ""  # the key that holds a file's contents, or the URL of an input's source
     offset: int = 0
-    version: str = ""  # of that source, when the job was added
+    version: str = ""  # of an input: its source's when the job was added, or else a hash
 
     @property
     def is_at_source(self) -> bool:

@@ -4,7 +4,7 @@ import logging
 from collections import defaultdict
 from decimal import Decimal
 
-from gpusched.billing import budgets
+from gpusched.billing import booking
 from gpusched.providers.base import ProviderError
 from gpusched.runtime import Runtime
 from gpusched.store import instances, jobs, orders
@@ -42,7 +42,8 @@ def collect_bills(runtime: Runtime) -> None:
 def _store(runtime: Runtime, bills: dict[str, tuple[Decimal, bool]]) -> None:
     with runtime.db.write() as session:
         jobs.lock_queue(session)
-        for instance, attempt, _ in orders.lock_on_instances(session, bills):
+        for order in orders.lock_on_instances(session, bills):
+            instance = order.instance
             if instance.closed_at is not None:  # or the reaper has reopened it meanwhile
                 instance.billed_usd, instance.bill_final = bills[instance.id]
-                budgets.settle(session, instance, attempt, runtime.now())
+                booking.settle(session, order, runtime.now())

@@ -1,6 +1,6 @@
 """What is left of each budget: a job's max_cost, a group's, and the daily budget.
 
-An attempt takes its reservation from its budgets while its instance is open, and its cost after
+An attempt takes its reservation from its budgets while its order is open, and its cost after
 that. Only `commit` and `settle` change what it takes, so that the running totals stay exact.
 Both need the queue's lock.
 """
@@ -9,13 +9,14 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from decimal import Decimal
 
-from gpusched.billing import metering
+from gpusched.billing import metering, shares
 from gpusched.placement.budgets import stop_at
 from gpusched.placement.offer import MICRO
 from gpusched.runtime import Runtime
 from gpusched.store import Session, budgets
 from gpusched.store.budgets import Key, Scope
-from gpusched.store.models import Attempt, Group, Instance
+from gpusched.store.models import Attempt, Group
+from gpusched.store.orders import Order
 
 DAY_S = 86400
 
@@ -57,19 +58,19 @@ def daily_left(
     if (total := budgets.stored(session, Scope.DAY, [day]).get(day)) is not None:
         return limit - total
     total = budgets.summed_since(session, _midnight(now))
-    for instance, attempt in budgets.held_across(session, _midnight(now)):
-        total -= (carried_usd := _cost_before_today(instance, now))
+    for order in budgets.held_across(session, _midnight(now)):
+        total -= (carried_usd := _cost_before_today(order, now))
         if keep:
-            attempt.carried_usd = carried_usd
+            order.attempt.carried_usd = carried_usd
     if keep:
         budgets.forget_days(session)
         budgets.start(session, Scope.DAY, {day: total})
     return limit - total
 
 
-def _cost_before_today(instance: Instance, now: float) -> Decimal:
-    share = metering.share_between(instance, 0, _midnight(now), now)
-    return (metering.cost(instance, now).total * share).quantize(MICRO) if share else Decimal(0)
+def _cost_before_today(order: Order, now: float) -> Decimal:
+    share = metering.share_between(*shares.period(order, now), 0, _midnight(now))
+    return (shares.cost(order, now).total * share).quantize(MICRO) if share else Decimal(0)
 
 
 def changes(
@@ -95,19 +96,19 @@ def commit(session: Session, amounts: Iterable[tuple[Attempt, Decimal]], now: fl
     budgets.add(session, moved)
 
 
-def settle(session: Session, instance: Instance, attempt: Attempt, now: float) -> None:
-    """Charge a closed instance's cost to its attempt's budgets, in place of what they held.
+def settle(session: Session, order: Order, now: float) -> None:
+    """Charge a closed order's cost to its attempt's budgets, in place of what they held.
 
     That is the higher of our figure and the provider's, until the provider's is final.
     """
-    billed = instance.billed_usd
-    usd = metering.cost(instance, now).total
+    (instance, attempt, _), billed = order, shares.billed_usd(order)
+    usd = shares.cost(order, now).total
     if billed is not None and (instance.bill_final or billed > usd):
         usd = billed.quantize(MICRO)
     more_usd = usd - attempt.committed_usd
     moved = [(key, more_usd) for key in _owners(attempt.job_id, attempt.group_id)]
-    if (instance.closed_at or now) >= _midnight(now):
-        carried_usd = _cost_before_today(instance, now)
+    if (order.closed_at or now) >= _midnight(now):
+        carried_usd = _cost_before_today(order, now)
         moved.append((day_key(now), more_usd - carried_usd + attempt.carried_usd))
         attempt.carried_usd = carried_usd
     attempt.committed_usd = usd

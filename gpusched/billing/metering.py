@@ -1,12 +1,14 @@
 """What an instance has cost, from the times at which its machine changed state."""
 
-from dataclasses import asdict, dataclass, replace
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
 from decimal import Decimal
 
 from gpusched.placement.offer import MICRO
 from gpusched.providers.base import Machine, Provider
 from gpusched.remote.channel import Traffic
-from gpusched.store.models import Attempt, Charge, Instance
+from gpusched.store.models import Charge, Instance
 from gpusched.store.states import InstanceState
 
 RATE_TOLERANCE = Decimal("0.00001")  # providers compute rates in floats
@@ -24,6 +26,25 @@ class Cost:
     def total(self) -> Decimal:
         return self.rent + self.disk + self.traffic + self.fees
 
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(**{kind: usd + getattr(other, kind) for kind, usd in vars(self).items()})
+
+    def __sub__(self, other: "Cost") -> "Cost":
+        return self + other * -1
+
+    def __mul__(self, factor: Decimal | int) -> "Cost":
+        return Cost(**{kind: usd * factor for kind, usd in vars(self).items()})
+
+    def rounded(self) -> "Cost":
+        return Cost(**{kind: usd.quantize(MICRO) for kind, usd in vars(self).items()})
+
+
+def summed(charges: Iterable[Charge]) -> Cost:
+    by_kind: dict[str, Decimal] = defaultdict(Decimal)
+    for charge in charges:
+        by_kind[charge.kind] += charge.usd
+    return Cost(**by_kind)
+
 
 def _hours(start: float | None, end: float | None, now: float) -> Decimal:
     return Decimal(0 if start is None else max((end or now) - start, 0)) / 3600
@@ -32,7 +53,7 @@ def _hours(start: float | None, end: float | None, now: float) -> Decimal:
 def cost(instance: Instance, now: float) -> Cost:
     """The booked charges of a closed instance, or what an open one has cost so far."""
     if instance.closed_at is not None:
-        return Cost(**{charge.kind: charge.usd for charge in instance.charges})
+        return summed(instance.charges)
 
     def price(name: str) -> Decimal:
         return Decimal(instance.offer.get(name, 0))
@@ -43,12 +64,12 @@ def cost(instance: Instance, now: float) -> Cost:
     return Cost(
         rent=(instance.earlier_rent_usd + instance.rent_usd_per_hour * rented_h).quantize(MICRO),
         disk=(instance.disk_usd_per_hour * held_h).quantize(MICRO),
-        traffic=_traffic_usd(instance),
+        traffic=traffic_usd(instance),
         fees=price("creation_fee_usd") if fee_is_due else Decimal(0),
     )
 
 
-def _traffic_usd(instance: Instance) -> Decimal:
+def traffic_usd(instance: Instance) -> Decimal:
     usd = instance.bytes_in * Decimal(instance.offer.get("download_usd_per_gb", 0))
     usd += instance.bytes_out * Decimal(instance.offer.get("upload_usd_per_gb", 0))
     return (usd / 10**9).quantize(MICRO)
@@ -59,15 +80,14 @@ def add_traffic(instance: Instance, moved: Traffic) -> None:
     instance.bytes_out += moved.received
 
 
-def share_between(instance: Instance, start: float, end: float, now: float) -> Decimal:
-    """The part of the instance's cost that falls in a period, by the time that it was held."""
-    if instance.held_from is None:
+def share_between(held_from: float | None, held_until: float, start: float, end: float) -> Decimal:
+    """The part of a cost that falls in a period, by the time for which the machine was held."""
+    if held_from is None:
         return Decimal(0)
-    held_until = instance.held_until or now
-    if held_until <= instance.held_from:
-        return Decimal(start <= instance.held_from < end)
-    overlap = min(held_until, end) - max(instance.held_from, start)
-    return Decimal(max(overlap, 0) / (held_until - instance.held_from))
+    if held_until <= held_from:
+        return Decimal(start <= held_from < end)
+    overlap = min(held_until, end) - max(held_from, start)
+    return Decimal(max(overlap, 0) / (held_until - held_from))
 
 
 def moment_of_change(last_seen: float, now: float, poll_s: float) -> float:
@@ -157,32 +177,3 @@ def correct_stop(instance: Instance, at: float) -> None:
 def change_rent(instance: Instance, rent_usd_per_hour: Decimal, now: float) -> None:
     instance.earlier_rent_usd = cost(instance, now).rent
     instance.rent_from, instance.rent_usd_per_hour = now, rent_usd_per_hour.quantize(MICRO)
-
-
-def spent(instance: Instance, now: float) -> Decimal:
-    """The cost that budgets count: with any fee that may fall due, or the bill if higher."""
-    so_far, fee = cost(instance, now), Decimal(instance.offer.get("creation_fee_usd", 0))
-    return max(so_far.total - so_far.fees + fee, instance.billed_usd or Decimal(0))
-
-
-def book(instance: Instance, payer: Attempt, now: float) -> None:
-    """Close the instance, and turn its cost into charges."""
-    if instance.held_from is not None:
-        instance.held_until = instance.held_until or now
-    _charge(instance, payer, cost(instance, now))
-    instance.state, instance.closed_at = InstanceState.TERMINATED, now
-
-
-def rebook_traffic(instance: Instance, payer: Attempt) -> None:
-    """For traffic that was added after the instance closed."""
-    _charge(instance, payer, replace(cost(instance, 0), traffic=_traffic_usd(instance)))
-
-
-def _charge(instance: Instance, payer: Attempt, final: Cost) -> None:
-    if final.total:
-        period = {"billed_from": instance.held_from, "billed_until": instance.held_until}
-        instance.charges = [
-            Charge(attempt_id=payer.id, kind=kind, usd=usd, **period)
-            for kind, usd in asdict(final).items()
-            if usd
-        ]

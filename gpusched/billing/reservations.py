@@ -3,19 +3,20 @@
 from collections.abc import Sequence
 from decimal import Decimal
 
-from gpusched.billing import budgets, metering
+from gpusched.billing import budgets, shares
 from gpusched.placement.budgets import DAILY, GROUP, OWN, fund
 from gpusched.runtime import Runtime
 from gpusched.store import Session, jobs, orders, steps
 from gpusched.store import budgets as stored
 from gpusched.store.budgets import Scope
-from gpusched.store.models import Attempt, Instance
-from gpusched.store.states import EndReason
+from gpusched.store.models import Allocation, Attempt, Instance
+from gpusched.store.orders import Order
+from gpusched.store.states import EndReason, InstanceState
 
 # Well-funded orders are checked for unexpected costs in turn, this many in each round.
 CHECKED_PER_ROUND = 250
 
-Funded = tuple[Instance, Attempt, str | None]  # with its job's max_cost
+Funded = tuple[Instance, Attempt, Allocation, str | None]  # with its job's max_cost
 
 
 def renew(runtime: Runtime) -> None:
@@ -29,7 +30,7 @@ def renew(runtime: Runtime) -> None:
             funded = _oldest_first(funded, stored.funded_after(session, "", None))
             shared = _shared_left(runtime, session, funded, now)
         _fund_all(runtime, session, funded, shared, now)
-    spent = [attempt.id for _, attempt, _ in funded if _must_stop(runtime, attempt, now)]
+    spent = [attempt.id for _, attempt, *_ in funded if _must_stop(runtime, attempt, now)]
     if spent:
         _stop(runtime, spent)
 
@@ -52,7 +53,7 @@ def _shared_left(
     runtime: Runtime, session: Session, funded: Sequence[Funded], now: float
 ) -> dict[tuple[str, str | None], Decimal]:
     groups = jobs.groups(
-        session, {attempt.group_id for _, attempt, _ in funded if attempt.group_id}
+        session, {attempt.group_id for _, attempt, *_ in funded if attempt.group_id}
     )
     by_group = budgets.group_left(session, groups, keep=True)
     left: dict[tuple[str, str | None], Decimal] = {(GROUP, id): usd for id, usd in by_group.items()}
@@ -68,31 +69,37 @@ def _fund_all(
     shared: dict[tuple[str, str | None], Decimal],
     now: float,
 ) -> None:
-    limits = {attempt.job_id: Decimal(limit) for _, attempt, limit in funded if limit is not None}
+    limits = {
+        attempt.job_id: Decimal(limit) for _, attempt, _, limit in funded if limit is not None
+    }
     totals = budgets.committed(session, Scope.JOB, limits, keep=True)
     left = shared | {(OWN, job_id): limit - totals[job_id] for job_id, limit in limits.items()}
     amounts = []
-    for instance, attempt, _ in funded:
+    for instance, attempt, allocation, _ in funded:
         keys = ((GROUP, attempt.group_id), (DAILY, None), (OWN, attempt.job_id))
         its_own = {key: left[key] for key in keys if key in left}
         by_name = {name: usd for (name, _), usd in its_own.items()}
-        usd = _fund(instance, attempt, by_name, now, runtime.settings.reserve_ahead)
+        usd = _fund(
+            Order(instance, attempt, allocation), by_name, now, runtime.settings.reserve_ahead
+        )
         for key in its_own:
             left[key] -= usd - attempt.committed_usd
         amounts.append((attempt, usd))
     budgets.commit(session, amounts, now)
 
 
-def _fund(
-    instance: Instance, attempt: Attempt, left: dict[str, Decimal], now: float, ahead_s: float
-) -> Decimal:
+def _fund(order: Order, left: dict[str, Decimal], now: float, ahead_s: float) -> Decimal:
     """Set how long the attempt is funded, and return what it then takes from its budgets."""
-    spent = metering.spent(instance, now)
-    if not attempt.live:  # only its teardown is left; the rest is for the job's next attempt
+    (instance, attempt, _), spent = order, shares.spent(order, now)
+    is_idle = instance.state == InstanceState.IDLE
+    if not attempt.live and not is_idle:  # the rest is for the job's next attempt
         return spent
     unspent = attempt.committed_usd - spent
     available = {name: usd + unspent for name, usd in left.items()}
-    funding = fund(instance.usd_per_hour, available, ahead_s)
+    funding = fund(instance.usd_per_hour, available, ahead_s, shares.fraction(order))
+    if is_idle:  # it reserves nothing, so that it keeps no job from its money
+        attempt.funded_until = None if funding.seconds is None else now + funding.seconds
+        return spent
     if funding.seconds is None:
         attempt.funded_until = attempt.funded_by = None
         return attempt.committed_usd

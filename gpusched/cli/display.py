@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Final
 
 from gpusched.cli.common import dollars, rate, say, span, table
 
@@ -11,11 +11,15 @@ if TYPE_CHECKING:
     from gpusched import results
 
 
+PHASES: Final = ("boot_usd", "setup_usd", "compute_usd", "idle_usd")
+
+
 def limits_line(added: results.Added) -> str:
     limits = added["limits"]
     runtime = span(limits["max_runtime_s"]) if limits["max_runtime_s"] else "none"
+    prices = {"max_price": limits["max_price"], "max_price_per_gpu": limits["max_price_per_gpu"]}
     parts = [
-        f"max_price ${limits['max_price']:g}/h" if limits["max_price"] else "pools only",
+        *([f"{name} ${usd:g}/h" for name, usd in prices.items() if usd] or ["pools only"]),
         f"max_cost {dollars(limits['max_cost']) or 'none'}",
         f"max_runtime {runtime}",
     ]
@@ -40,9 +44,15 @@ def receipt(job: results.Details) -> None:
     elif job["orders"]:
         headings = ("PROVIDER", "OFFER", "GPU", "KIND", "RATE", "HELD", "END", "COST", "BILLED")
         table(headings, map(_order_row, job["orders"]))
-    say(f"total {dollars(job['cost_usd'])}")
+    say(f"total {dollars(job['cost_usd'])}{by_phase(job['orders'])}")
     for warning in job["warnings"]:
         say(f"warning: {warning}")
+
+
+def by_phase(costs: Sequence[results.Cost]) -> str:
+    sums = {name.removesuffix("_usd"): sum(each[name] for each in costs) for name in PHASES}
+    parts = [f"{name} {dollars(usd)}" for name, usd in sums.items() if usd]
+    return f" ({', '.join(parts)})" if parts else ""
 
 
 def _order_row(order: results.Order) -> tuple[object, ...]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from typing import TYPE_CHECKING
 
 import click
@@ -133,14 +132,6 @@ def fetch(id: str, folder: str, checkpoint: bool, as_json: bool) -> None:
         remark(f"note: {note}")
 
 
-@click.command()
-@click.argument("id")
-def ssh(id: str) -> None:
-    """Open a shell in a job's folder on its machine."""
-    argv = client().ssh_command(id)
-    os.execvp(argv[0], argv)
-
-
 def _say_count(verb: str, ids: list[str]) -> None:
     say(f"{verb} {ids[0] if len(ids) == 1 else f'{len(ids)} jobs'}")
 
@@ -163,13 +154,16 @@ def cancel(id: str, force: bool, as_json: bool) -> None:
 @click.command()
 @click.argument("id")
 @click.option("--max-price", help="A new price limit, in USD per hour.")
+@click.option("--max-price-per-gpu", help="A new limit for each GPU in use.")
 @click.option("--max-cost", help="A new cost limit, which includes what was already spent.")
 @click.option("--max-runtime", help="A new time limit.")
 @click.option("--group-max-cost", help="A new budget for the group.")
+@click.option("--update", is_flag=True, help="Send the current inputs, and reread the job file.")
+@click.option("--setup", is_flag=True, help="Run setup again, even on a warm machine.")
 @json_option
-def retry(id: str, as_json: bool, **limits: str | None) -> None:
+def retry(id: str, update: bool, setup: bool, as_json: bool, **limits: str | None) -> None:
     """Queue a failed or cancelled job again, or all such jobs of a group."""
-    retried = client().retry(id, **limits)
+    retried = client().retry(id, update=update, setup=setup, **limits)
     report(retried, as_json, lambda view: _say_count("retried", view["retried"]))
 
 
@@ -181,4 +175,4 @@ def remove(id: str, as_json: bool) -> None:
     report(client().remove(id), as_json, lambda view: _say_count("removed", view["removed"]))
 
 
-COMMANDS = (add, status, show, logs, wait, fetch, ssh, cancel, retry, remove)
+COMMANDS = (add, status, show, logs, wait, fetch, cancel, retry, remove)

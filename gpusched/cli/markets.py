@@ -109,6 +109,14 @@ def offers(file: str | None, top: int, as_json: bool, fields: Fields) -> None:
             )
             display.estimate(offer["estimate"])
             say()
+        if plan := view["plan"]:
+            sharing = f", {plan['jobs_per_machine']} at a time on each" * (
+                plan["jobs_per_machine"] > 1
+            )
+            say(
+                f"{plan['jobs']} jobs would run on {plan['machines']} of {_machine(plan)} at "
+                f"{rate(plan['usd_per_hour'])}{sharing}: {plan['why']}"
+            )
         say(f"{len(view['admitted'])} admitted, {len(view['rejected'])} refused")
         for reason, count in Counter(o["reason"] for o in view["rejected"]).most_common(top * 2):
             say(f"  {count} refused: {reason}")
@@ -195,7 +203,8 @@ def costs(by: str, since: str | None, as_csv: bool, as_json: bool) -> None:
             ),
         )
         unbilled = sum(row["unbilled"] for row in view["rows"])
-        say(f"total {dollars(view['total_usd'])}" + f"; {unbilled} without a bill" * bool(unbilled))
+        total = f"total {dollars(view['total_usd'])}{display.by_phase(view['rows'])}"
+        say(total + f"; {unbilled} without a bill" * bool(unbilled))
 
     report(client().costs(by, since=since), as_json, _write_csv if as_csv else show)
 
@@ -208,7 +217,7 @@ def _write_csv(view: results.Costs) -> None:
         is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
         return f"'{value}" if is_formula else value
 
-    columns = ("id", "name", "orders", *COST_COLUMNS, "unbilled")
+    columns = ("id", "name", "orders", *COST_COLUMNS, "unbilled", *display.PHASES)
     rows = ([cell(row.get(column)) for column in columns] for row in view["rows"])
     csv.writer(sys.stdout).writerows([columns, *rows])
 

@@ -106,7 +106,7 @@ def _rehearsal(file: str | None, fields: Fields) -> Iterator[Caller]:
     # The market lives in this process, and its workers would wait for it for ever.
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         signal.signal(signal.SIGHUP, signal.default_int_handler)
-    spec, _ = read_spec(file, fields)
+    spec = read_spec(file, fields)
     secrets = {SECRET_PREFIX + name: value for name, value in job_secrets().items()}
     for name in list(filter(is_ours, os.environ)):
         del os.environ[name]

@@ -8,6 +8,7 @@ from typing import Any
 from gpusched import results
 from gpusched.runtime import Runtime
 from gpusched.services import (
+    access,
     alerts,
     batches,
     costs,
@@ -15,10 +16,12 @@ from gpusched.services import (
     events,
     jobs,
     logs,
+    machines,
     offers,
     orphans,
     outputs,
     prices,
+    retries,
     submit_local,
     workers,
 )
@@ -31,7 +34,7 @@ __all__ = ["Client"]
 class Client:
     """Settings come from the environment; keyword arguments, such as `home`, override them.
 
-    An id is a job's or a group's, or a unique prefix of one.
+    An id is a job's or a group's, a unique prefix of one, or a name.
     """
 
     def __init__(self, **settings: Any) -> None:
@@ -100,17 +103,35 @@ class Client:
         max_cost: object = None,
         max_runtime: object = None,
         group_max_cost: object = None,
+        max_price_per_gpu: object = None,
+        update: bool = False,
+        setup: bool = False,
     ) -> results.Retried:
-        """Queue the failed and cancelled jobs again, with new limits where given."""
+        """Queue the failed and cancelled jobs again, with new limits where given.
+
+        `update` sends the current inputs, and `setup` repeats the setup even on a warm machine.
+        """
         limits = {"max_price": max_price, "max_cost": max_cost, "max_runtime": max_runtime}
-        return jobs.retry(self._caller, id, limits, group_max_cost)
+        limits["max_price_per_gpu"] = max_price_per_gpu
+        return retries.retry(self._caller, id, limits, group_max_cost, update=update, setup=setup)
 
     def remove(self, id: str) -> results.Removed:
         return jobs.remove(self._runtime, id)
 
-    def ssh_command(self, id: str) -> list[str]:
-        """The argv that opens a shell in the job's folder on its machine."""
-        return jobs.ssh_command(self._runtime, id)
+    def ssh_command(self, id: str, *command: str) -> list[str]:
+        """The argv that opens a shell, or runs a command, in the job's folder and environment."""
+        return access.ssh_command(self._runtime, id, command, terminal=not command)
+
+    def forward_command(self, id: str, port: int, local_port: int | None = None) -> list[str]:
+        """The argv that leads a port on this computer to one on the job's machine, until killed."""
+        return access.forward_command(self._runtime, id, port, local_port)
+
+    def machines(self) -> results.Machines:
+        return machines.list_all(self._runtime)
+
+    def end_machine(self, id: str) -> results.EndedMachine:
+        """End a rental. Its jobs are stopped, and resume on another."""
+        return machines.end(self._runtime, id)
 
     def events(
         self, *, history: bool = False, timeout: float | None = None

@@ -58,6 +58,7 @@ class Capabilities:
     lists_machines: bool = True  # False if `machines` cannot know what is in use (plain slots)
     labels_machines: bool = True  # False if a machine cannot carry `Purchase.label`
     bills_while_booting: bool = True  # the rent; the disk is always assumed to be billed
+    has_timer: bool = True  # False if the provider ignores `Purchase.end_within_s`
     extends_timer: bool = False  # `extend` moves the provider's own shutdown timer
     parks: bool = False  # a rental can stop itself and keep its disk: see `park` and `start`
     virtual_machines: bool = False  # gpusched itself starts the job's image, in Docker

@@ -2,7 +2,7 @@
 
 import math
 
-from gpusched.billing import budgets, metering
+from gpusched.billing import budgets, shares
 from gpusched.placement.budgets import OWN, max_runtime_s
 from gpusched.scheduler import queue
 from gpusched.spec import JobSpec
@@ -31,15 +31,7 @@ def is_last(job: Job, order: Order, spec: JobSpec) -> bool:
 
 def release(session: Session, order: Order, now: float, max_losses: int) -> None:
     """Free the attempt's job, and the money that it has not spent. Needs the queue's lock."""
-    instance, attempt, allocation = order
-    attempt.live = False
-    budgets.commit(session, [(attempt, metering.spent(instance, now))], now)
-    job = jobs.get(session, attempt.job_id)
-    if allocation.started_at is not None:
-        job.attempts = attempt.number
-        job.runtime_s += allocation.elapsed_s
-        has_exited = attempt.end_reason in (EndReason.COMPLETED, EndReason.FAILED)
-        job.exit_code = allocation.exit_code if has_exited else None
+    attempt, job = order.attempt, detach(session, order, now)
     job.losses = 0 if attempt.progressed else job.losses + _is_loss(order)
     status, reason = _outcome(job, order, max_losses)
     if status == JobStatus.PENDING:
@@ -47,6 +39,20 @@ def release(session: Session, order: Order, now: float, max_losses: int) -> None
         queue.requeue(session, job, reason, now)
     else:
         queue.finish(session, job, status, reason, now)
+
+
+def detach(session: Session, order: Order, now: float) -> Job:
+    """End the attempt's hold on its job, whose next status the caller must set."""
+    _, attempt, allocation = order
+    attempt.live = False
+    budgets.commit(session, [(attempt, shares.spent(order, now))], now)
+    job = jobs.get(session, attempt.job_id)
+    if allocation.started_at is not None:
+        job.attempts = attempt.number
+        job.runtime_s += allocation.elapsed_s
+        has_exited = attempt.end_reason in (EndReason.COMPLETED, EndReason.FAILED)
+        job.exit_code = allocation.exit_code if has_exited else None
+    return job
 
 
 def _outcome(job: Job, order: Order, max_losses: int) -> tuple[JobStatus, str]:

@@ -52,13 +52,25 @@ def brief(text: str) -> str:
 
 
 def open_host(
-    runtime: Runtime, order: Order, lease: Lease | None = None, traffic: Traffic | None = None
+    runtime: Runtime,
+    order: Order,
+    lease: Lease | None = None,
+    traffic: Traffic | None = None,
+    connection: str | None = None,
 ) -> Host:
     instance = order.instance
     access = ACCESS.validate_python(instance.access)
     identity = runtime.ssh_keys[0] if instance.rental else None
     abort = lease.abort if lease else None
-    return Host(access, order.allocation.folder, identity, instance.host_key, abort, traffic)
+    return Host(
+        access,
+        order.allocation.folder,
+        identity,
+        instance.host_key,
+        abort,
+        traffic,
+        connection or instance.label,
+    )
 
 
 def provider_of(runtime: Runtime, instance: Instance) -> Provider:
@@ -90,6 +102,11 @@ class StepContext:
     @cached_property
     def spec(self) -> JobSpec:
         return JobSpec.model_validate(self.job.spec)
+
+    @cached_property
+    def machine_spec(self) -> JobSpec:
+        """The needs of all the jobs that were to share the machine when this one was placed."""
+        return self.spec.packed(self.attempt.placement.get("shared_by", 1))
 
     @cached_property
     def origin(self) -> SubmitContext:

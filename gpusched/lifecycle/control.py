@@ -1,20 +1,16 @@
-"""What users do to jobs that exist: cancel, retry and remove."""
+"""What users do to jobs and machines that exist, apart from retrying them."""
 
-import logging
-from collections.abc import Mapping
-from decimal import Decimal
-from typing import Any
+from collections.abc import Sequence
 
 from gpusched.errors import InputError
 from gpusched.lifecycle import attempts
+from gpusched.lifecycle.instances import sharing
 from gpusched.runtime import Runtime
 from gpusched.scheduler import queue
-from gpusched.spec import JobSpec
-from gpusched.store import Session, events, jobs, orders, steps
-from gpusched.store.models import Job
-from gpusched.store.states import EndReason, JobStatus
-
-log = logging.getLogger(__name__)
+from gpusched.store import events, jobs, orders, steps
+from gpusched.store.orders import Order
+from gpusched.store.states import AllocationState, EndReason, InstanceState, JobStatus
+from gpusched.store.steps import StepMessage
 
 
 def cancel(runtime: Runtime, target: str, *, force: bool) -> list[str]:
@@ -27,97 +23,51 @@ def cancel(runtime: Runtime, target: str, *, force: bool) -> list[str]:
         for job in jobs.members(session, [target], "pending"):
             queue.finish(session, job, JobStatus.CANCELLED, "cancelled", now)
             cancelled.append(job.id)
-        live = [order for order in orders.lock_unclosed(session, [target]) if order.attempt.live]
+        unclosed, most = orders.lock_unclosed(session, [target]), runtime.settings.max_losses
+        live = [order for order in unclosed if order.attempt.live]
         stopping = [order.attempt.job_id for order in live]
         events.record_for_each(session, now, "cancelling", "asked to cancel", stopping)
-        if force:
-            detail, most = "cancelled by force; the teardown goes on", runtime.settings.max_losses
-            messages = []
-            for order in live:
+        messages = _end_idle([o for o in unclosed if o.instance.state == InstanceState.IDLE], now)
+        for order in live:
+            is_waiting = order.allocation.state == AllocationState.PENDING
+            if is_waiting and order.instance.holder_id != order.id:  # for a boot that others need
+                order.attempt.end_reason, order.attempt.ended_at = EndReason.CANCELLED, now
+                sharing.close_early(session, order, now, most)
+            elif force:
+                detail = "cancelled by force; the teardown goes on"
                 messages += attempts.abandon(session, order, EndReason.CANCELLED, detail, now, most)
-        else:
-            messages = steps.ask_to_stop(live, EndReason.CANCELLED, "cancelled", now)
+            else:
+                messages += steps.ask_to_stop([order], EndReason.CANCELLED, "cancelled", now)
     runtime.send_steps(messages)
     return cancelled + stopping
 
 
-def retry(
-    runtime: Runtime, target: str, changes: Mapping[str, Any], group_max_cost: Decimal | None
-) -> list[str]:
-    """Queue the failed and cancelled jobs again, from their checkpoints."""
-    with runtime.db.read() as session:
-        saved = jobs.members(session, [target], "failed", "cancelled")
-    usable = {job.id: _stored_checkpoint(runtime, job) for job in saved}
+def _end_idle(idle: Sequence[Order], now: float) -> list[StepMessage]:
+    for order in idle:
+        order.instance.reuse_key = None
+    return steps.wake(idle, now)
+
+
+def end_machine(runtime: Runtime, instance_id: str) -> list[str]:
+    """End a rental. Its jobs are stopped and wait for another. Returns their ids."""
     with runtime.db.write() as session:
-        # A plan that was made under the old limits must not fail a job for lack of money.
-        jobs.outdate_plans(jobs.lock_queue(session))
-        ended = jobs.members(session, [target], "failed", "cancelled")
-        if not ended:
-            raise InputError(f"{target} has no failed or cancelled job to retry")
-        if group_max_cost is not None and ended[0].group_id is None:
-            raise InputError(f"group_max_cost: {target} is in no group; use max_cost")
-        unconfirmed = {
-            attempt.job_id
-            for instance, attempt, _ in orders.unclosed(session, [target])
-            if instance.rental
-        }
-        for job in ended:
-            if job.id in unconfirmed:
-                raise InputError(f"{job.id}'s last machine is not confirmed gone; try again later")
-            lost = _fall_back(job, usable.get(job.id, job.checkpoint))
-            _revive(session, job, changes, runtime.now())
-            if lost:
-                events.record(session, runtime.now(), "warning", lost, job.id)
-                log.warning("note: %s: %s", job.id, lost)
-        for job in ended:
-            _count_parents(session, job)
-        if group_max_cost is not None:
-            for group in jobs.groups(session, {job.group_id for job in ended if job.group_id}):
-                group.max_cost = group_max_cost
-    runtime.ask_for_match()
-    return [job.id for job in ended]
-
-
-def _stored_checkpoint(runtime: Runtime, job: Job) -> str | None:
-    pointers = filter(None, (job.checkpoint, job.previous_checkpoint))
-    return next(filter(runtime.artifacts.is_whole, pointers), None)
-
-
-def _fall_back(job: Job, usable: str | None) -> str | None:
-    """Point the job at a checkpoint that the store still has. Returns what to tell the user."""
-    was_pruned = job.pruned and (job.saved_work_s or job.checkpoint_details)
-    if usable == job.checkpoint and not was_pruned:
-        return None
-    job.checkpoint, job.previous_checkpoint, job.checkpoint_details = usable, None, None
-    job.saved_work_s = 0
-    if usable:
-        return (
-            "The last checkpoint is no longer in the store, so the job resumes from the one before"
-        )
-    return "The checkpoint is no longer in the store, so the job starts afresh"
-
-
-def _revive(session: Session, job: Job, changes: Mapping[str, Any], now: float) -> None:
-    if not job.spec:
-        raise InputError(f"{job.id} was never valid ({job.reason}); add it anew")
-    if job.pruned and job.inputs:
-        raise InputError(f"{job.id}'s inputs are past GPUSCHED_RETENTION; add it anew")
-    if changes:
-        spec = JobSpec.model_validate(job.spec | dict(changes))
-        job.spec = spec.model_dump(mode="json", exclude_defaults=True)
-        job.shape = f"changed-{job.id}-{now}"
-    job.failures = job.losses = 0
-    job.outputs = None
-    job.runtime_s, job.exit_code, job.pruned, job.warned_late = 0, None, False, False
-    queue.requeue(session, job, "retried by the user", now)
-
-
-def _count_parents(session: Session, job: Job) -> None:
-    if "after" in job.spec:
-        parents = jobs.parents(session, job.id)
-        if ended := [parent for parent in parents if parent.status in ("failed", "cancelled")]:
-            raise InputError(f"{job.id} comes after {ended[0].id}; retry that one first")
-        job.unfinished_parents = sum(parent.status != "completed" for parent in parents)
+        on_it, now = orders.lock_on_instances(session, [instance_id]), runtime.now()
+        live = [order for order in on_it if order.attempt.live]
+        if live and live[0].instance.state == InstanceState.PARKED:
+            raise InputError(
+                f"{instance_id} holds the results of {live[0].attempt.job_id}; to give them up,"
+                " cancel that job"
+            )
+        messages = _end_idle(on_it, now) if not live else []
+        for order in live:
+            order.instance.reuse_key = None
+            # A command that has ended is left to deliver its results.
+            is_over = order.attempt.end_reason and order.allocation.state != AllocationState.HELD
+            if order.attempt.stop_reason is None and not is_over:
+                why = "moving: its machine was ended by the user"
+                messages += steps.ask_to_stop([order], EndReason.MOVED, why, now)
+    runtime.send_steps(messages)
+    return [order.attempt.job_id for order in live]
 
 
 def remove(runtime: Runtime, target: str) -> list[str]:
@@ -126,6 +76,13 @@ def remove(runtime: Runtime, target: str) -> list[str]:
         jobs.lock_queue(session)
         if live := orders.unclosed(session, [target]):
             raise InputError(f"{live[0].attempt.job_id} still has a machine; cancel it first")
+        inside = {job.id for job in jobs.members(session, [target])}
+        for job_id in jobs.with_awaited_outputs(session, [target]):
+            readers = [each.id for each in jobs.unfinished_children(session, job_id)]
+            if outside := [each for each in readers if each not in inside]:
+                raise InputError(
+                    f"{outside[0]} still needs the outputs of {job_id}; cancel it first"
+                )
         removed, now = jobs.members(session, [target]), runtime.now()
         for job in removed:
             queue.finish(session, job, JobStatus.CANCELLED, "removed", now)
@@ -142,8 +99,8 @@ def prune_job(runtime: Runtime, job_id: str) -> None:
     with runtime.db.write() as session:
         jobs.lock_queue(session)
         job = jobs.get(session, job_id)
-        if job.status not in jobs.ENDED:
-            return  # retried meanwhile
+        if job.status not in jobs.ENDED or jobs.with_awaited_outputs(session, [job_id]):
+            return  # retried or named as an input meanwhile
         job.pruned, job.checkpoint, job.previous_checkpoint, job.outputs = True, None, None, None
         session.flush()
         inputs = job.inputs if job.inputs and not jobs.inputs_in_use(session, job.inputs) else None

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 
-from gpusched.billing import budgets, metering
+from gpusched.billing import booking, metering
 from gpusched.errors import ServiceError
 from gpusched.lifecycle import transitions
 from gpusched.lifecycle.allocations import monitor, results
 from gpusched.lifecycle.context import NotSaved, StepContext, Superseded
-from gpusched.lifecycle.instances import boot, launch, probe, teardown, transcripts
+from gpusched.lifecycle.instances import boot, launch, probe, sharing, teardown, transcripts
 from gpusched.lifecycle.transitions import Transition
 from gpusched.providers.base import Provider
 from gpusched.remote.channel import Traffic
@@ -19,6 +19,7 @@ from gpusched.runtime import Runtime
 from gpusched.store import jobs, orders, steps
 from gpusched.store.orders import Order
 from gpusched.store.states import AllocationState, EndReason, InstanceState, Step
+from gpusched.store.steps import StepMessage
 
 log = logging.getLogger(__name__)
 
@@ -73,18 +74,38 @@ def apply_transition(ctx: StepContext, transition: Transition | None) -> None:
     """Commit the step's result, release its lease, and send the message for the next step."""
     if transition is None:
         return
-    with ctx.commit():
-        delay_s = 0 if ctx.row.woken else max(transition.delay_s, 0)
-        transitions.enter(ctx.order, transition.state, ctx.now() + delay_s)
-        row = ctx.order.active
-        row.transfer, row.last_error = transition.transfer, transition.error
-        row.retry_count = row.retry_count + 1 if transition.error else 0
-        # Longer waits are left to reconcile, so that workers do not hold thousands of timers.
-        by_countdown = delay_s <= min(ctx.settings.poll_interval, LONGEST_COUNTDOWN_S)
-        if not by_countdown:
-            row.message_at = 0
-    if by_countdown:
-        ctx.runtime.send_steps([steps.message(ctx.order)])
+    is_ending = transition.state == InstanceState.TERMINATING != ctx.instance.state
+    # After a crash, that question might be what crashed.
+    if is_ending and CRASHED not in (ctx.row.last_error or "") and sharing.is_worth_cleaning(ctx):
+        transition = Transition(AllocationState.CLEANING)
+    state = (
+        InstanceState.READY if isinstance(transition.state, AllocationState) else transition.state
+    )
+    concerns_others, messages = (
+        ctx.order.is_packed and state != ctx.instance.state,
+        list[StepMessage](),
+    )
+    with ctx.commit(lock_queue=concerns_others) as session:
+        if concerns_others:
+            transition, messages = sharing.coordinate(ctx, session, transition)
+        if transition:
+            messages += _schedule(ctx, transition)
+    ctx.runtime.send_steps(messages)
+    if transition is None:
+        ctx.runtime.ask_for_match()
+
+
+def _schedule(ctx: StepContext, transition: Transition) -> list[StepMessage]:
+    delay_s = 0 if ctx.row.woken else max(transition.delay_s, 0)
+    transitions.enter(ctx.order, transition.state, ctx.now() + delay_s)
+    row = ctx.order.active
+    row.transfer, row.last_error = transition.transfer, transition.error
+    row.retry_count = row.retry_count + 1 if transition.error else 0
+    # Longer waits are left to reconcile, so that workers do not hold thousands of timers.
+    if delay_s > min(ctx.settings.poll_interval, LONGEST_COUNTDOWN_S):
+        row.message_at = 0
+        return []
+    return [steps.message(ctx.order)]
 
 
 def book_traffic(runtime: Runtime, order_id: str, traffic: Traffic) -> None:
@@ -94,8 +115,8 @@ def book_traffic(runtime: Runtime, order_id: str, traffic: Traffic) -> None:
         (order,) = orders.lock(session, [order_id])
         metering.add_traffic(order.instance, traffic)
         if order.instance.closed_at is not None:
-            metering.rebook_traffic(order.instance, order.attempt)
-            budgets.settle(session, order.instance, order.attempt, runtime.now())
+            (last,) = orders.lock_on_instances(session, [order.instance.id])
+            booking.rebook_traffic(session, last, runtime.now())
 
 
 def _reread(runtime: Runtime, order_id: str, claim: tuple[steps.Model, str, int]) -> Order:
@@ -142,6 +163,6 @@ def _after_repeated_crashes(ctx: StepContext, reason: EndReason, detail: str) ->
     if state == AllocationState.COLLECTING:
         results.give_up(ctx, detail)
         return ctx.again()
-    if state == AllocationState.HELD:
+    if state in (AllocationState.HELD, AllocationState.CLEANING, InstanceState.IDLE):
         return Transition(InstanceState.TERMINATING)
     return ctx.end(ctx.attempt.stop_reason or reason, detail)

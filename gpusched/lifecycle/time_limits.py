@@ -51,4 +51,20 @@ def end_within_s(ctx: StepContext, *, extendable: bool) -> float | None:
         left_s -= now - allocation.started_at
     if attempt.funded_until is not None and (extendable or attempt.funded_by == OWN):
         left_s = min(left_s, attempt.funded_until - now)
-    return max(left_s, 0) + ctx.spec.keep_on_failure + ctx.settings.dead_man_grace
+    return max(left_s, 0) + waiting_for_a_worker_s(ctx)
+
+
+def bought_for_s(ctx: StepContext) -> float | None:
+    """A timer that cannot be moved leaves room for the other jobs of a group or of the machine."""
+    is_extendable = ctx.provider.capabilities.extends_timer
+    within_s = end_within_s(ctx, extendable=is_extendable)
+    if within_s is None or is_extendable or ctx.instance.reuse_key is None:
+        return within_s
+    if ctx.order.is_packed:  # the others may have more time and money left than this one
+        return 2 * (within_s + (max_runtime_s(ctx.spec, ctx.job.created_at, rental=True) or 0))
+    return within_s * (2 if ctx.job.group_id else 1)
+
+
+def waiting_for_a_worker_s(ctx: StepContext) -> float:
+    """How long after its command a rental stays, unless a worker ends it."""
+    return ctx.spec.keep_on_failure + ctx.spec.keep_warm + ctx.settings.dead_man_grace

@@ -99,9 +99,14 @@ def _is_parked(runtime: Runtime, order: Order, provider: Provider) -> bool:
 
 
 def _end_all(runtime: Runtime, due: Iterable[tuple[Order, str]]) -> None:
+    due = list(due)
+    due_ids = {order.id for order, _ in due}
     for order, end in due:
         if order.instance.worker_host not in (None, runtime.host):
             continue
+        with runtime.db.read() as session:
+            if any(other.id not in due_ids for other in orders.beside(session, order)):
+                continue  # the runner stops this job by itself, and the others go on
         try:
             provider = provider_of(runtime, order.instance)
             machine_id = order.instance.machine_id
@@ -145,19 +150,13 @@ def record_notes(runtime: Runtime) -> None:
         _, order_id, end = note.name.split(".")
         with suppress(FileNotFoundError):  # another thread has recorded it
             with runtime.db.write() as session:
-                messages = _record_end(session, order_id, end, note.stat().st_mtime, runtime.now())
+                messages = _record_end(runtime, session, order_id, end, note.stat().st_mtime)
             note.unlink()
             runtime.send_steps(messages)
 
 
-def _record_end(
-    session: Session, order_id: str, end: str, at: float, now: float
-) -> list[StepMessage]:
-    found = orders.lock(session, [order_id])
-    if not found or found[0].instance.closed_at or found[0].instance.terminate_sent_at:
-        return []
-    instance, attempt, allocation = order = found[0]
-    at = min(at, now)
+def _record_reason(order: Order, end: str, at: float) -> None:
+    _, attempt, allocation = order
     if attempt.end_reason is None:
         attempt.end_reason, attempt.ended_at = end, at
         is_spent = end == EndReason.BUDGET
@@ -167,9 +166,25 @@ def _record_end(
     ):
         attempt.end_reason = EndReason.OUTPUTS_LOST
         attempt.end_detail = f"outputs lost: the command succeeded, but {_WHY}"
+
+
+def _record_end(
+    runtime: Runtime, session: Session, order_id: str, end: str, at: float
+) -> list[StepMessage]:
+    now = runtime.now()
+    found = orders.lock(session, [order_id])
+    if not found or found[0].closed_at or found[0].instance.terminate_sent_at:
+        return []
+    instance, attempt, _ = order = found[0]
+    at = min(at, now)
+    _record_reason(order, end, at)
     instance.terminate_sent_at = instance.teardown_began_at = at
     steps.revoke_leases(order)
     if instance.machine_id is not None:  # otherwise the launch or the reaper must find it first
+        for other in orders.lock_beside(session, order):
+            steps.suspend(other.allocation)
+            _record_reason(other, _due_ending(runtime, other, now) or EndReason.LOST, at)
+            transitions.finish_allocation(other)
         transitions.enter(order, InstanceState.TERMINATING, now)
     message = f"the machine was ended directly, since {_WHY}"
     events.record(session, at, "warning", message, attempt.job_id, order.id)

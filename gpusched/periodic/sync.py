@@ -10,6 +10,7 @@ from gpusched.periodic import reaper
 from gpusched.providers.base import Machine, Provider, ProviderError, RateLimited
 from gpusched.runtime import Runtime
 from gpusched.store import Session, instances, markets, orders, steps
+from gpusched.store.states import InstanceState
 from gpusched.text import one_line
 
 log = logging.getLogger(__name__)
@@ -48,7 +49,8 @@ def compare(runtime: Runtime, name: str) -> str | None:
         changed = [
             order
             for order in orders.lock_on_instances(session, differing)
-            if order.attempt.end_reason is None  # the steps after the end ask for themselves
+            # The steps after an attempt's end ask for themselves.
+            if order.attempt.end_reason is None or order.instance.state == InstanceState.IDLE
         ]
         for instance, _, _ in changed:
             last_seen = max(last_listed_at, instance.seen_at or 0)

@@ -86,7 +86,7 @@ class Admission:
         spec, offers = self._spec, self._offers
         if spec.providers:
             yield Rule(self._outside("provider", spec.providers), lambda _: "not in providers")
-        if spec.max_price is None:
+        if spec.price_limit is None:
             yield Rule(self._rental, lambda _: NO_LIMIT)
         if spec.kind != "any":
             yield Rule(
@@ -281,7 +281,7 @@ class Admission:
         return [Rule(table.mask(dropped), lambda _: reason)]
 
     def _price(self) -> Iterator[Rule]:
-        spec, table, offers, limit = self._spec, self._table, self._offers, self._spec.max_price
+        spec, table, offers, limit = self._spec, self._table, self._offers, self._spec.price_limit
         if limit is None:
             return
         excess = table.lowest_rates(self._spec.disk_gb) - float(limit)

@@ -19,7 +19,7 @@ def _over(rent: Decimal, margin: float) -> Decimal:
 
 def rent_ceiling(offer: Offer, spec: JobSpec, like_on_demand_rent: Decimal | None) -> Decimal:
     """The most to pay: the limit less the disk, and less than the same without preemption."""
-    ceiling = (spec.max_price or 0) - offer.disk_usd_per_hour(spec.disk_gb)
+    ceiling = (spec.price_limit or 0) - offer.disk_usd_per_hour(spec.disk_gb)
     if offer.biddable and like_on_demand_rent is not None:
         ceiling = min(ceiling, like_on_demand_rent - UNDER_ON_DEMAND)
     return ceiling

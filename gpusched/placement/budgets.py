@@ -23,19 +23,26 @@ class Funding:
     tightest: str | None
 
 
-def fund(usd_per_hour: Decimal, left: Mapping[str, Decimal], ahead_s: float) -> Funding:
+def fund(
+    usd_per_hour: Decimal, left: Mapping[str, Decimal], ahead_s: float, share: Decimal = Decimal(1)
+) -> Funding:
     """Set money aside for a machine, given what is left of each budget that applies.
 
     A shared budget is reserved only `ahead_s` ahead, so that other jobs get their turn. Nobody
     competes for a job's own, so it is granted whole and outlasts an outage of the workers.
+    On a shared machine the job pays `share` of the rate, but in an outage it may pay all of it.
     """
     if not left or usd_per_hour <= 0:
         return Funding(None, Decimal(0), None)
-    ahead_usd = usd_per_hour * Decimal(ahead_s) / 3600
+    ahead_usd = usd_per_hour * share * Decimal(ahead_s) / 3600
     grants = {name: usd if name == OWN else min(usd, ahead_usd) for name, usd in left.items()}
-    tightest = min(grants, key=lambda name: (grants[name], left[name]))
-    usd = max(grants[tightest], Decimal(0))
-    return Funding(float(usd / usd_per_hour * 3600), usd, tightest)
+    hours = {
+        name: usd / usd_per_hour / (1 if name == OWN else share) for name, usd in grants.items()
+    }
+    tightest = min(grants, key=lambda name: (hours[name], left[name]))
+    return Funding(
+        max(float(hours[tightest] * 3600), 0), max(min(grants.values()), Decimal(0)), tightest
+    )
 
 
 def stop_at(created_at: float, funded_until: float, wind_down_s: float) -> float:

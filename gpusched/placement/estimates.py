@@ -37,7 +37,13 @@ class Part(NamedTuple):
 class Compute:
     """Seconds of computing on each offer: `known_s` is NaN where `likely_s` is a guess."""
 
-    def __init__(self, table: OfferTable, spec: JobSpec, remaining_s: float | None) -> None:
+    def __init__(
+        self,
+        table: OfferTable,
+        spec: JobSpec,
+        remaining_s: float | None,
+        guess_s: float | None = None,
+    ) -> None:
         placement = spec.placement
         self._by_source: dict[str, Floats | float] = {}
         if remaining_s is not None:
@@ -65,7 +71,7 @@ class Compute:
             self.known_s = np.where(np.isnan(self.known_s), seconds, self.known_s)
         # A GPU must not win only because nobody has timed it.
         slowest = float(np.fmax.reduce(self.known_s, initial=max(by_gpu.values(), default=0)))
-        guess = slowest or min(COMPUTE_S, spec.max_runtime or COMPUTE_S)
+        self.guess_s = guess = guess_s or slowest or min(COMPUTE_S, spec.max_runtime or COMPUTE_S)
         self._guess_source = "assumed as slow as the slowest known GPU" if slowest else "assumed"
         self.likely_s: Floats = np.where(np.isnan(self.known_s), guess, self.known_s)
 
@@ -113,6 +119,7 @@ class Estimate:
         risks = [self._bad_host(), self._preemption()]
         waited_s = _total(table, [run_s, *(part.seconds for part in risks)])
         usd_per_hour = self._usd_per_hour_waited()
+        self.waiting_usd = waited_s / 3600 * usd_per_hour * table.flags("rental")
         self.parts = [
             *run,
             Part("disk", 0, disk_rate * run_s / 3600, lambda _: "advertised"),
@@ -122,7 +129,7 @@ class Estimate:
             Part(
                 "time",
                 0,
-                waited_s / 3600 * usd_per_hour * table.flags("rental"),
+                self.waiting_usd,
                 lambda _: f"objective {placement.objective}: an hour is worth ${usd_per_hour:.2f}",
             ),
         ]
@@ -133,7 +140,7 @@ class Estimate:
         table = self._table
         floor = table.figures("rent_usd_per_hour")
         ceiling = np.fmin(
-            float(self._spec.max_price or 0) - disk_rate,
+            float(self._spec.price_limit or 0) - disk_rate,
             table.on_demand_rents - float(bids.UNDER_ON_DEMAND),
         )
         bid = np.maximum(floor, np.minimum(floor * (1 + margin), ceiling))
@@ -154,6 +161,8 @@ class Estimate:
         usual = provider.blend(np.where(table.flags("rental"), BOOT_S, 0.0), FIGURE_PRIOR)
         boot_s = host.blend(np.where(np.isnan(advertised), usual, advertised), FIGURE_PRIOR)
 
+        boot_s = boot_s * (not table.is_warm)
+
         def boot_source(row: int) -> str:
             if host.weight[row]:
                 return "remembered for this host"
@@ -172,13 +181,20 @@ class Estimate:
             self._rented(
                 "image pull", pull_gb * link.s_per_gb, lambda r: f"size {size}; {link.source(r)}"
             ),
-            self._rented("setup", placement.setup_s, lambda _: "given"),
+            self._setup(),
             self._rented(
                 "setup download", placement.setup_download_gb * link.s_per_gb, link.source
             ),
             self._rented("upload", (placement.upload_gb or 0) * ours.s_per_gb, ours.source),
             self._rented("restore", self._restore_gb * ours.s_per_gb, ours.source),
         ]
+
+    def _setup(self) -> Part:
+        spec, placement = self._spec, self._spec.placement
+        is_given = placement.setup_s or placement.setup_download_gb or not spec.setup
+        if is_given or not (seen := self._table.memory.runs.get(memory.setup_subject(spec))):
+            return self._rented("setup", placement.setup_s, lambda _: "given")
+        return self._rented("setup", seen.total / seen.weight, lambda _: "remembered")
 
     def _wasted(
         self, name: str, relaunches: Floats, lost_s: Floats, source: Callable[[int], str]
@@ -200,6 +216,7 @@ class Estimate:
             + UNVERIFIED_BAD_HOST_CHANCE * table.labels("verification").among(["unverified"])
         )
         chance = np.minimum(rate("host", usual, _HOST_RECORD_PRIOR), 0.9) * table.flags("rental")
+        chance = chance * (not table.is_warm)
 
         def source(row: int) -> str:
             origin = "assumed" if table.offers[row].reliability is None else "advertised"
@@ -235,7 +252,11 @@ class Estimate:
     def _usd_per_hour_waited(self) -> float:
         objective = self._spec.placement.objective
         if objective == "time":
-            return TIME_OBJECTIVE_LIMITS_PER_HOUR * float(self._spec.max_price or 0)
+            return (
+                TIME_OBJECTIVE_LIMITS_PER_HOUR
+                * float(self._spec.price_limit or 0)
+                / self._spec.jobs
+            )
         return 0 if objective == "cost" else AUTO_USD_PER_HOUR_WAITED
 
 

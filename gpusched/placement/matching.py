@@ -4,105 +4,23 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from decimal import ROUND_DOWN, Decimal
-from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from typing import TYPE_CHECKING, Generic
 
-from gpusched.placement.backlog import Backlogs, Place
+from gpusched.placement.backlog import Backlogs
 from gpusched.placement.budgets import DAILY, GROUP, OWN, Funding, fund
-from gpusched.placement.offer import MICRO, Offer
-from gpusched.placement.refusals import Refusals
-from gpusched.spec import JobSpec
+from gpusched.placement.plan import Assignment, Capacity, Job, Line, Plan
+from gpusched.placement.reuse import WarmMachine
 
 if TYPE_CHECKING:
-    from gpusched.placement.ranking import Candidate, Ranking
+    from gpusched.placement.ranking import Candidate
 
 PRIORITIES = ("urgent", "high", "normal", "low")
 USEFUL_RUN_S = 300
-
-
-class Queued(Protocol):
-    @property
-    def seq(self) -> Any: ...
-
-
-Job = TypeVar("Job", bound=Queued)
-
-
-@dataclass(kw_only=True)
-class Line(Generic[Job]):
-    """Waiting jobs that placement cannot tell apart, oldest first."""
-
-    key: str
-    spec: JobSpec
-    jobs: Iterator[Job]
-    candidates: Ranking
-    why_none: Callable[[], str]
-    group_id: str | None = None
-    spent_usd: Decimal = Decimal(0)  # by each of its jobs, on earlier orders
-    all_scanned: bool = True  # False while some markets have yet to answer
-    refusals: Refusals | None = None
-    untried: Callable[[], Sequence[str]] = tuple  # providers that may yet take a refused job
-    # For a job with a deadline: picks among the rentals that can be had, or says why to wait.
-    # It is told the delay that other jobs allow, and whether it may wait at all.
-    time_it: Callable[[Sequence[Candidate], float, bool], Candidate | str] | None = None
-    is_too_slow: Callable[[Candidate], bool] = lambda _: False  # asked of a pool's slots
-    holds_s: Callable[[Candidate], float] = lambda _: math.inf  # how long a job keeps its slot
-
-
-@dataclass(kw_only=True)
-class Capacity:
-    """What is in use and what is left. Matching uses it up."""
-
-    max_rentals: int
-    rentals: int = 0
-    claims: set[Place] = field(default_factory=set)
-    busy_hosts: set[Place] = field(default_factory=set)
-    offers_in_cooldown: set[str] = field(default_factory=set)
-    hosts_in_cooldown: set[Place] = field(default_factory=set)
-    paused: Mapping[str, str] = field(default_factory=dict)  # provider, and why
-    daily_left: Decimal | None = None
-    group_left: dict[str, Decimal] = field(default_factory=dict)
-    group_slots: dict[str, int] = field(default_factory=dict)
-    active_groups: set[str] = field(default_factory=set)
-    reserve_ahead_s: float = 3600
-    wind_down_s: float = 60
-
-    def obstacle(self, offer: Offer, spec: JobSpec) -> str | None:
-        if offer.provider in self.paused:
-            return f"{offer.provider} is paused: {self.paused[offer.provider]}"
-        for claim in offer.claims:
-            if (offer.provider, claim) in self.claims:
-                return "every offer that fits is in use" if offer.rental else "every slot is busy"
-        host = (offer.provider, offer.host_id)
-        if host in self.hosts_in_cooldown or offer.key in self.offers_in_cooldown:
-            return "the offers that fit failed a moment ago"
-        if offer.rental and spec.placement.distinct_hosts and host in self.busy_hosts:
-            return "every host that fits already runs one of our jobs"
-        return None
-
-
-@dataclass(frozen=True)
-class Assignment(Generic[Job]):
-    job: Job
-    candidate: Candidate
-    funding: Funding
-
-    @property
-    def reserved_usd(self) -> Decimal:
-        return (self.funding.usd + self.candidate.offer.creation_fee_usd).quantize(
-            MICRO, ROUND_DOWN
-        )
-
-
-@dataclass
-class Plan(Generic[Job]):
-    assignments: list[Assignment[Job]] = field(default_factory=list)
-    reasons: dict[str, str] = field(default_factory=dict)  # why each line still waits
-    # The jobs that can never be paid for, and those that every offer has refused, with the reason.
-    unaffordable: list[tuple[Job, str]] = field(default_factory=list)
-    refused: list[tuple[Job, str]] = field(default_factory=list)
+ASKING = "asking the markets first"
 
 
 @dataclass(frozen=True)
@@ -110,6 +28,7 @@ class _Wait:
     reason: str
     for_ever: bool = False
     refused: bool = False
+    needs_room: bool = False  # under the cap on rentals
 
 
 def match(
@@ -123,7 +42,10 @@ def match(
     A job with a deadline is served out of turn if it would otherwise be late for want of a slot.
     """
     plan: Plan[Job] = Plan()
-    cursors = {line.key: _Cursor(line, capacity, backlogs) for line in lines}
+    kin: dict[str, list[_Cursor[Job]]] = defaultdict(list)
+    cursors = {
+        line.key: _Cursor(line, capacity, backlogs, kin[line.kin or line.key]) for line in lines
+    }
     heads: list[tuple[int, int, str]] = []
 
     def queue(cursor: _Cursor[Job]) -> None:
@@ -131,9 +53,13 @@ def match(
             priority = PRIORITIES.index(cursor.line.spec.priority)
             heapq.heappush(heads, (priority, cursor.job.seq, cursor.line.key))
 
+    def make_room(wait: _Wait) -> None:
+        if wait.needs_room and (idle := capacity.make_room()):
+            plan.evicted.append(idle)
+
     for cursor in cursors.values():
         queue(cursor)
-    while heads and len(plan.assignments) != most:
+    while heads and len(plan.assignments) < (most or math.inf):
         _, seq, key = heapq.heappop(heads)
         cursor = cursors[key]
         if cursor.job is None or cursor.job.seq != seq:
@@ -145,24 +71,35 @@ def match(
             outcome = cursor.choose(may_wait=False)
             if backlogs and isinstance(outcome, _Wait):
                 backlogs.drop(urgent)
+                make_room(outcome)
                 continue
         if isinstance(outcome, Assignment):
-            plan.assignments.append(outcome)
-            plan.reasons.pop(cursor.line.key, None)
-            cursor.take(outcome)
-            queue(cursor)
+            for each, assignment in cursor.place(outcome):
+                plan.assignments.append(assignment)
+                plan.reasons.pop(each.line.key, None)
+                each.take(assignment)
+                queue(each)
         elif outcome.for_ever:
             hopeless = plan.refused if outcome.refused else plan.unaffordable
             hopeless += [(job, outcome.reason) for job in cursor.give_up()]
         else:
             plan.reasons[key] = outcome.reason
+            make_room(outcome)
     return plan
 
 
 class _Cursor(Generic[Job]):
     """Walks one line's ranking once: within a match, what is passed over never comes back."""
 
-    def __init__(self, line: Line[Job], capacity: Capacity, backlogs: Backlogs | None) -> None:
+    def __init__(
+        self,
+        line: Line[Job],
+        capacity: Capacity,
+        backlogs: Backlogs | None,
+        kin: list[_Cursor[Job]],
+    ) -> None:
+        kin.append(self)
+        self.kin, self.left, self.machines_taken = kin, line.length, 0
         self.line, self.capacity, self.backlogs = line, capacity, backlogs
         self.job = next(line.jobs, None)
         self.offers = line.candidates.offers()
@@ -176,23 +113,118 @@ class _Cursor(Generic[Job]):
             return _Wait("no job is left")
         if line.group_id and capacity.group_slots.get(line.group_id, 1) <= 0:
             return _Wait("its group already runs as many jobs as max_running allows")
+        if line.stage and capacity.group_slots[line.stage] <= 0:
+            return _Wait("its stage already runs as many jobs as max_running allows")
         candidate = self._first_usable()
-        if candidate is None:
+        if candidate and not candidate.offer.rental:
+            return Assignment(self.job, candidate, self._funding(candidate))
+        warm = self._best_warm()
+        fresh = self._best_fresh(candidate, may_wait, is_rival=warm is not None)
+        if warm and self._is_better(warm[1], fresh):
+            if not warm[0].is_clean:
+                return _Wait(f"a machine on {warm[0].offer.provider} is being cleaned for it")
+            return self.assign(warm[1], warm[0])
+        if fresh is None:
             return self._why_waiting()
-        if candidate.offer.rental:
-            if capacity.rentals >= capacity.max_rentals:
-                return _Wait(
-                    f"{capacity.rentals} of {capacity.max_rentals} rentals are live "
-                    "(GPUSCHED_MAX_CONCURRENT_JOBS)"
-                )
-            if line.time_it:
-                rest = (line.candidates[i] for i in range(self.position, len(line.candidates)))
-                spare_s = self.backlogs.spare_s(line.key) if self.backlogs else math.inf
-                timed = line.time_it([c for c in rest if self._is_usable(c)], spare_s, may_wait)
-                if isinstance(timed, str):
-                    return _Wait(timed)
-                candidate = timed
-        return Assignment(self.job, candidate, self._funding(candidate))
+        if capacity.rentals >= capacity.max_rentals:
+            in_use = f"{capacity.rentals} of {capacity.max_rentals} rentals are live"
+            return _Wait(f"{in_use} (GPUSCHED_MAX_CONCURRENT_JOBS)", needs_room=True)
+        if isinstance(fresh, str):
+            return _Wait(fresh)
+        has_time = may_wait and self._spare_s() >= line.holds_s(fresh)
+        if has_time and (reason := line.has_enough(fresh, self.machines_taken)):
+            return _Wait(reason)
+        return self.assign(fresh, None)
+
+    def _spare_s(self) -> float:
+        return self.backlogs.spare_s(self.line.key) if self.backlogs else math.inf
+
+    def _best_fresh(
+        self, single: Candidate | None, may_wait: bool, is_rival: bool
+    ) -> Candidate | str | None:
+        """The machine to buy, or why to wait for another."""
+        line, capacity = self.line, self.capacity
+        if single is None or line.time_it is None:
+            best = self._best_pack(single) or single
+            return ASKING if best and not line.all_scanned and not is_rival else best
+        is_needless = not line.all_scanned if is_rival else capacity.rentals >= capacity.max_rentals
+        if is_needless:
+            return single
+        rest = (line.candidates[i] for i in range(self.position, len(line.candidates)))
+        return line.time_it([c for c in rest if self._is_usable(c)], self._spare_s(), may_wait)
+
+    def _is_better(self, warm: Candidate, fresh: Candidate | str | None) -> bool:
+        if fresh is None or isinstance(fresh, str):
+            return fresh is None
+        if self.line.spec.deadline is not None:  # the timing policy has vouched only for `fresh`
+            is_as_safe = warm.offer.kind in ("on-demand", fresh.offer.kind)
+            warm_s, fresh_s = (c.launch_s + (c.compute_s or math.inf) for c in (warm, fresh))
+            if not is_as_safe or warm_s > fresh_s:
+                return False
+        return warm.merit <= fresh.merit
+
+    def _waiting(self, kin: Iterable[_Cursor[Job]]) -> int:
+        """How many jobs of these lines could start now."""
+        slots = self.capacity.group_slots
+        caps = (slots[key] for key in (self.line.group_id, self.line.stage) if key in slots)
+        return min([sum(each.left for each in kin if each.job is not None), *caps])
+
+    def _able_to_pay(self, pack: Candidate) -> list[_Cursor[Job]]:
+        others = (each for each in self.kin if each is not self and not each.lack_of_money(pack))
+        return [self, *others]
+
+    def _best_pack(self, single: Candidate | None) -> Candidate | None:
+        """A machine for several jobs, if that is cheaper per GPU in use than one for each."""
+        if not self.line.spec.shares_machines:
+            return None
+        packs = []
+        for ranking in self.line.packs(self._waiting(self.kin)):
+            pack = next(filter(self._is_usable, ranking), None)
+            if pack is None or self._waiting(self._able_to_pay(pack)) < pack.jobs:
+                continue
+            is_cheaper = single is None or pack.usd_per_hour / pack.jobs < single.usd_per_hour
+            if is_cheaper and (single is None or pack.merit < single.merit):
+                packs.append(pack)
+        return min(packs, key=lambda each: each.merit, default=None)
+
+    def _best_warm(self) -> tuple[WarmMachine, Candidate] | None:
+        line, found = self.line, []
+        for machine in self.capacity.warm:
+            jobs = 1
+            if line.spec.shares_machines:
+                needed = line.spec.gpu_count
+                if len(machine.free_gpus) < needed:
+                    continue
+                joining = min(len(machine.free_gpus) // needed, self._waiting(self.kin))
+                jobs = len(machine.gpus_in_use) // needed + joining
+            # Its disk may have been bought for fewer jobs than it has GPUs for.
+            fewest = len(machine.gpus_in_use) // max(line.spec.gpu_count, 1) + 1
+            suited = (line.on_warm(machine, count) for count in range(jobs, fewest - 1, -1))
+            if (candidate := next(filter(None, suited), None)) and not self.lack_of_money(
+                candidate
+            ):
+                found.append((machine, candidate))
+        return min(found, key=lambda each: (not each[0].is_clean, each[1].merit), default=None)
+
+    def assign(
+        self, candidate: Candidate, warm: WarmMachine | None, number: int = 0
+    ) -> Assignment[Job]:
+        """`number` counts the jobs that share one purchase."""
+        assert self.job is not None
+        spec, gpus = self.line.spec, None
+        if spec.shares_machines:
+            free = warm.free_gpus if warm else range(candidate.gpu_count)
+            gpus = tuple(free[number * spec.gpu_count :][: spec.gpu_count])
+        return Assignment(self.job, candidate, self._funding(candidate, number), warm, gpus)
+
+    def place(self, first: Assignment[Job]) -> Iterator[tuple[_Cursor[Job], Assignment[Job]]]:
+        """The assignment, and those that share its purchase. Take each before asking for more."""
+        pack = first.candidate
+        payers = [] if first.warm or pack.jobs == 1 else self._able_to_pay(pack)
+        yield self, first
+        for number in range(1, pack.jobs if payers else 1):
+            cursor = next(each for each in payers if each.job is not None)
+            yield cursor, replace(cursor.assign(pack, None, number), lead=first.job)
 
     def would_make_late(self, assignment: Assignment[Job]) -> str | None:
         """The line with a deadline that needs this slot more."""
@@ -215,7 +247,7 @@ class _Cursor(Generic[Job]):
             # Most are taken by other lines, which shows without pricing them.
             elif obstacle := self.capacity.obstacle(offer, self.line.spec):
                 self.passed[obstacle] = False
-            elif wait := self._lack_of_money(candidate := self.line.candidates[self.position]):
+            elif wait := self.lack_of_money(candidate := self.line.candidates[self.position]):
                 self.passed[wait.reason] = wait.for_ever and self.passed.get(wait.reason, True)
             elif not offer.rental and self.line.is_too_slow(candidate):
                 self.passed["the free slots are too slow for its deadline"] = False
@@ -240,9 +272,9 @@ class _Cursor(Generic[Job]):
         if self.line.refusals and self.line.refusals.of(candidate.offer):
             return False
         obstacle = self.capacity.obstacle(candidate.offer, self.line.spec)
-        return not obstacle and not self._lack_of_money(candidate)
+        return not obstacle and not self.lack_of_money(candidate)
 
-    def _lack_of_money(self, candidate: Candidate) -> _Wait | None:
+    def lack_of_money(self, candidate: Candidate) -> _Wait | None:
         line, capacity = self.line, self.capacity
         funding = self._funding(candidate)
         if funding.seconds is None:
@@ -262,20 +294,36 @@ class _Cursor(Generic[Job]):
             return _Wait("the group's budget is spent or reserved", not others_may_release)
         return _Wait("today's budget is spent or reserved (GPUSCHED_DAILY_BUDGET_USD)")
 
-    def _funding(self, candidate: Candidate) -> Funding:
+    def _funding(self, candidate: Candidate, already_funded: int = 0) -> Funding:
         line, capacity = self.line, self.capacity
         budgets = {
             OWN: None if line.spec.max_cost is None else line.spec.max_cost - line.spent_usd,
             GROUP: capacity.group_left.get(line.group_id or ""),
             DAILY: capacity.daily_left,
         }
-        fee = candidate.offer.creation_fee_usd
-        left = {name: usd - fee for name, usd in budgets.items() if usd is not None}
-        return fund(candidate.usd_per_hour, left, capacity.reserve_ahead_s)
+        fee, unfunded = (
+            candidate.offer.creation_fee_usd / candidate.jobs,
+            candidate.jobs - already_funded,
+        )
+        left = {
+            name: usd / (1 if name == OWN else unfunded) - fee
+            for name, usd in budgets.items()
+            if usd is not None
+        }
+        share = 1 / Decimal(candidate.jobs)
+        return fund(candidate.usd_per_hour, left, capacity.reserve_ahead_s, share)
 
     def take(self, assignment: Assignment[Job]) -> None:
         capacity, group_id, offer = self.capacity, self.line.group_id, assignment.candidate.offer
-        capacity.rentals += offer.rental
+        if warm := assignment.warm:
+            warm.gpus_in_use.update(assignment.gpus or ())
+            warm.is_idle = False
+            if assignment.gpus is None:
+                capacity.warm.remove(warm)
+        is_purchase = offer.rental and not warm and assignment.lead is None
+        capacity.rentals += is_purchase
+        self.machines_taken += offer.rental and assignment.lead is None
+        self.left -= 1
         capacity.claims.update((offer.provider, claim) for claim in offer.claims)
         if offer.host_id:
             capacity.busy_hosts.add((offer.provider, offer.host_id))
@@ -285,8 +333,8 @@ class _Cursor(Generic[Job]):
             capacity.active_groups.add(group_id)
             if group_id in capacity.group_left:
                 capacity.group_left[group_id] -= assignment.reserved_usd
-            if group_id in capacity.group_slots:
-                capacity.group_slots[group_id] -= 1
+            for key in {group_id, self.line.stage} & capacity.group_slots.keys():
+                capacity.group_slots[str(key)] -= 1
         if self.backlogs:
             holds_s = self.line.holds_s(assignment.candidate)
             self.backlogs.take(self.line.key, group_id, offer, holds_s)

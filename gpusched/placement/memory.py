@@ -35,7 +35,7 @@ class Observation:
     what: What
     value: float  # for "preempted", the seconds that the machine lasted
     at: float
-    subject: str = ""  # the latency target of "rtt_ms"; `run_subject` for "run_s"
+    subject: str = ""  # the latency target of "rtt_ms"; the run or setup of "run_s"
 
 
 @dataclass(slots=True)
@@ -83,13 +83,18 @@ class Memory:
 
 
 def work_digest(spec: JobSpec) -> str:
-    work = json.dumps([spec.command, spec.image, spec.gpu_count])
+    work = json.dumps([spec.command, spec.image, spec.gpu_count // spec.jobs])
     return hashlib.sha256(work.encode()).hexdigest()[:16]
 
 
 def run_subject(spec: JobSpec, gpu: str | None) -> str:
     """Equal for runs that should take equally long: one command on one GPU model."""
     return subject_on(work_digest(spec), gpus.model_name(gpu or ""))
+
+
+def setup_subject(spec: JobSpec) -> str:
+    """Equal for setups that should take equally long."""
+    return f"setup {hashlib.sha256(json.dumps([spec.setup, spec.image]).encode()).hexdigest()[:16]}"
 
 
 def subject_on(digest: str, model: str) -> str:

@@ -48,6 +48,16 @@ class Candidate:
     def score_usd(self) -> float:
         return self._ranking.score_usd(self._row)
 
+    @property
+    def jobs(self) -> int:
+        """How many jobs would share the machine."""
+        return self._ranking.spec.jobs
+
+    @property
+    def merit(self) -> tuple[int, float]:
+        """Compares the candidates of different rankings for one job; lower is better."""
+        return self._ranking.merit(self._row)
+
     def record(self) -> dict[str, Any]:
         """Why it ranks where it does, as JSON. Parts that come to nothing are left out."""
         return self._ranking.record(self._row)
@@ -68,10 +78,11 @@ class Ranking(Sequence[Candidate]):
         remaining_s: float | None = None,
         busy_hosts: Collection[Host] = (),
         restore_gb: float = 0,
+        guess_s: float | None = None,
     ) -> None:
         self._restore_gb = restore_gb
-        self._table, self._spec, self._bid_margin = table, spec, bid_margin
-        self.compute = Compute(table, spec, remaining_s)
+        self._table, self.spec, self._bid_margin = table, spec, bid_margin
+        self.compute = Compute(table, spec, remaining_s, guess_s)
         admission = Admission(table, spec, self.compute.known_s, busy_hosts=busy_hosts)
         rental = table.flags("rental")
         slots = self._order_slots(np.flatnonzero(admission.admitted & ~rental))
@@ -98,14 +109,14 @@ class Ranking(Sequence[Candidate]):
         return [self._table.offers[row] for row in self._rows.tolist()]
 
     def _candidate(self, row: int) -> Candidate:
-        spec, offer = self._spec, self._table.offers[row]
+        spec, offer = self.spec, self._table.offers[row]
         rent = bids.opening_rent(offer, spec, self._bid_margin, self._table.on_demand_rent(offer))
         gpu_count = spec.gpu_count if offer.gpu_count is None else offer.gpu_count
         all_in = rent + offer.disk_usd_per_hour(spec.disk_gb)
         return Candidate(offer, rent, all_in, gpu_count, self, row)
 
     def _estimate(self) -> Estimate:
-        return Estimate(self._table, self._spec, self.compute, self._bid_margin, self._restore_gb)
+        return Estimate(self._table, self.spec, self.compute, self._bid_margin, self._restore_gb)
 
     # The whole estimate is dozens of columns, so only a ranking that is asked for it keeps it.
     _kept_estimate = cached_property(_estimate)
@@ -116,24 +127,29 @@ class Ranking(Sequence[Candidate]):
 
     @cached_property
     def _round_trips(self) -> RoundTrips:
-        return RoundTrips(self._table, self._spec.placement)
+        return RoundTrips(self._table, self.spec.placement)
 
     @cached_property
     def _distance_km(self) -> Floats:
-        return distance_km(self._table, self._spec.placement)
+        return distance_km(self._table, self.spec.placement)
 
     def _sorted(self, rows: Rows, *keys: Floats | Mask) -> Rows:
         """By GPU preference, known stock, then `keys`. NaN is last; ties keep the table's order."""
-        wanted = self._spec.gpu
-
-        def preference(card: Card) -> int:
-            return next((place for place, gpu in enumerate(wanted) if card.is_a(gpu)), len(wanted))
-
-        keys = (self._table.cards.map(preference), ~self._table.flags("stock_known"), *keys)
+        keys = (self._table.cards.map(self._preference), ~self._table.flags("stock_known"), *keys)
         return rows[np.lexsort([key[rows] for key in reversed(keys)])]
 
+    def _preference(self, card: Card) -> int:
+        wanted = self.spec.gpu
+        return next((place for place, gpu in enumerate(wanted) if card.is_a(gpu)), len(wanted))
+
+    def merit(self, row: int) -> tuple[int, float]:
+        """The job's preference for the GPU, and its own part of the score."""
+        cards, waiting_usd = self._table.cards, at(self._kept_estimate.waiting_usd, row)
+        score_usd = (self.score_usd(row) - waiting_usd) / self.spec.jobs + waiting_usd
+        return self._preference(cards.distinct[cards.codes[row]]), score_usd
+
     def _nearness(self) -> list[Floats | Mask]:
-        placement = self._spec.placement
+        placement = self.spec.placement
         keys: list[Floats | Mask] = [self._round_trips.ms] if placement.by_latency else []
         if preferred := placement.preferred_countries:
             places = {country: place for place, country in enumerate(preferred)}
@@ -146,7 +162,7 @@ class Ranking(Sequence[Candidate]):
         table = self._table
         return self._sorted(
             rows,
-            np.fmax(table.figures("gpu_count"), self._spec.gpu_count),
+            np.fmax(table.figures("gpu_count"), self.spec.gpu_count),
             table.figures("rent_usd_per_hour"),
             table.cards.map(lambda card: card.vram_gb),
         )
@@ -156,7 +172,7 @@ class Ranking(Sequence[Candidate]):
             return rows
         estimate = self._estimate()
         self.launch_s = estimate.launch_s
-        if self._spec.placement.by_latency:
+        if self.spec.placement.by_latency:
             return self._sorted(rows, *self._nearness(), estimate.score_usd)
         return self._sorted(rows, estimate.score_usd, *self._nearness())
 
@@ -164,7 +180,7 @@ class Ranking(Sequence[Candidate]):
         return round(at(self._kept_estimate.score_usd, row), 6)
 
     def record(self, row: int) -> dict[str, Any]:
-        estimate, placement = self._kept_estimate, self._spec.placement
+        estimate, placement = self._kept_estimate, self.spec.placement
         record: dict[str, Any] = {
             "score_usd": self.score_usd(row),
             "parts": [
@@ -196,16 +212,26 @@ class Ranker:
         provider_order: Sequence[str],
         bid_margin: float,
         has_bucket: bool = False,
+        is_warm: bool = False,
     ) -> None:
         places = {provider: place for place, provider in enumerate(provider_order)}
         in_order = sorted(offers, key=lambda offer: places.get(offer.provider, len(places)))
-        self._table = OfferTable(in_order, memory, has_bucket)
+        self._table = OfferTable(in_order, memory, has_bucket, is_warm)
         self._bid_margin = bid_margin
 
     def rank(
-        self, spec: JobSpec, remaining_s: float | None = None, restore_gb: float = 0
+        self,
+        spec: JobSpec,
+        remaining_s: float | None = None,
+        restore_gb: float = 0,
+        guess_s: float | None = None,
     ) -> Ranking:
-        return Ranking(self._table, spec, self._bid_margin, remaining_s, (), restore_gb)
+        return Ranking(self._table, spec, self._bid_margin, remaining_s, (), restore_gb, guess_s)
+
+    def pack_sizes(self, spec: JobSpec, waiting: int) -> list[int]:
+        """How many such jobs each size of offer could take, if that is from two to `waiting`."""
+        counts = self._table.labels("gpu_count").distinct if spec.shares_machines else []
+        return sorted({min((count or 0) // spec.gpu_count, waiting) for count in counts} - {0, 1})
 
     def _admission(
         self, spec: JobSpec, busy_hosts: Collection[Host] = (), check_rtt: bool = True
@@ -234,11 +260,15 @@ class Ranker:
         if admission.admitted.any():
             return "every offer that fits is in use"
         cheapest = next(self._cheapest_first(spec, admission.fits_but_for_price), None)
-        if cheapest and spec.max_price is not None and lowest_rate(cheapest, spec) > spec.max_price:
+        if (
+            cheapest
+            and spec.price_limit is not None
+            and lowest_rate(cheapest, spec) > spec.price_limit
+        ):
             name = gpus.canonical(cheapest.gpu, cheapest.vram_gb) if cheapest.gpu else "machine"
-            return f"cheapest {name} is {over_limit(lowest_rate(cheapest, spec), spec.max_price)}"
+            return f"cheapest {name} is {over_limit(lowest_rate(cheapest, spec), spec.price_limit)}"
         refusals = list(admission.first_refusals())
-        if spec.max_price is None:
+        if spec.price_limit is None:
             misses = [
                 f" ({offers[row].provider}: {rule.reason(row)})"
                 for row, rule in refusals[-1:]

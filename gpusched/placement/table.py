@@ -68,9 +68,16 @@ def _machine(offer: Offer) -> Hashable:
 
 
 class OfferTable:
-    def __init__(self, offers: Sequence[Offer], memory: Memory, has_bucket: bool = False) -> None:
+    def __init__(
+        self,
+        offers: Sequence[Offer],
+        memory: Memory,
+        has_bucket: bool = False,
+        is_warm: bool = False,
+    ) -> None:
         self.offers = offers
         self.has_bucket = has_bucket  # which machines can transfer to and from by themselves
+        self.is_warm = is_warm  # the offers are machines that are up, and have passed their probes
         self.memory = memory
         self._figures: dict[str, Floats] = {}
         self._labels: dict[str, Labels[Any]] = {}
@@ -153,7 +160,7 @@ class OfferTable:
     def pulls_image(self, spec: JobSpec) -> Mask:
         """Where the job's image is downloaded, by the market or by Docker on a virtual machine."""
         by_docker = self.labels("provider").where(lambda name: images.uses_docker(spec, name))
-        return self.flags("pulls_image") | by_docker
+        return (self.flags("pulls_image") | by_docker) & (not self.is_warm)
 
     def disk_rate(self, disk_gb: float) -> Floats:
         billed_gb = np.maximum(self.figures("min_disk_gb"), disk_gb)

@@ -1,18 +1,24 @@
 """One order's folder on one machine, from staging to the end."""
 
+import json
 import re
 import threading
 import zlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
+from shlex import join, quote
+from typing import NamedTuple
 
 from gpusched.artifacts.store import Artifacts
-from gpusched.remote import staging
+from gpusched.artifacts.trees import Entry
+from gpusched.remote import cache, staging
 from gpusched.remote.access import Access
+from gpusched.remote.cache import Layer, Survey
 from gpusched.remote.channel import Traffic
 from gpusched.remote.checkpoints.pull import PulledCheckpoint, pull_checkpoint
 from gpusched.remote.environment import load_image
 from gpusched.remote.errors import InvalidResponse
 from gpusched.remote.identity import Identity
+from gpusched.remote.listing import MAX_LISTING_BYTES
 from gpusched.remote.local_fast_path import LocalFolder
 from gpusched.remote.outputs import PulledOutputs, pull_outputs
 from gpusched.remote.relay import KeepTrying, LiveRelay, Relay
@@ -22,13 +28,23 @@ from gpusched.remote.run import (
     batch_script,
     control_files,
     path_word,
+    shell_script,
     whole_seconds,
 )
 from gpusched.remote.run_status import MAX_LOG_BYTES, RunStatus, parse_status, poll_script
 from gpusched.remote.scripts import sh_source
 from gpusched.remote.shell import Shell
+from gpusched.text import one_line
 
-__all__ = ["Host", "PulledCheckpoint", "PulledOutputs", "Run", "RunStatus", "batch_script"]
+__all__ = [
+    "Host",
+    "PulledCheckpoint",
+    "PulledOutputs",
+    "Run",
+    "RunStatus",
+    "Vacating",
+    "batch_script",
+]
 
 CALL_TIMEOUT_S = 60.0
 END_TIMEOUT_S = 300.0
@@ -68,6 +84,14 @@ _TIDY = """
 """
 
 
+class Vacating(NamedTuple):
+    gpus: Sequence[int] | None  # the order's own, if it may have company
+    checks_gpus: bool
+    idle_s: float | None  # how long the machine may then wait, if this is its last order
+    outputs: Sequence[tuple[str, Entry]] = ()  # to keep for a later job, by their paths
+    outputs_for: str = ""  # the id of their job's group, or of the job
+
+
 class Host:
     """Holds no state of its own: any worker can make one and carry on."""
 
@@ -79,12 +103,14 @@ class Host:
         host_key: str | None,
         abort: threading.Event | None = None,
         traffic: Traffic | None = None,
+        machine: str | None = None,
     ) -> None:
+        """The orders that name one `machine` share a connection."""
         if not re.fullmatch(r"\w[\w.-]*", label, re.ASCII):
             raise ValueError(f"{label!r} is not a label")
         self.access = access
         self.label = label
-        self.shell = Shell(access.target, identity, label, host_key, abort, traffic)
+        self.shell = Shell(access.target, identity, machine or label, host_key, abort, traffic)
         self._folder = f"{path_word(access.root)}/{label}"
         here = access.is_local and not access.scheduled
         self._local = LocalFolder(access.root, label) if here else None
@@ -110,11 +136,10 @@ class Host:
         downloaded: Collection[str] = (),
     ) -> int:
         """Put in place all that the run needs, unless it has started. Returns the bytes sent."""
-        files = control_files(run, self.access, self.label)
         inputs = None if run.workdir else inputs
         checkpoint = checkpoint if run.checkpoint else None
-        sent = 0
-        if inputs or checkpoint or not (self._local and self._local.stage(files)):
+        files, sent = control_files(run, self.access, self.label, bool(checkpoint)), 0
+        if inputs or checkpoint or run.taken or not (self._local and self._local.stage(files)):
             sent = staging.send(
                 self.shell, self.enter, run, files, artifacts, inputs, checkpoint, downloaded
             )
@@ -139,6 +164,65 @@ class Host:
         if len(answer) < 4:
             raise InvalidResponse("the machine sent an unreadable job status")
         return parse_status(*answer)
+
+    def await_exit(self, timeout_s: int) -> bool:
+        """Block until the command has exited. False if the time runs out first."""
+        script = f"""
+            turns=0
+            while [ ! -e exit ] && [ ! -e ended ] && [ $((turns += 1)) -le {timeout_s * 5} ]; do
+                sleep 0.2 2>/dev/null || sleep 1
+            done
+            [ ! -e exit ] || echo exited
+        """
+        return bool(self._call("waiting for the exit", script, timeout_s + CALL_TIMEOUT_S))
+
+    def survey(self, hold_s: float, is_packed: bool) -> Survey:
+        """What the machine has kept from earlier jobs. It will not end itself within `hold_s`."""
+        script = (
+            self._with_cache(is_packed) + f'take_hold "$label" {whole_seconds(hold_s)}\nsurvey\n'
+        )
+        return cache.parse_survey(self._call("looking at the machine's cache", script))
+
+    def layer_manifest(self, layer: Layer) -> dict[str, str]:
+        script = f"{self.enter}cat ../{cache.FOLDER}/{layer.name}/manifest"
+        done = self.shell.run(script, timeout_s=END_TIMEOUT_S, max_output=MAX_LISTING_BYTES)
+        try:
+            return {
+                str(k): str(v) for k, v in json.loads(done.checked("reading the cache")).items()
+            }
+        except (ValueError, AttributeError, RecursionError):
+            raise InvalidResponse("the machine's cache has a malformed manifest") from None
+
+    def vacate(self, how: Vacating) -> str:
+        """End the run and delete its files, for a next job. Returns what is wrong with the machine.
+
+        Raises RemoteError unless it proves that none of the command's processes is left.
+        """
+        gpus = ",".join(map(str, how.gpus or ()))
+        lines = [
+            assignments(gpus=gpus),
+            self._with_cache(how.gpus is not None),
+            sh_source("vacate"),
+        ]
+        if how.idle_s is not None:
+            lines += [f"take_hold idle {whole_seconds(how.idle_s)}", "delete_retired"]
+        lines += [sh_source("work"), sh_source("end"), "kill_strays"]
+        if how.outputs:
+            lines += [f'kept="$cache"/outputs.{how.outputs_for}', 'mkdir -p "$kept"']
+            lines += ['drop_changed_outputs "$kept"']
+            for path, entry in how.outputs:
+                words = join([f"run/work/{path}", cache.output_name(entry), str(entry.size)])
+                lines += [f'keep_output "$kept" {words}']
+            lines += ['true >"$kept/stamp"; nap']
+        lines += ["delete_files", '! runner_alive || echo "$label" >../switch', "true >vacated"]
+        lines += ['rm -f "../holds/$label"']
+        if how.checks_gpus:
+            lines += [f"({load_image(self.access)}check_gpus) </dev/null"]
+        return one_line(self._call("cleaning the machine", "\n".join(lines), END_TIMEOUT_S))
+
+    def _with_cache(self, is_packed: bool) -> str:
+        settings = assignments(packed="1" * is_packed) + f"cache=$PWD/../{cache.FOLDER}\n"
+        return self._with_processes(settings + sh_source("holds") + sh_source("cache"))
 
     def stop(self) -> None:
         """Ask for SIGTERM, then SIGKILL after the grace period. Also bars a later start."""
@@ -209,14 +293,29 @@ class Host:
         scheduled = self.access.scheduled
         return kind(self.shell, self._folder, run, scheduled, artifacts.bucket, keep_trying)
 
-    def interactive_argv(self) -> list[str]:
+    def interactive_argv(
+        self, command: Sequence[str] = (), in_place: Run | None = None, *, terminal: bool = True
+    ) -> list[str]:
+        """For a shell or a command in the job's folder and environment.
+
+        `in_place` describes the job in case it runs in its caller's folder.
+        """
         # A login shell's profile would replace the image's PATH.
         mode = "-i" if self.access.in_image or self.access.container else "-l"
         script = f"cd -P {self._folder}/run/work 2>/dev/null\n{load_image(self.access)}"
         if self.access.container:  # Docker sets no SHELL
             script += "export SHELL=$(command -v bash || echo sh)\n"
-        script += f'exec "${{SHELL:-sh}}" {mode}'
-        return self.shell.interactive_argv(script)
+        saved = f"{self._folder}/run/shell.sh"
+        inner = f"[ ! -e {saved} ] || . {saved}\n"
+        if self.access.is_local and in_place and in_place.workdir:
+            there = f"cd {path_word(in_place.workdir)}\n{shell_script(in_place, self.access)}"
+            inner = f"if [ -e {saved} ]; then . {saved}; else {there}fi\n"
+        if len(command) == 1:  # a line for the shell, as with ssh
+            inner += f"eval {quote(' ' + command[0])}"
+        else:
+            inner += f"exec {join(command)}" if command else f'exec "${{SHELL:-sh}}" {mode}'
+        script += f'exec "$(command -v bash || echo sh)" -c {quote(inner)}'
+        return self.shell.interactive_argv(script, terminal=terminal)
 
     def _settings(self) -> str:
         return assignments(label=self.label, scheduled="1" if self.access.scheduled else "")

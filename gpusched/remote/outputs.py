@@ -35,7 +35,7 @@ class _Output(NamedTuple):
 def pull_outputs(source: Source, artifacts: Destination, job_id: str) -> PulledOutputs:
     if not source.run.outputs:
         return PulledOutputs(None)
-    if source.run.workdir and not source.run.has_exports:
+    if source.run.workdir and not source.run.stores_outputs:
         return PulledOutputs(None, source.missing([rule.src for rule in source.run.outputs]))
     for _ in range(_TRIES - 1):
         with suppress(FileChanged):

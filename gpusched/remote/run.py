@@ -4,13 +4,15 @@ import math
 import os
 import re
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from shlex import quote
 from typing import NamedTuple
 
+from gpusched.artifacts.trees import Entry
 from gpusched.remote.access import Access
+from gpusched.remote.cache import FOLDER, Cache, setup_lines
 from gpusched.remote.environment import load_image
 from gpusched.remote.scripts import sh_source as sh_source
 
@@ -38,18 +40,22 @@ class Run:
     prelude: str = ""  # shell lines before setup and command, after the machine's own
     activation: str = ""  # likewise, but after the setup if that has to make the environment first
     env: Mapping[str, str] = field(default_factory=dict, repr=False)  # secrets too
+    secrets: Sequence[str] = ()  # their names
     limit_s: float | None = None
     stop_grace_s: float = 30
     job_id: str | None = None  # names a work folder that has the same path on every attempt
     attempt: int = 1
     workdir: str | None = None  # run in place there, and unpack no inputs
     outputs: Sequence[Output] = ()
-    has_exports: bool = False  # then outputs are stored even if it runs in place
+    stores_outputs: bool = False  # even if it runs in place
     checkpoint: str | None = None  # a folder inside the work folder
     checkpoint_marker: str | None = None  # a file or a pattern inside the checkpoint folder
     awaited_save: str | None = None  # the one that the last pull found unfinished
     checkpoint_quiet_s: float = 5
     log_file: str | None = None  # on the worker's own machine, the log is appended here
+    machine: str | None = None  # its instance's label, if that is not its own
+    taken: Sequence[Entry] = ()  # the inputs that are other jobs' outputs
+    cache: Cache | None = None  # on a rental that may run more jobs
     self_destruct: str = ""
     park: str = ""  # used in place of `self_destruct` while results are undelivered
     self_destruct_after_s: float = 900
@@ -75,14 +81,25 @@ def _env_resets_signals() -> str:
     return "no" if done.returncode else "yes"
 
 
-def control_files(run: Run, access: Access, label: str) -> dict[str, bytes]:
+def control_files(
+    run: Run, access: Access, label: str, is_resumed: bool = False
+) -> dict[str, bytes]:
     """The runner comes last, so where it exists the rest is whole."""
     place = f"../job-{run.job_id}" if run.job_id and not run.workdir else ""
-    parts = ["processes", "stop", *(["work"] if place else []), "runner"]
+    if run.cache and not run.cache.is_packed:
+        place = "../job"  # so that what a setup has installed is where it was
+    parts = [
+        "processes",
+        "stop",
+        *["work"] * bool(place),
+        *["holds"] * bool(run.self_destruct),
+        "runner",
+    ]
     settings = assignments(
         label=label,
         attempt=run.attempt,
         place=place,
+        machine=f"../{run.machine}" if run.machine else ".",
         place_tries=PLACE_TRIES,
         reset_signals=_env_resets_signals() if access.is_local and not access.scheduled else "",
         limit_s="" if run.limit_s is None else whole_seconds(run.limit_s),
@@ -92,25 +109,51 @@ def control_files(run: Run, access: Access, label: str) -> dict[str, bytes]:
         park=run.park,
         self_destruct_after_s=whole_seconds(run.self_destruct_after_s),
     )
-    # `command` keeps a name that this shell holds read-only from ending it.
-    exports = "".join(
-        f"command export {name}={quote(value)}\n"
-        for name, value in {"PYTHONUNBUFFERED": "1", **run.env, **access.env}.items()
-        if _VARIABLE.fullmatch(name) and name not in _RUNNERS_OWN
-    )
     files = {
-        "env": exports,
+        "env": _exports({"PYTHONUNBUFFERED": "1", **run.env, **access.env}),
         "exit": " " * 63 + "\n",
-        "job.sh": _job_script(run, access),
+        "job.sh": _job_script(run, access, is_resumed),
+        **({} if access.is_local and run.workdir else {"shell.sh": shell_script(run, access)}),
+        **({"cache.sh": _cache_script(run.cache, label)} if run.cache else {}),
         "runner.sh": settings + "".join(map(sh_source, parts)),
     }
     return {name: os.fsencode(text) for name, text in files.items()}
 
 
-def _job_script(run: Run, access: Access) -> str:
+def _exports(env: Mapping[str, str]) -> str:
+    # `command` keeps a name that this shell holds read-only from ending it.
+    return "".join(
+        f"command export {name}={quote(value)}\n"
+        for name, value in env.items()
+        if _VARIABLE.fullmatch(name) and name not in _RUNNERS_OWN
+    )
+
+
+def shell_script(run: Run, access: Access) -> str:
+    """Gives `gpusched ssh` the job's environment. It stays on disk, so it has no secrets."""
+    env = {name: value for name, value in run.env.items() if name not in run.secrets}
+    lines = [_exports({**env, **access.env})]
+    if run.checkpoint:
+        lines += [f'export GPUSCHED_CHECKPOINT_DIR="$PWD"/{quote(run.checkpoint)}']
+    # Before setup has made the environment, activating it would end the shell.
+    activate = "\n".join([":", access.prelude, run.prelude, run.activation])
+    lines += [
+        f"gpusched_activate() {{\n{activate}\n}}",
+        "if (gpusched_activate) >/dev/null 2>&1; then gpusched_activate; fi\n",
+    ]
+    return "\n".join(lines)
+
+
+def _cache_script(cache: Cache, label: str) -> str:
+    settings = assignments(label=label, packed="1" * cache.is_packed)
+    return f'{settings}cache=${{GPUSCHED_ORDER_DIR%/*}}/{FOLDER}\n{sh_source("cache")}"$@"\n'
+
+
+def _job_script(run: Run, access: Access, is_resumed: bool) -> str:
     """Whatever fails before `set-up` exists is reported as the setup's failure."""
     lines = [
         _RESTORE_LOCALE,
+        "{ read -r gpusched_began _ </proc/uptime; } 2>/dev/null",
         f"cd {path_word(run.workdir) if run.workdir else '-P run/work'} || exit",
     ]
     if run.checkpoint:
@@ -126,11 +169,21 @@ def _job_script(run: Run, access: Access) -> str:
         ': >"$GPUSCHED_ORDER_DIR/run/env"',
         access.prelude,
         run.prelude,
-        *_setup_lines(run),
-        ': >"$GPUSCHED_ORDER_DIR/run/set-up"',
+        *_cached_setup_lines(run, is_resumed),
+        "{ read -r gpusched_now _ </proc/uptime; } 2>/dev/null || :",
+        'echo "${gpusched_began-} ${gpusched_now-}" >"$GPUSCHED_ORDER_DIR/run/set-up"',
         f"eval {quote(' ' + run.command)}\n",
     ]
     return "\n".join(lines)
+
+
+def _cached_setup_lines(run: Run, is_resumed: bool) -> Iterable[str]:
+    if run.cache is None:
+        return _setup_lines(run)
+    if run.cache.is_set_up:
+        return [run.activation]
+    restored = run.checkpoint if is_resumed else None
+    return setup_lines(run.cache, _setup_lines(run), run.activation, bool(run.setup), restored)
 
 
 def _setup_lines(run: Run) -> list[str]:

@@ -1,7 +1,7 @@
 """A run's state, from the files that its runner writes."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from gpusched.remote.errors import InvalidResponse
@@ -21,6 +21,7 @@ _CAUSES: dict[bytes, Cause] = {
 _RECORD = re.compile(
     rb"(\d{1,3}) (-|setup|time|stopped|disk|deleted|lost) ([01]) ([01]) (\d{1,15})"
 )
+_UPTIMES = re.compile(rb"(\d{1,10}\.\d\d) (\d{1,10}\.\d\d)")
 _PHASES: dict[bytes, Phase] = {
     b"new": "new",
     b"waiting": "waiting",
@@ -38,6 +39,7 @@ class RunStatus:
     log: bytes = b""
     more_log: bool = False
     killed: bool = False  # it took SIGKILL, so files may be half written
+    setup_s: float | None = None  # how long it took until the command began, once it has
 
     @property
     def has_succeeded(self) -> bool:
@@ -72,9 +74,10 @@ def poll_script(log_offset: int) -> str:
         elif [ ! -e run/runner.sh ] && is_rebuilt; then state=running
         else state=new
         fi
-        elapsed= record= log_start=0
+        elapsed= set_up= record= log_start=0
         {{ read -r elapsed <run/elapsed; read -r record <exit; }} 2>/dev/null
-        printf '%s\\n' "$state" "$elapsed" "$record"
+        {{ read -r set_up <run/set-up; }} 2>/dev/null
+        printf '%s\\n' "$state" "$elapsed $set_up" "$record"
         [ -s log ] || exit 0
         {{ read -r log_start <log-start; }} 2>/dev/null
         tail -c +$((log_start + {log_offset + 1})) log | head -c {MAX_LOG_BYTES + 1}
@@ -87,7 +90,14 @@ def left_nothing(record: bytes) -> bool:
     return found is not None and found[4] == b"1"
 
 
-def parse_status(state: bytes, elapsed: bytes, record: bytes, log: bytes) -> RunStatus:
+def parse_status(state: bytes, times: bytes, record: bytes, log: bytes) -> RunStatus:
+    """`times` has the elapsed time, and perhaps the uptimes before and after the setup."""
+    elapsed, _, set_up = times.partition(b" ")
+    status, found = _parse(state, elapsed, record, log), _UPTIMES.fullmatch(set_up.strip())
+    return replace(status, setup_s=max(float(found[2]) - float(found[1]), 0)) if found else status
+
+
+def _parse(state: bytes, elapsed: bytes, record: bytes, log: bytes) -> RunStatus:
     log, more = log[:MAX_LOG_BYTES], len(log) > MAX_LOG_BYTES
     if found := _RECORD.fullmatch(record.strip()):
         code, cause, killed, _, hundredths = found.groups()

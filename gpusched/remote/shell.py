@@ -84,11 +84,13 @@ class Shell:
         finally:
             channel.close()
 
-    def interactive_argv(self, script: str) -> list[str]:
-        """The arguments that run `script` in a terminal, with standard input left to the user."""
+    def interactive_argv(self, script: str, *, terminal: bool = True) -> list[str]:
+        """The arguments that run `script` with standard input left to the user."""
         # In octal, the script passes unchanged through the quoting rules of any login shell.
         octal = "".join(f"\\0{byte:03o}" for byte in os.fsencode(script))
-        return self.transport.argv(["sh", "-c", f'eval "$(printf %b "{octal}")"'], terminal=True)
+        return self.transport.argv(
+            ["sh", "-c", f'eval "$(printf %b "{octal}")"'], terminal=terminal
+        )
 
     def close(self) -> None:
         """Close the shared connection. A later call opens a new one."""

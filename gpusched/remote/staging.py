@@ -1,17 +1,23 @@
 """Send a run's inputs, checkpoint and runner to its machine as one tar stream."""
 
+import json
 import tarfile
 import time
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from posixpath import dirname
 from shlex import quote
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from gpusched.artifacts import trees
 from gpusched.artifacts.store import Artifacts
 from gpusched.artifacts.trees import Entry, is_within, joined
+from gpusched.remote import cache
+from gpusched.remote.cache import Cache
 from gpusched.remote.channel import CHUNK, Channel
-from gpusched.remote.run import Run, path_word
+from gpusched.remote.run import Run, assignments, path_word
+from gpusched.remote.scripts import sh_source
 from gpusched.remote.shell import Shell
+from gpusched.remote.source import in_batches
 
 _TYPES = {"file": tarfile.REGTYPE, "folder": tarfile.DIRTYPE, "link": tarfile.SYMTYPE}
 # Linked and not moved, so that they are still there if this staging has to be repeated.
@@ -21,26 +27,70 @@ _TAKE_DOWNLOADS = """
 _CLOCK_SLACK_S = 60  # so that inputs are not from the future on a machine whose clock is behind
 
 
-def layout(
-    run: Run, artifacts: Artifacts, inputs: str | None, checkpoint: str | None
-) -> list[Entry]:
-    """All that the run's folder must hold, apart from its control files."""
-    restored, now_ns = joined("work", run.checkpoint or "."), _now_ns()
-    entries = [Entry(name, "folder", mtime_ns=now_ns) for name in ("work", "unsaved")]
-    if inputs and not run.workdir:
-        entries += [
-            entry._replace(path=joined("work", entry.path), mtime_ns=now_ns)
-            for entry in artifacts.read_manifest(inputs)
-        ]
+class Layout(NamedTuple):
+    """What a run's folder must hold, apart from its control files."""
+
+    entries: list[Entry]  # to be delivered
+    preparation: str = ""  # shell lines that take the rest from the machine's cache
+    manifest: bytes = b""  # of the inputs, for the cache
+
+
+def layout(run: Run, artifacts: Artifacts, inputs: str | None, checkpoint: str | None) -> Layout:
+    folder, now_ns = joined("work", run.checkpoint or "."), _now_ns()
+    given = [*(artifacts.read_manifest(inputs) if inputs and not run.workdir else ()), *run.taken]
+    given = list(_by_path(e._replace(path=joined("work", e.path), mtime_ns=now_ns) for e in given))
+    restored = []
     if checkpoint and run.checkpoint:
-        if restored != "work":  # a copy of the folder among the inputs is out of date
-            entries = [entry for entry in entries if not is_within(entry.path, restored)]
-        entries.append(Entry(restored, "folder", mtime_ns=now_ns))
-        entries += [
-            entry._replace(path=joined(restored, entry.path))
-            for entry in artifacts.read_manifest(checkpoint)
+        if folder != "work":  # a copy of the folder among the inputs is out of date
+            given = [entry for entry in given if not is_within(entry.path, folder)]
+        restored = [Entry(folder, "folder", mtime_ns=now_ns)]
+        restored += [
+            e._replace(path=joined(folder, e.path)) for e in artifacts.read_manifest(checkpoint)
         ]
-    return list({entry.path: entry for entry in entries}.values())
+    folders = [Entry(name, "folder", mtime_ns=now_ns) for name in ("work", "unsaved")]
+    if run.cache is None:
+        return Layout(list(_by_path([*folders, *given, *restored])))
+    wanted = cache.manifest(given)
+    missing, preparation = _from_cache(run.cache, given, wanted, restored)
+    return Layout(
+        list(_by_path([*folders, *missing, *restored])), preparation, json.dumps(wanted).encode()
+    )
+
+
+def _by_path(entries: Iterable[Entry]) -> Iterable[Entry]:
+    return {entry.path: entry for entry in entries}.values()
+
+
+def _from_cache(
+    plan: Cache, given: list[Entry], wanted: Mapping[str, str], restored: Sequence[Entry]
+) -> tuple[list[Entry], str]:
+    """The inputs that the machine lacks, and the shell lines that put the others in "$incoming"."""
+    lines = [
+        assignments(packed="1" * plan.is_packed),
+        f"cache=$PWD/../{cache.FOLDER}",
+        sh_source("cache"),
+    ]
+    lines += [f'rm -rf "$cache"/{name}' for name in plan.unwanted]
+    if plan.base:
+        had = wanted if plan.base_manifest is None else plan.base_manifest
+        given = [entry for entry in given if had.get(entry.path) != wanted[entry.path]]
+        # Unlinked first, since writing over a file would change the layer's too.
+        stale = [e.path for e in (*given, *restored) if e.kind != "folder" or e.path in had]
+        stale += [path for path, kind in had.items() if path not in wanted and kind != "folder"]
+        stale += [restored[0].path] if restored else []
+        stale = [path for path in stale if path.startswith("work/") and ".." not in path.split("/")]
+        lines += [f'clone "$cache"/{plan.base.name}/work "$incoming/work" || exit']
+        lines += [f'(cd "$incoming" && rm -rf{words}) || exit' for words in in_batches(stale)]
+    missing, put = [], "cp" if plan.is_packed else "ln"
+    for entry in given:
+        if kept := entry.size and plan.outputs.get(cache.output_name(entry)):
+            path, parent = (
+                f'"$incoming"/{quote(each)}' for each in (entry.path, dirname(entry.path))
+            )
+            lines += [f'mkdir -p {parent} && {put} "$cache"/{kept} {path} || exit']
+        else:
+            missing.append(entry)
+    return missing, "\n".join(lines)
 
 
 def _now_ns() -> int:
@@ -66,6 +116,9 @@ def send(
     The blobs in `downloaded` are left out, since the agent has put their files in agent/work.
     """
     restored = joined("work", run.checkpoint or ".")
+    entries, preparation, manifest = layout(run, artifacts, inputs, checkpoint)
+    entries = [entry for entry in entries if entry.blob not in downloaded]
+    control = {"manifest": manifest, **control} if manifest else control
     in_place = ""
     if checkpoint and run.workdir:
         folder = f"{path_word(run.workdir)}/{quote(run.checkpoint or '.')}"
@@ -79,6 +132,7 @@ def send(
         trap 'exit 1' HUP PIPE TERM
         export TAR_OPTIONS=--blocking-factor=256
         mkdir -m 700 "$incoming" || exit
+        {preparation}
         {_TAKE_DOWNLOADS if downloaded else ""}
         (cd "$incoming" && exec tar -xof -) || exit
         [ -s "$incoming/runner.sh" ] || {{ echo "the transfer was cut short" >&2; exit 1; }}
@@ -87,8 +141,7 @@ def send(
         [ ! -e run ] || rm -rf run
         mv "$incoming" run
     """
-    entries = [e for e in layout(run, artifacts, inputs, checkpoint) if e.blob not in downloaded]
-    what = f"sending {describe(inputs, checkpoint) or 'the job'}"
+    what = f"sending {describe(inputs or run.taken, checkpoint) or 'the job'}"
     with shell.tracker.tracking(what, trees.total_bytes(entries)), shell.stream(script) as channel:
         archive = _Archive(channel)
         for entry, chunks in artifacts.read_tree(entries):

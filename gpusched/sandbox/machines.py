@@ -78,6 +78,12 @@ class _Login(asyncssh.SSHServer):
     def connection_lost(self, exc: Exception | None) -> None:
         self._machine.connections.discard(self._connection)
 
+    def connection_requested(
+        self, dest_host: str, dest_port: int, orig_host: str, orig_port: int
+    ) -> bool:
+        """A machine's loopback is this computer's."""
+        return dest_host in ("localhost", "127.0.0.1")
+
     def public_key_auth_supported(self) -> bool:
         return True
 

@@ -47,13 +47,13 @@ def rehearse(
 
     `checkpointed` tells whether a checkpoint has been saved; without it, the time tells.
     """
-    if not spec.max_price:
+    if not spec.price_limit:
         raise InputError("max_price: the sandbox is a market, so give one, such as 0.35")
     names = [name for name in spec.providers or ["vast"] if name in MARKETS]
     if not names:
         raise InputError(f"providers: the sandbox has no pools; name one of {', '.join(MARKETS)}")
     with Sandbox(folder, names, image=Image(env=_network_settings())) as sandbox:
-        script = _Script(sandbox, spec, spec.max_price, checkpointed)
+        script = _Script(sandbox, spec, spec.price_limit, checkpointed)
         thread = threading.Thread(target=script.play, name="rehearsal", daemon=True)
         thread.start()
         try:

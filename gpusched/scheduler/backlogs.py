@@ -11,7 +11,7 @@ from typing import Any
 
 from gpusched.placement.backlog import Backlog, Backlogs, Due, Place
 from gpusched.placement.budgets import max_runtime_s
-from gpusched.placement.matching import Capacity, Line
+from gpusched.placement.plan import Capacity, Line
 from gpusched.placement.timing.policy import TOO_LATE
 from gpusched.placement.timing.terms import padded_s
 from gpusched.runtime import Runtime

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from gpusched.billing import budgets
-from gpusched.placement.matching import Capacity
+from gpusched.placement.plan import Capacity
 from gpusched.runtime import Runtime
 from gpusched.scheduler import disk_space
 from gpusched.store import Session, instances, jobs, markets, orders
@@ -34,6 +34,7 @@ def read(
     capacity = Capacity(
         max_rentals=settings.max_concurrent_jobs,
         rentals=instances.open_rentals(session),
+        ending_rentals=instances.ending_rentals(session),
         claims=instances.claims(session),
         busy_hosts=instances.busy_hosts(session),
         paused=paused,

@@ -77,7 +77,7 @@ def quotes_for(
         allowed = spec.kind in ("any", series.kind) and series.provider in (
             spec.providers or [series.provider]
         )
-        limit = (spec.max_price or 0) + metering.RATE_TOLERANCE
+        limit = (spec.price_limit or 0) + metering.RATE_TOLERANCE
         # Cheap and in stock, yet nothing there suits this job: its past is no promise.
         unsuitable = (
             key not in best and key not in quotes and (series.usd_per_hour or limit + 1) <= limit

@@ -5,7 +5,7 @@ from functools import partial
 
 from gpusched.runtime import Runtime
 from gpusched.scheduler import plan_applier, planner, scan_barrier
-from gpusched.scheduler.offer_queries import want_key, want_of
+from gpusched.scheduler.offer_queries import want_key, want_of, with_packs
 from gpusched.spec import JobSpec
 from gpusched.store import IntegrityError, jobs
 from gpusched.store.models import ProviderState
@@ -26,13 +26,15 @@ def _match(runtime: Runtime, asked_at: float) -> None:
         round = planner.plan_round(runtime, session)
         if not round.lines and not jobs.shape_reasons(session):
             return
-    messages = _apply(runtime, round, last_at, began)
-    if messages is None:
+    applied = _apply(runtime, round, last_at, began)
+    if applied is None:
         runtime.ask_for_match()
         return
-    runtime.send_steps(messages)
+    started, ended = applied
+    runtime.send_steps([*started, *ended])
     plan, waiting = round.plan, [round.lines[key] for key in round.plan.reasons]
-    is_partial = len(messages) < len(plan.assignments) or len(messages) == planner.MOST_PER_ROUND
+    is_outdated = len(started) < sum(each.lead is None for each in plan.assignments)
+    is_partial = is_outdated or len(plan.assignments) >= planner.MOST_PER_ROUND
     if is_partial or plan.refused:
         runtime.ask_for_match()
     elif not all(line.all_scanned for line in waiting):
@@ -43,7 +45,7 @@ def _match(runtime: Runtime, asked_at: float) -> None:
 
 def _apply(
     runtime: Runtime, round: planner.Round, last_at: float, began: float
-) -> list[StepMessage] | None:
+) -> tuple[list[StepMessage], list[StepMessage]] | None:
     """None if the whole plan is out of date."""
     try:
         with runtime.db.write() as session:
@@ -66,6 +68,7 @@ def _not_yet_searched(
         for market in runtime.markets_in_use()
         if any(
             (want := want_of(spec, market)) and want_key(want) not in searched.get(market, ())
-            for spec in waiting
+            for each in waiting
+            for spec in with_packs(each)
         )
     ]

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from typing import TYPE_CHECKING
 
-from gpusched.billing import budgets, metering
-from gpusched.placement.matching import Capacity
+from gpusched.billing import budgets, shares
+from gpusched.placement.plan import Capacity
 from gpusched.placement.timing import Advice, Holding, Quote, advise
 from gpusched.runtime import Runtime
-from gpusched.scheduler import capacity, deadlines, offer_cache, refusals
+from gpusched.scheduler import capacity, consolidation, deadlines, offer_cache, refusals
 from gpusched.scheduler.offer_cache import OFFER
 from gpusched.scheduler.queue import base_shape
 from gpusched.spec import JobSpec
@@ -34,8 +34,9 @@ def review(runtime: Runtime) -> None:
         with runtime.db.snapshot() as session:
             review = deadlines.Review(runtime, session)
             moves = dict(_moves(review))
-        if moves or review.late:
-            _apply(runtime, moves, review.late)
+            emptied = consolidation.orders_to_move(review)
+        if moves or emptied or review.late:
+            _apply(runtime, moves | emptied, review.late)
 
 
 def _moves(review: deadlines.Review) -> Iterator[tuple[str, str]]:
@@ -43,7 +44,10 @@ def _moves(review: deadlines.Review) -> Iterator[tuple[str, str]]:
     session = review.session
     by_shape = defaultdict(list)
     for order, job in stored.running(session):
-        if order.attempt.placement.get("compute_s") is not None:
+        is_shared = order.attempt.placement.get("shared_by", 1) > 1  # and so cheap, or emptied
+        if order.attempt.placement.get("compute_s") is not None and not (
+            is_shared and order.instance.kind != "spot"
+        ):
             by_shape[base_shape(job)].append((order, job))
     if not by_shape:
         return
@@ -68,7 +72,9 @@ def _moves(review: deadlines.Review) -> Iterator[tuple[str, str]]:
 def _holding(order: Order) -> Holding:
     instance = order.instance
     key = deadlines.market_key(instance.provider, instance.kind)
-    return Holding(key, instance.kind == "spot", float(instance.usd_per_hour))
+    return Holding(
+        key, instance.kind == "spot", float(instance.usd_per_hour * shares.fraction(order))
+    )
 
 
 def _advise(
@@ -86,7 +92,7 @@ def _advise(
         if key not in quotes:
             like = OFFER.validate_python(instance.offer)
             quotes[key], _ = deadlines.quotes_for(review, spec, like, free, holding)
-        spent = totals[job.id] - attempt.committed_usd + metering.cost(instance, now).total
+        spent = totals[job.id] - attempt.committed_usd + shares.cost(order, now).total
         ran_s = max(allocation.elapsed_s, now - (allocation.started_at or now))
         work_s, launch_s = attempt.placement["compute_s"], attempt.placement.get("launch_s", 0)
         done_s = attempt.base_work_s + ran_s
@@ -119,5 +125,6 @@ def _apply(runtime: Runtime, moves: dict[str, str], late: dict[str, str]) -> Non
             # A stop would abort the checkpoint that is being stored. The next review asks again.
             is_saving = allocation.transfer and allocation.lease_until > now
             if attempt.stop_reason is None and attempt.end_reason is None and not is_saving:
+                order.instance.reuse_key = None  # or the job would be matched to it again
                 messages += steps.ask_to_stop([order], EndReason.MOVED, moves[order.id], now)
     runtime.send_steps(messages)

@@ -25,12 +25,20 @@ OFFER = TypeAdapter(Offer)
 OFFERS = TypeAdapter(list[Offer])
 
 
-def make_ranker(runtime: Runtime, offers: Sequence[Offer], memory: Memory) -> Ranker:
+def make_ranker(
+    runtime: Runtime, offers: Sequence[Offer], memory: Memory, *, is_warm: bool = False
+) -> Ranker:
     from gpusched.placement.ranking import Ranker  # loads NumPy, which most commands do without
 
     settings = runtime.settings
     order = settings.providers or ("local", *settings.pools, *MARKETS)
-    return Ranker(offers, memory, order, settings.bid_margin, runtime.artifacts.bucket.may_sign)
+    has_bucket = runtime.artifacts.bucket.may_sign
+    return Ranker(offers, memory, order, settings.bid_margin, has_bucket, is_warm)
+
+
+def checkpoint_gb(job: Job) -> float:
+    stored = (job.checkpoint and job.checkpoint_details) or {}
+    return float(round(stored.get("total_bytes", 0) / 1e9, 1))
 
 
 def is_fresh(state: ProviderState, settings: Settings, now: float) -> bool:
@@ -51,8 +59,7 @@ class OfferSnapshot:
     def rank(
         self, ranker: Ranker, key: str, spec: JobSpec, remaining_s: float | None, job: Job
     ) -> Ranking:
-        stored = (job.checkpoint and job.checkpoint_details) or {}
-        restore_gb = round(stored.get("total_bytes", 0) / 1e9, 1)
+        restore_gb = checkpoint_gb(job)
         if (key, remaining_s, restore_gb) not in self.rankings:
             self.rankings[key, remaining_s, restore_gb] = ranker.rank(spec, remaining_s, restore_gb)
         return self.rankings[key, remaining_s, restore_gb]

@@ -9,6 +9,8 @@ from gpusched.providers.base import OfferQuery
 from gpusched.spec import JobSpec
 from gpusched.store import Session, jobs, markets, prices
 
+USUAL_GPU_COUNTS = (2, 4, 8)
+
 
 @dataclass
 class Demand:
@@ -21,7 +23,7 @@ class Demand:
 
 
 def want_of(spec: JobSpec, market: str) -> OfferQuery | None:
-    if spec.max_price is None or (spec.providers and market not in spec.providers):
+    if spec.price_limit is None or (spec.providers and market not in spec.providers):
         return None
     needs, placement = images.needs(spec), spec.placement
     return OfferQuery(
@@ -47,13 +49,20 @@ def want_of(spec: JobSpec, market: str) -> OfferQuery | None:
     )
 
 
+def with_packs(spec: JobSpec) -> list[JobSpec]:
+    """The job, and the usual sizes of machine that several like it could share."""
+    counts = USUAL_GPU_COUNTS if spec.shares_machines else ()
+    return [spec, *(spec.packed(n // spec.gpu_count) for n in counts if n >= 2 * spec.gpu_count)]
+
+
 def want_key(want: OfferQuery) -> str:
     return hashlib.sha256(repr(want).encode()).hexdigest()[:12]
 
 
 def unfinished_specs(session: Session) -> list[JobSpec]:
     """Running jobs count: they may be preempted or moved, and their bids need a ceiling."""
-    return [JobSpec.model_validate(spec) for spec in jobs.unfinished_specs(session)]
+    specs = map(JobSpec.model_validate, jobs.unfinished_specs(session))
+    return [each for spec in specs for each in with_packs(spec)]
 
 
 def current_wants(session: Session, specs: list[JobSpec], market: str) -> list[OfferQuery]:
@@ -66,12 +75,16 @@ def current_wants(session: Session, specs: list[JobSpec], market: str) -> list[O
 
 def current_demands(session: Session, market: str) -> list[Demand]:
     demands: dict[OfferQuery, Demand] = {}
-    for stored, is_waiting in markets.active_specs(session):
-        spec = JobSpec.model_validate(stored)
+    active = [
+        (spec, is_waiting)
+        for stored, is_waiting in markets.active_specs(session)
+        for spec in with_packs(JobSpec.model_validate(stored))
+    ]
+    for spec, is_waiting in active:
         if not (want := want_of(spec, market)):
             continue
         demand = demands.setdefault(want, Demand(want))
-        demand.max_price = max(demand.max_price or Decimal(0), spec.max_price or Decimal(0))
+        demand.max_price = max(demand.max_price or Decimal(0), spec.price_limit or Decimal(0))
         demand.watched |= spec.deadline is not None
         if is_waiting and all(each.placement != spec.placement for each in demand.waiting):
             demand.waiting.append(spec)

@@ -1,39 +1,37 @@
 """Checks a plan against the database as it is now, and turns it into orders.
 
 All of it runs under the queue's lock, and only if no other plan was applied since the snapshot.
-Offers, slots and the rental cap are then still free. Jobs and budgets may have changed.
+Offers, slots and the rental cap are then still free. Jobs, budgets and warm machines may have
+changed.
 """
 
 from __future__ import annotations
 
-import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any
 
 from gpusched.billing import budgets
-from gpusched.placement.matching import Assignment, Line
-from gpusched.placement.offer import MICRO
+from gpusched.placement.plan import Assignment, Line
 from gpusched.runtime import Runtime
-from gpusched.scheduler import deadlines, queue
-from gpusched.scheduler.offer_cache import OFFER
+from gpusched.scheduler import deadlines, new_orders, queue
 from gpusched.scheduler.planner import Round
-from gpusched.store import Session, events, jobs, orders
+from gpusched.store import Session, events, jobs, orders, steps
 from gpusched.store import budgets as stored
 from gpusched.store.budgets import Key, Scope
 from gpusched.store.models import Job
 from gpusched.store.orders import NewOrder
-from gpusched.store.states import AllocationState, InstanceState, JobStatus, Step
+from gpusched.store.states import InstanceState, JobStatus
 from gpusched.store.steps import StepMessage
 
-if TYPE_CHECKING:
-    from gpusched.placement.ranking import Candidate
 
-RIVALS_KEPT = 3
+def apply(
+    runtime: Runtime, session: Session, round: Round
+) -> tuple[list[StepMessage], list[StepMessage]]:
+    """Returns the first message for each machine that gets work, and those for machines to end.
 
-
-def apply(runtime: Runtime, session: Session, round: Round) -> list[StepMessage]:
-    """Returns the first message of each new order. An outdated assignment is left out."""
+    An outdated assignment is left out.
+    """
     plan, now = round.plan, runtime.now()
     planned = [each.job for each in plan.assignments] + [
         j for j, _ in plan.unaffordable + plan.refused
@@ -46,38 +44,68 @@ def apply(runtime: Runtime, session: Session, round: Round) -> list[StepMessage]
     }
     for job_id, why in round.late.items():
         deadlines.warn_late(session, current[job_id], why, now)
-    assignments = [each for each in plan.assignments if each.job.id in waiting]
-    new = []
-    for each in _reserve(runtime, session, assignments, round.lines, now):
-        waiting[each.job.id].status = JobStatus.RUNNING
-        new.append(_new_order(runtime, session, each, round.lines[each.job.shape], now))
+    wanted = [each for each in plan.assignments if each.job.id in waiting]
+    left = _left(runtime, session, [e.job for e in wanted if e.reserved_usd], round.lines, now)
+    messages: list[StepMessage] = []
+    new: list[NewOrder] = []
+    taken: list[tuple[Key, Decimal]] = []
+    for together in _by_machine(plan.assignments):
+        if any(each.job.id not in waiting for each in together):
+            continue
+        changes = [
+            change
+            for each in together
+            for change in budgets.changes(each.job.id, each.job.group_id, each.reserved_usd, now)
+        ]
+        if not _can_afford(left, changes):
+            continue
+        if not (made := new_orders.make(runtime, session, together, round.lines, now)):
+            continue
+        for key, usd in changes:
+            left |= {key: left[key] - usd} if key in left else {}
+        for each in together:
+            waiting[each.job.id].status = JobStatus.RUNNING
+        taken += changes
+        messages.append(new_orders.first_message(made[0], now))
+        if together[0].warm:  # at once, so that the next job for this machine sees it
+            orders.add(session, made)
+        else:
+            new += made
+    stored.add(session, taken)
     orders.add(session, new)
     _fail_hopeless(session, round, waiting, now)
     jobs.replace_shape_reasons(session, plan.reasons)
-    return [
-        StepMessage(row["id"], attempt["job_id"], Step.LAUNCH, 0, False, row["worker_host"], now)
-        for row, attempt, *_ in new
-    ]
+    return messages, _end_idle(session, round, now)
 
 
-def _reserve(
-    runtime: Runtime,
-    session: Session,
-    assignments: Sequence[Assignment[Job]],
-    lines: Mapping[str, Line[Job]],
-    now: float,
-) -> Iterator[Assignment[Job]]:
-    """Yield the assignments whose money is still there, and take it from their budgets."""
-    costly = [each.job for each in assignments if each.reserved_usd]
-    left = _left(runtime, session, costly, lines, now) if costly else {}
-    taken = []
+def _by_machine(assignments: Sequence[Assignment[Job]]) -> Iterable[list[Assignment[Job]]]:
+    """Jobs that share a purchase get it all together or not at all."""
+    found = defaultdict(list)
     for each in assignments:
-        changes = budgets.changes(each.job.id, each.job.group_id, each.reserved_usd, now)
-        if all(usd <= left.get(key, usd) or not usd for key, usd in changes):
-            left |= {key: left[key] - usd for key, usd in changes if key in left}
-            taken += changes
-            yield each
-    stored.add(session, taken)
+        found[(each.lead or each.job).id].append(each)
+    return found.values()
+
+
+def _can_afford(left: Mapping[Key, Decimal], changes: Sequence[tuple[Key, Decimal]]) -> bool:
+    sums: dict[Key, Decimal] = defaultdict(Decimal)
+    for key, usd in changes:
+        sums[key] += usd
+    return all(usd <= left.get(key, usd) or not usd for key, usd in sums.items())
+
+
+def _end_idle(session: Session, round: Round, now: float) -> list[StepMessage]:
+    """End the idle machines that are in the way, and those that only waited for this match."""
+    evicted = {each.id for each in round.plan.evicted}
+    found = orders.lock_on_instances(session, [*evicted, *round.passed_over])
+    ending = [
+        order
+        for order in found
+        if order.instance.state == InstanceState.IDLE
+        and (order.instance.id in evicted or (order.instance.idle_until or 0) <= now)
+    ]
+    for order in ending:
+        order.instance.reuse_key = None
+    return steps.wake(ending, now)
 
 
 def _left(
@@ -87,6 +115,8 @@ def _left(
     lines: Mapping[str, Line[Job]],
     now: float,
 ) -> dict[Key, Decimal]:
+    if not costly:
+        return {}
     limits = {j.id: usd for j in costly if (usd := lines[j.shape].spec.max_cost) is not None}
     totals = budgets.committed(session, Scope.JOB, limits, keep=True)
     left = {(Scope.JOB, job_id): usd - totals[job_id] for job_id, usd in limits.items()}
@@ -109,65 +139,3 @@ def _fail_hopeless(session: Session, round: Round, waiting: Mapping[str, Job], n
         if job.id in waiting and refused and job.created_at <= refused.first_at:
             detail = f"no offer is left to try: {reason}"
             queue.finish(session, waiting[job.id], JobStatus.FAILED, detail, now)
-
-
-def _new_order(
-    runtime: Runtime, session: Session, assignment: Assignment[Job], line: Line[Job], now: float
-) -> NewOrder:
-    """Its instance, attempt and allocation share one id, which users know as the order's."""
-    job, candidate, funding = assignment.job, assignment.candidate, assignment.funding
-    offer, order_id = candidate.offer, secrets.token_hex(6)
-    label = runtime.label_prefix + order_id
-    price = f" at ${candidate.usd_per_hour:.3f}/h" if candidate.usd_per_hour else ""
-    message = f"matched {offer.provider} {offer.id}{price}"
-    events.record(session, now, "matched", message, job.id, order_id)
-    instance = {
-        "id": order_id,
-        "state": InstanceState.REQUESTED,
-        "label": label,
-        "provider": offer.provider,
-        "rental": offer.rental,
-        "offer": OFFER.dump_python(offer, mode="json", exclude_defaults=True),
-        "offer_id": offer.id,
-        "kind": offer.kind,
-        "host_id": offer.host_id,
-        "worker_host": offer.worker_host,
-        "rent_usd_per_hour": candidate.rent_usd_per_hour.quantize(MICRO),
-        "disk_usd_per_hour": offer.disk_usd_per_hour(line.spec.disk_gb).quantize(MICRO),
-        **dict.fromkeys(("created_at", "next_run_at", "message_at"), now),
-    }
-    attempt = {
-        "id": order_id,
-        "job_id": job.id,
-        "group_id": job.group_id,
-        "number": job.attempts + 1,
-        "placement": _why_it_won(candidate, line),
-        "created_at": now,
-        "committed_usd": assignment.reserved_usd,
-        "funded_until": None if funding.seconds is None else now + funding.seconds,
-        "funded_by": funding.tightest,
-    }
-    allocation = {"state": AllocationState.PENDING, "folder": label}
-    allocation |= dict.fromkeys(("id", "attempt_id", "instance_id"), order_id)
-    return NewOrder(instance, attempt, allocation, offer.claims)
-
-
-def _why_it_won(winner: Candidate, line: Line[Job]) -> dict[str, Any]:
-    if not winner.offer.rental:
-        return {"why": "a free pool slot"}
-    rivals = [each for each in line.candidates[: RIVALS_KEPT + 1] if each.offer != winner.offer]
-    return winner.record() | {
-        "launch_s": winner.launch_s,
-        "compute_s": winner.compute_s,
-        "admitted": len(line.candidates),
-        "rivals": [
-            {
-                "provider": each.offer.provider,
-                "offer_id": each.offer.id,
-                "kind": each.offer.kind,
-                "usd_per_hour": float(each.usd_per_hour),
-                "score_usd": each.score_usd,
-            }
-            for each in rivals[:RIVALS_KEPT]
-        ],
-    }

@@ -10,7 +10,6 @@ from gpusched.spec import JobSpec
 from gpusched.store.models import Job, ProviderState
 
 LONGEST_WAIT_S = 3  # the most that a slow market can delay a job
-ASKING = "asking the markets first"
 
 
 def _has_answered(runtime: Runtime, state: ProviderState | None, want: OfferQuery) -> bool:

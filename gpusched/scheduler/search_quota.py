@@ -233,8 +233,8 @@ class Round:
         if not specs or not offers:
             return []
         ranker = self.ranker_of(offers)
-        limit = max(spec.max_price or 0 for spec in specs)
-        terms = {"max_price": Decimal(10**6) if any_price else limit}
+        limit = max(spec.price_limit or 0 for spec in specs)
+        terms = {"max_price": Decimal(10**6) if any_price else limit, "max_price_per_gpu": None}
         return min((ranker.rank(spec.model_copy(update=terms)).offers() for spec in specs), key=len)
 
     def _delays(self, demands: Sequence[Demand]) -> list[str]:

@@ -29,6 +29,14 @@ class SubmitContext(BaseModel, frozen=True):
     detected: bool = False  # the slots were idle GPUs, to be left alone if someone else comes
     pool: str | None = None  # a private pool, likewise its only place
     gcp_project: str | None = None  # the only project that may be billed for it
+    stage: str | None = None  # its name in a pipeline
+    reads_outputs: bool = False  # some of its inputs are other jobs' outputs
+    # Its work folder has the path that all such jobs have on a rental, so they can share a setup.
+    has_common_path: bool = False
+    file: str | None = None  # the job file, which `retry --update` reads again
+    flags: tuple[str, ...] = ()  # the fields that were given beside that file
+    earlier_inputs: tuple[str, ...] = ()  # before updates that leave its setup valid
+    setup_round: int = 0  # raised to have the setup run again
     trial: bool = False  # made by `doctor --rent`: one machine only, checked before its teardown
 
     def slot_offers(self) -> list[Offer]:

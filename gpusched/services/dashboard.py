@@ -12,6 +12,7 @@ from gpusched.results import JobSummary
 from gpusched.runtime import Runtime
 from gpusched.scheduler.offer_cache import is_fresh
 from gpusched.services import spend, views
+from gpusched.spec import JobSpec
 from gpusched.store import Session, coordination, jobs, markets, prices, statistics
 from gpusched.store.models import Group, Job, Orphan, PriceSeries, ProviderState, Worker
 
@@ -42,14 +43,14 @@ def _machines(session: Session, lines: Sequence[tuple[Job, int]]) -> list[Machin
     for each in prices.series(session):
         series[each.gpu, each.gpu_count].append(each)
     alerts = prices.alerts(session)
-    renting = [(job.spec, length) for job, length in lines if job.spec.get("max_price")]
+    specs = [(JobSpec.model_validate(job.spec), length) for job, length in lines]
     found = []
     for (gpu, count), its_series in series.items():
         waiting: Counter[Decimal] = Counter()
-        for spec, length in renting:
-            names = spec.get("gpu") or [gpu]
-            if spec.get("gpu_count", 1) == count and any(gpus.matches(n, gpu) for n in names):
-                waiting[Decimal(str(spec["max_price"]))] += length
+        for spec, length in specs:
+            is_its_gpu = any(gpus.matches(name, gpu) for name in spec.gpu or [gpu])
+            if spec.price_limit and spec.gpu_count == count and is_its_gpu:
+                waiting[spec.price_limit] += length
         alerted = {a.max_price for a in alerts if a.gpu_count == count and gpus.matches(a.gpu, gpu)}
         its_series.sort(key=lambda each: (each.provider, each.kind))
         found.append(Machine(gpu, count, its_series, waiting, alerted))

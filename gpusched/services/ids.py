@@ -1,4 +1,4 @@
-"""Finding a job or a group by its id, or by a unique prefix of it."""
+"""Finding a job or a group by its id, its name, or a unique prefix of its id."""
 
 import hashlib
 import re
@@ -13,14 +13,18 @@ class UnknownId(InputError):
 
 
 def resolve(session: Session, prefix: str) -> str:
-    """The full id of the one job or group whose id starts with `prefix`."""
+    """The full id. A name means the newest job or group of that name, and wins over a prefix."""
     found = jobs.ids_starting(session, prefix, 4) if prefix and prefix.isprintable() else []
+    if prefix.isprintable() and found != [prefix] and (named := jobs.newest_named(session, prefix)):
+        return named
     # A removed group keeps its row for its costs; with no jobs, it would look successful.
     for group in jobs.groups(session, found):
         if not any(jobs.counts(session, [group.id]).values()):
             found.remove(group.id)
     if not found:
-        raise UnknownId(f"no job or group has the id {prefix!r}; `gpusched status` lists them")
+        raise UnknownId(
+            f"no job or group has the id or name {prefix!r}; `gpusched status` lists them"
+        )
     if len(found) > 1:
         raise InputError(f"{prefix!r} matches several ids ({', '.join(found)}); give more of it")
     return found[0]

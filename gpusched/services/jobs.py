@@ -1,19 +1,16 @@
-"""Listing, showing, awaiting, cancelling, retrying and removing jobs and groups."""
+"""Listing, showing, awaiting, cancelling and removing jobs and groups."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from gpusched.errors import InputError, ServiceError
 from gpusched.lifecycle import control
-from gpusched.lifecycle.context import open_host
 from gpusched.periodic import emergency
-from gpusched.results import Cancelled, Counts, Details, Removed, Retried, Status, Summary
+from gpusched.results import Cancelled, Counts, Details, Removed, Status, Summary
 from gpusched.runtime import Runtime
 from gpusched.services import views
-from gpusched.services.caller import Caller
-from gpusched.services.ids import find, find_job, resolve
-from gpusched.spec import parse_job
-from gpusched.store import jobs, orders
+from gpusched.services.ids import find, resolve
+from gpusched.store import jobs
 
 STATUSES = ("pending", "running", *jobs.ENDED)
 
@@ -79,24 +76,5 @@ def cancel(runtime: Runtime, id: str, *, force: bool = False) -> Cancelled:
     return {"cancelled": emergency.cancel(runtime, find(runtime, id), force=force)}
 
 
-def retry(caller: Caller, id: str, limits: Mapping[str, object], group_max_cost: object) -> Retried:
-    """`limits` are job fields. One that is None keeps its value."""
-    spec = parse_job({"command": ":", "group_max_cost": group_max_cost, **limits})
-    changes = spec.model_dump(mode="json", include=set(limits), exclude_none=True)
-    caller.warn_if_workers_differ()
-    runtime = caller.runtime
-    return {"retried": control.retry(runtime, find(runtime, id), changes, spec.group_max_cost)}
-
-
 def remove(runtime: Runtime, id: str) -> Removed:
     return {"removed": control.remove(runtime, find(runtime, id))}
-
-
-def ssh_command(runtime: Runtime, id: str) -> list[str]:
-    job_id = find_job(runtime, id)
-    with runtime.db.read() as session:
-        live = orders.of_jobs(session, [job_id], only_live=True)
-    instance = live[0].instance if live else None
-    if not instance or not instance.access or (instance.rental and not instance.host_key):
-        raise InputError(f"{job_id} has no machine that is up; see `gpusched show {job_id}`")
-    return open_host(runtime, live[0]).interactive_argv()

@@ -1,49 +1,61 @@
 """Dry runs: ranks the providers' current offers for a job. Needs no worker, and rents nothing."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from gpusched import results
-from gpusched.placement import gpus
+from gpusched.placement import gpus, sizing
 from gpusched.placement.memory import Memory
 from gpusched.placement.offer import Offer
+from gpusched.placement.plan import Capacity
 from gpusched.placement.timing import limit_outlook
 from gpusched.providers.base import OfferQuery, ProviderError, ScanResult
 from gpusched.runtime import Runtime
 from gpusched.scheduler import capacity, scan
 from gpusched.scheduler.offer_cache import make_ranker
-from gpusched.scheduler.offer_queries import want_of
+from gpusched.scheduler.offer_queries import want_of, with_packs
 from gpusched.services.prices import keyless_notes, product_of, steps_since
 from gpusched.services.provider_calls import in_parallel
 from gpusched.services.submit import check, with_upload_size
-from gpusched.services.submit_local import JobFile, read_spec
+from gpusched.services.submit_local import JobFile, read_specs
 from gpusched.services.views import usd
 from gpusched.settings import MARKETS
 from gpusched.spec import JobSpec
 from gpusched.store import Session, markets, prices
 
+if TYPE_CHECKING:
+    from gpusched.placement.ranking import Ranker
+
 OUTLOOK_S = 7 * 86400
 
 
 def for_job(runtime: Runtime, file: JobFile, fields: Mapping[str, Any]) -> results.Offers:
-    spec, folder = read_spec(file, fields if file else {"command": ":", **fields})
-    check(runtime, spec)
-    return dry_run(runtime, spec, folder)
+    spec, stages, folder = read_specs(file, fields if file else {"command": ":", **fields})
+    name = min(stages, key=lambda each: stages[each].price_limit is None, default=None)
+    check(runtime, spec := stages[name] if name else spec)
+    found = dry_run(runtime, spec, folder)
+    if name:
+        found["notes"].append(f"these are the offers for the stage {name}")
+    return found
 
 
 def dry_run(runtime: Runtime, spec: JobSpec, folder: Path) -> results.Offers:
     settings = runtime.settings
-    if spec.inputs:
-        spec = with_upload_size(spec, runtime.artifacts.measure(folder, spec.inputs, settings.home))
+    if spec.own_inputs:
+        spec = with_upload_size(
+            spec, runtime.artifacts.measure(folder, spec.own_inputs, settings.home)
+        )
     local = ["local"] if settings.local_gpus and settings.uses("local") else []
     usable = [*local, *runtime.pools_in_use(), *runtime.markets_in_use()]
     names = [name for name in usable if name in (spec.providers or usable)]
 
     def ask(name: str) -> ScanResult:
-        want = want_of(spec, name) or OfferQuery(gpus=spec.gpu, gpu_count=spec.gpu_count)
+        anything = OfferQuery(gpus=spec.gpu, gpu_count=spec.gpu_count)
+        wants = [want_of(each, name) or anything for each in with_packs(spec)]
         try:
-            found = runtime.provider(name).offers([want])
+            found = runtime.provider(name).offers(wants)
         except ProviderError as error:
             return ScanResult([], [str(error)])
         return ScanResult(found.offers, [f"{name}: {note}" for note in found.notes])
@@ -77,9 +89,52 @@ def dry_run(runtime: Runtime, spec: JobSpec, folder: Path) -> results.Offers:
                 }
             )
     rejected += [{**_offer_view(offer), "reason": reason} for offer, reason in refused]
-    if not admitted:
+    plan = _sweep_plan(ranker, spec, room, now) if spec.sweep else None
+    if not admitted and not plan:
         notes.insert(0, ranker.why_none(spec))
-    return {"admitted": admitted, "rejected": rejected, "notes": notes, "outlook": outlook}
+    return {
+        "admitted": admitted,
+        "rejected": rejected,
+        "notes": notes,
+        "outlook": outlook,
+        "plan": plan,
+    }
+
+
+def _sweep_plan(
+    ranker: "Ranker", spec: JobSpec, room: Capacity, now: float
+) -> results.SweepPlan | None:
+    """What a match would rent for the whole sweep, if nothing else were waiting."""
+    count = math.prod(map(len, spec.sweep.values()))
+    at_once = min(count, spec.max_running or count)
+    rankings = (ranker.rank(spec.packed(jobs)) for jobs in (1, *ranker.pack_sizes(spec, at_once)))
+    firsts = (
+        next((c for c in each if not room.obstacle(c.offer, spec)), None) for each in rankings
+    )
+    if not (options := list(filter(None, firsts))) or not options[0].offer.rental:
+        return None
+    cheaper = [
+        c
+        for c in options[1:]
+        if c.usd_per_hour / c.jobs < options[0].usd_per_hour / options[0].jobs
+    ]
+    best = min([options[0], *cheaper], key=lambda each: each.merit)
+    sizes = [
+        sizing.machines_for(spec, math.ceil(count / best.jobs), best.launch_s, best.compute_s, now),
+        sizing.Size(max(at_once // best.jobs, 1), "max_running allows no more"),
+        sizing.Size(room.max_rentals, "GPUSCHED_MAX_CONCURRENT_JOBS allows no more"),
+    ]
+    machines, why = min(
+        sizes[: None if spec.max_running else 1] + sizes[2:], key=lambda each: each.machines
+    )
+    return {
+        **_offer_view(best.offer),
+        "usd_per_hour": usd(best.usd_per_hour),
+        "jobs": count,
+        "machines": machines,
+        "jobs_per_machine": best.jobs,
+        "why": why,
+    }
 
 
 def _offer_view(offer: Offer) -> results.ListedOffer:
@@ -96,7 +151,7 @@ def _offer_view(offer: Offer) -> results.ListedOffer:
 def _outlook(session: Session, spec: JobSpec, now: float) -> list[results.Outlook]:
     """How often each market's lowest rent was recently within the limit, and the likely wait."""
     found: list[results.Outlook] = []
-    for series in prices.series(session) if spec.max_price is not None else ():
+    for series in prices.series(session) if spec.price_limit is not None else ():
         fits = (
             series.gpu_count == spec.gpu_count
             and spec.kind in ("any", series.kind)
@@ -104,7 +159,7 @@ def _outlook(session: Session, spec: JobSpec, now: float) -> list[results.Outloo
             and any(gpus.matches(gpu, series.gpu) for gpu in spec.gpu or [series.gpu])
         )
         steps = steps_since(session, series, now - OUTLOOK_S) if fits else []
-        if steps and (seen := limit_outlook(steps, float(spec.max_price or 0), series.seen_at)):
+        if steps and (seen := limit_outlook(steps, float(spec.price_limit or 0), series.seen_at)):
             found.append(
                 {
                     **product_of(series),

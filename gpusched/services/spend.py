@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from decimal import Decimal
 
-from gpusched.billing import metering
+from gpusched.billing import metering, shares
 from gpusched.billing.budgets import DAY_S
 from gpusched.store import Session, statistics
 
@@ -24,7 +24,9 @@ def by_day(session: Session, now: float, days: int) -> dict[float, dict[str, Dec
         for midnight, sums in spent.items():
             if midnight + DAY_S <= held_from:
                 continue
-            if share := metering.share_between(instance, midnight, midnight + DAY_S, now):
+            if share := metering.share_between(
+                held_from, instance.held_until or now, midnight, midnight + DAY_S
+            ):
                 sums[instance.provider] = sums.get(instance.provider, Decimal(0)) + total * share
     return spent
 
@@ -36,6 +38,6 @@ def today(session: Session, now: float) -> dict[str, Decimal]:
 
 def by_group(session: Session, now: float, group_ids: Collection[str]) -> dict[str | None, Decimal]:
     spent = defaultdict(Decimal, statistics.booked_by_group(session, group_ids))
-    for instance, group_id in statistics.held_by_groups(session, group_ids):
-        spent[group_id] += metering.cost(instance, now).total
+    for order in statistics.held_by_groups(session, group_ids):
+        spent[order.attempt.group_id] += shares.cost(order, now).total
     return spent

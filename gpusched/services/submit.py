@@ -3,8 +3,9 @@
 import hashlib
 import json
 import logging
+import posixpath
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
@@ -23,21 +24,21 @@ from gpusched.runtime import Runtime
 from gpusched.scheduler import queue
 from gpusched.scheduler.offer_cache import OFFERS
 from gpusched.scheduler.submit_context import SubmitContext
-from gpusched.services import submit_warnings
-from gpusched.services.ids import UnknownId, job_id_for, resolve
+from gpusched.services import dependencies, submit_warnings
+from gpusched.services.ids import UnknownId, job_id_for
 from gpusched.settings import MARKETS
-from gpusched.spec import JobSpec, Variant, commands, expand_sweep, parse_job
+from gpusched.spec import JobSpec, Variant, commands, expand_sweep
 from gpusched.spec.pools import PoolConfig
-from gpusched.store import IntegrityError, Session, events, jobs, markets, prices, snapshots
-from gpusched.store.models import Group, Job
+from gpusched.spec.stages import parse_stages
+from gpusched.spec.sweep import MAX_JOBS
+from gpusched.store import IntegrityError, Session, jobs, markets, prices, snapshots
+from gpusched.store.models import Group, Job, Json
 from gpusched.store.states import JobStatus
 from gpusched.text import native, one_line, printable
 
 log = logging.getLogger(__name__)
 
-MOST_DEPENDENCIES = 1_000_000
 SNAPSHOTS_TO_COPY_FROM = 10
-_FOR_THE_GROUP = {"sweep", "max_running", "group_max_cost"}
 _NOT_FOR_PLACEMENT = {"name", "command", "env", "secrets", "inputs", "outputs", "after", "retries"}
 
 
@@ -67,17 +68,34 @@ class Submission:
     batch: Sequence[Entry] | None = None  # many commands in place of the spec's one
     batch_key: str | None = None
     pool: PoolConfig | None = None  # the settings of the private pool that `origin.pool` names
+    stages: Sequence[
+        "Submission"
+    ] = ()  # a pipeline's, in running order; `spec` is then the group's
 
     @property
     def is_group(self) -> bool:
-        return self.batch is not None or bool(self.spec.sweep)
+        return self.batch is not None or bool(self.spec.sweep or self.stages or self.origin.stage)
 
     def entries(self) -> Sequence[Entry]:
         if self.batch is not None:
             return self.batch
+        stage = self.origin.stage
         if not self.spec.sweep:
-            return [Entry(self.spec.name, self.spec.command)]
-        return [Entry(v.name, v.command, {"subfolder": v.folder}) for v in expand_sweep(self.spec)]
+            return [Entry(self.spec.name, self.spec.command, {"subfolder": stage} if stage else {})]
+        return [
+            Entry(each.name, each.command, {"subfolder": posixpath.join(stage or "", each.folder)})
+            for each in expand_sweep(self.spec)
+        ]
+
+
+def submission_of(
+    spec: JobSpec, stages: Mapping[str, JobSpec], origin_of: Callable[[JobSpec], SubmitContext]
+) -> Submission:
+    parts = [
+        Submission(each, origin_of(each).model_copy(update={"stage": name}))
+        for name, each in stages.items()
+    ]
+    return Submission(spec, origin_of(spec), stages=parts)
 
 
 def check(
@@ -99,7 +117,7 @@ def _check_providers(runtime: Runtime, session: Session, spec: JobSpec) -> None:
             close = get_close_matches(name.lower(), known, 1)
             advice = f"did you mean {close[0]}?" if close else f"choose from {', '.join(known)}"
             raise InputError(f"providers: no provider {name!r}; {advice}")
-    if spec.providers and set(spec.providers) <= set(MARKETS) and spec.max_price is None:
+    if spec.providers and set(spec.providers) <= set(MARKETS) and spec.price_limit is None:
         raise InputError("max_price: is needed to rent, such as 0.35 (USD per hour)")
 
 
@@ -109,7 +127,7 @@ def _check_gpus(runtime: Runtime, session: Session, spec: JobSpec) -> None:
         n for n in runtime.settings.pools if not runtime.settings.capabilities(n).assigns_gpus
     }
     # Each cluster has its own names for GPU types, so only the cluster can check them.
-    if not unknown or clusters & set(spec.providers or (() if spec.max_price else clusters)):
+    if not unknown or clusters & set(spec.providers or (() if spec.price_limit else clusters)):
         return
     seen = {series.gpu for series in prices.series(session)}
     for state in markets.states(session):
@@ -136,21 +154,40 @@ def _check_history(session: Session, spec: JobSpec, runs: Iterable[Entry | Varia
 
 def submit(runtime: Runtime, submission: Submission) -> Submitted:
     """Store the jobs. A repeated id adds nothing."""
-    spec, origin = submission.spec, submission.origin
-    check(runtime, spec, private=bool(origin.slots or origin.pool), batch=submission.batch)
-    if not submission.is_group and (spec.max_running or spec.group_max_cost is not None):
-        raise InputError("max_running and group_max_cost: are for a sweep; use max_cost")
-    _check_exports(runtime, spec)
-    if not spec.inputs:
-        return Submitted(_queue(runtime, submission, None), [])
+    names = {part.origin.stage or "" for part in submission.stages}
+    parts = [_checked(runtime, part, names) for part in submission.stages or [submission]]
     while True:
-        snapshot = _snapshot(runtime, submission)
-        sized = replace(submission, spec=with_upload_size(spec, snapshot))
+        taken = [snapshot(runtime, part.spec, part.origin) for part in parts]
+        sized = [
+            (replace(part, spec=with_upload_size(part.spec, each)), each.pointer)
+            if each
+            else (part, None)
+            for part, each in zip(parts, taken, strict=True)
+        ]
         try:
-            return Submitted(_queue(runtime, sized, snapshot.pointer), snapshot.notes)
-        except _InputsRetired:
+            notes = dict.fromkeys(note for each in taken if each for note in each.notes)
+            return Submitted(_queue(runtime, submission, sized), list(notes))
+        except _InputsRetired as retired:
             with suppress(ServiceError):  # whoever retired them may be deleting them too
-                runtime.artifacts.remove(snapshot.pointer)
+                runtime.artifacts.remove(*retired.args)
+
+
+def _checked(runtime: Runtime, part: Submission, stages: Collection[str]) -> Submission:
+    """With ids in place of the names of the jobs that it comes after."""
+    spec, origin = part.spec, part.origin
+    try:
+        check(runtime, spec, private=bool(origin.slots or origin.pool), batch=part.batch)
+        if not (spec.sweep or part.batch) and (spec.max_running or spec.group_max_cost is not None):
+            raise InputError("max_running and group_max_cost: are for a sweep; use max_cost")
+        _check_exports(runtime, spec)
+        spec = dependencies.resolved(runtime, spec, stages)
+    except InputError as error:
+        raise type(error)(f"stages.{origin.stage}: {error}") if origin.stage else error from None
+    facts = {
+        "reads_outputs": bool(spec.job_inputs),
+        "has_common_path": bool(spec.reuse and spec.price_limit),
+    }
+    return replace(part, spec=spec, origin=origin.model_copy(update=facts))
 
 
 def _check_exports(runtime: Runtime, spec: JobSpec) -> None:
@@ -166,8 +203,11 @@ def _check_exports(runtime: Runtime, spec: JobSpec) -> None:
             raise InputError(f"outputs: {error}") from None
 
 
-def _snapshot(runtime: Runtime, submission: Submission) -> inputs.Snapshot:
-    settings, store, folder = runtime.settings, runtime.artifacts, submission.origin.folder
+def snapshot(runtime: Runtime, spec: JobSpec, origin: SubmitContext) -> inputs.Snapshot | None:
+    """Store the job's own inputs as they are now. None if it has none."""
+    if not spec.own_inputs:
+        return None
+    settings, store, folder = runtime.settings, runtime.artifacts, origin.folder
 
     def choose(pointer: str) -> str:
         with runtime.db.read() as session:
@@ -178,7 +218,7 @@ def _snapshot(runtime: Runtime, submission: Submission) -> inputs.Snapshot:
             return snapshots.recent(session, SNAPSHOTS_TO_COPY_FROM)
 
     def take() -> inputs.Snapshot:
-        base, rules = Path(native(folder)) if folder else None, submission.spec.inputs
+        base, rules = Path(native(folder)) if folder else None, spec.own_inputs
         ours = keys.configured(settings)
         return inputs.snapshot(
             store.bucket,
@@ -197,13 +237,30 @@ def _snapshot(runtime: Runtime, submission: Submission) -> inputs.Snapshot:
     return take()
 
 
-def _queue(runtime: Runtime, submission: Submission, pointer: str | None) -> list[QueuedJob]:
-    spec, origin = submission.spec, submission.origin
-    stored = spec.model_dump(mode="json", exclude_defaults=True, exclude=_FOR_THE_GROUP)
+def _queue(
+    runtime: Runtime, submission: Submission, parts: Sequence[tuple[Submission, str | None]]
+) -> list[QueuedJob]:
+    """`parts` are the stages, or the submission itself, each with the pointer of its inputs."""
+    now = runtime.now()
+    rows = [(part, _rows(submission, part, pointer, now)) for part, pointer in parts]
+    if sum(len(each) for _, each in rows) > MAX_JOBS:
+        raise InputError(f"stages: they make over {MAX_JOBS:,} jobs; split them")
+    try:
+        return _store(runtime, submission, rows, now)
+    except IntegrityError:
+        if not submission.may_repeat:
+            raise
+        return _store(runtime, submission, rows, now)  # another caller had the same id just now
+
+
+def _rows(submission: Submission, part: Submission, pointer: str | None, now: float) -> list[Json]:
+    spec, origin = part.spec, part.origin
+    for_the_group = {"sweep", "group_max_cost", *(() if origin.stage else ["max_running"])}
+    stored = spec.model_dump(mode="json", exclude_defaults=True, exclude=for_the_group)
     group_id = submission.id if submission.is_group else None
-    shape, now = _shape(stored, origin, group_id), runtime.now()
+    shape = _shape(stored, origin, group_id)
     stored_origin = origin.model_dump(mode="json", exclude_defaults=True)
-    rows: list[dict[str, Any]] = [
+    return [
         {
             "id": secrets.token_hex(6) if group_id else submission.id,
             "group_id": group_id,
@@ -217,26 +274,24 @@ def _queue(runtime: Runtime, submission: Submission, pointer: str | None) -> lis
             "inputs": pointer,
             "created_at": now,
         }
-        for entry in submission.entries()
+        for entry in part.entries()
     ]
-    try:
-        return _store(runtime, submission, rows, now)
-    except IntegrityError:
-        if not submission.may_repeat:
-            raise
-        return _store(runtime, submission, rows, now)  # another caller had the same id just now
 
 
 def _store(
-    runtime: Runtime, submission: Submission, rows: Sequence[dict[str, Any]], now: float
+    runtime: Runtime,
+    submission: Submission,
+    parts: Sequence[tuple[Submission, list[Json]]],
+    now: float,
 ) -> list[QueuedJob]:
-    spec, origin = submission.spec, submission.origin
+    origin = submission.origin
     with runtime.db.write() as session:
-        if spec.after or spec.inputs:
+        if any(part.spec.after or part.spec.inputs for part, _ in parts):
             # Or a parent could end, or the inputs be retired, between our read and our insert.
             jobs.lock_queue(session)
-        if spec.inputs and snapshots.is_retired(session, rows[0]["inputs"]):
-            raise _InputsRetired
+        for pointer in {rows[0]["inputs"] for _, rows in parts} - {None}:
+            if snapshots.is_retired(session, pointer):
+                raise _InputsRetired(pointer)
         if submission.may_repeat and jobs.exists(session, submission.id):
             if not (earlier := jobs.members(session, [submission.id])):
                 raise InputError(f"task_id: {submission.id} was removed; choose another id")
@@ -247,10 +302,12 @@ def _store(
             state.worker_host = origin.host  # the caller's keys and cluster commands are there
         if submission.is_group:
             _add_group(session, submission, now)
-        _add_jobs(session, rows, spec.after, now)
+        by_stage = {part.origin.stage: [row["id"] for row in rows] for part, rows in parts}
+        for part, rows in parts:
+            dependencies.add_jobs(session, rows, part.spec, by_stage, now)
     if (wait_s := runtime.submissions.wait_for(runtime.now())) is not None:
         runtime.ask_for_match(wait_s)
-    return [{"id": row["id"], "name": row["name"]} for row in rows]
+    return [{"id": row["id"], "name": row["name"]} for _, rows in parts for row in rows]
 
 
 def _default_name(command: str) -> str:
@@ -273,7 +330,7 @@ def _shape(stored: Mapping[str, Any], origin: SubmitContext, group_id: str | Non
     placed = {key: value for key, value in stored.items() if key not in _NOT_FOR_PLACEMENT}
     places = [origin.host, origin.slots, origin.detected, origin.pool]
     private = places if origin.slots or origin.pool else None
-    text = json.dumps([placed, private, group_id], sort_keys=True)
+    text = json.dumps([placed, private, group_id, *filter(None, [origin.stage])], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
@@ -292,21 +349,11 @@ def _add_group(session: Session, submission: Submission, now: float) -> None:
     session.flush()
 
 
-def _add_jobs(
-    session: Session, rows: Sequence[dict[str, Any]], after: Sequence[str], now: float
-) -> None:
-    try:
-        parents = jobs.members(session, [resolve(session, each) for each in after]) if after else []
-    except InputError as error:
-        raise type(error)(f"after: {error}") from None
-    if ended := [parent for parent in parents if parent.status in ("failed", "cancelled")]:
-        raise InputError(f"after: {ended[0].id} is {ended[0].status}; retry it first")
-    if len(parents) * len(rows) > MOST_DEPENDENCIES:
-        raise InputError(f"after: over {MOST_DEPENDENCIES:,} dependencies; put one job in between")
-    for row in rows:
-        row["unfinished_parents"] = sum(parent.status != "completed" for parent in parents)
-    jobs.add(session, rows, [parent.id for parent in parents])
-    events.record_for_each(session, now, "queued", "queued", (row["id"] for row in rows))
+def advice(runtime: Runtime, submission: Submission) -> list[str]:
+    """Warnings about the fields, each given once however many stages it applies to."""
+    parts = submission.stages or [submission]
+    found = (submit_warnings.warnings(runtime, p.spec, p.origin, p.pool) for p in parts)
+    return list(dict.fromkeys(warning for each in found for warning in each))
 
 
 def submit_message(
@@ -318,12 +365,9 @@ def submit_message(
     """
     job_id = job_id_for(task_id)
     try:
-        spec = parse_job(fields)
-        submitted = submit(runtime, Submission(spec, SubmitContext(), job_id, may_repeat=True))
-        for warning in (
-            *submit_warnings.warnings(runtime, spec, SubmitContext(), None),
-            *submitted.notes,
-        ):
+        submission = submission_of(*parse_stages(fields), lambda _: SubmitContext())
+        submitted = submit(runtime, replace(submission, id=job_id, may_repeat=True))
+        for warning in (*advice(runtime, submission), *submitted.notes):
             log.warning("%s", printable(warning), extra={"job_id": job_id})
     except InputError as error:
         if patient and isinstance(error, UnknownId):

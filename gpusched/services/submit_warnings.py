@@ -13,7 +13,7 @@ from gpusched.spec.sweep import holes_in, unused_keys
 from gpusched.store import markets
 
 _RENTAL, _LOCAL, _UNKNOWN = "rental", "local", "unknown"  # beside the types of pool
-_FOR_RENTALS = ("image_login", "ports", "regions")
+_FOR_RENTALS = ("image_login", "ports", "regions", "keep_warm")
 _DEPEND_ON_THE_PLACE = (*_FOR_RENTALS, "image", "kind", "placement", "cluster", "env", "inputs")
 _PLACEMENT_FOR_RENTALS = ("require_verified", "blocked_countries", "image_size_gb")
 _SCHEDULERS = {"slurm": "Slurm", "sge": "Grid Engine"}
@@ -50,7 +50,7 @@ def _places(runtime: Runtime, spec: JobSpec) -> set[str]:
         kinds[_LOCAL] = _LOCAL
     names = spec.providers or filter(settings.uses, kinds)
     places = {kinds.get(name, _UNKNOWN) for name in names}
-    return places - {_RENTAL} if spec.max_price is None else places
+    return places - {_RENTAL} if spec.price_limit is None else places
 
 
 def _of_places(spec: JobSpec, places: set[str]) -> Iterator[str]:
@@ -59,7 +59,7 @@ def _of_places(spec: JobSpec, places: set[str]) -> Iterator[str]:
         ignored = ["image"] * has_image + ["kind"] * (spec.kind == "spot")
         ignored += [name for name in _FOR_RENTALS if getattr(spec, name)]
         ignored += [name for name in _PLACEMENT_FOR_RENTALS if getattr(spec.placement, name)]
-        advice = "give a max_price" if spec.max_price is None else "add a market to providers"
+        advice = "give a max_price" if spec.price_limit is None else "add a market to providers"
         for name in ignored:
             yield f"{name}: is ignored, since it is for rented machines only; {advice} to rent one"
     elif has_image and places != {_RENTAL}:
@@ -74,7 +74,7 @@ def _of_places(spec: JobSpec, places: set[str]) -> Iterator[str]:
     if "CUDA_VISIBLE_DEVICES" in spec.env and places & {_LOCAL, "ssh"}:
         yield "env: CUDA_VISIBLE_DEVICES is ignored on your own machines, where the slot sets it"
     runs_in_place = _LOCAL in places and not (spec.sweep and (spec.outputs or spec.checkpoint))
-    for rule in spec.inputs if runs_in_place else ():
+    for rule in spec.inputs if runs_in_place and not spec.job_inputs else ():
         if "://" in rule.src or PurePosixPath(rule.dst or rule.src) != PurePosixPath(rule.src):
             yield (
                 f"inputs: {rule.dst or 'a URL'} is not put in place on local GPUs, where the job"
@@ -85,15 +85,15 @@ def _of_places(spec: JobSpec, places: set[str]) -> Iterator[str]:
 def _of_sleep(runtime: Runtime, spec: JobSpec) -> Iterator[str]:
     """For workers on the caller's own computer, with neither a bucket nor parking."""
     settings = runtime.settings
-    if spec.max_price is None or settings.broker_url or runtime.artifacts.bucket.may_sign:
+    if spec.price_limit is None or settings.broker_url or runtime.artifacts.bucket.may_sign:
         return
     markets = [name for name in runtime.markets_in_use() if name in (spec.providers or MARKETS)]
     if exposed := [name for name in markets if not settings.capabilities(name).parks]:
         yield (
             f"if this computer is asleep when the job ends on {' or '.join(exposed)}, the idle"
-            f" machine bills up to ${spec.max_price}/h until it is ended, and the job may lose its"
-            " results and run again; to avoid that, set GPUSCHED_STORAGE_URL to a bucket or run"
-            " the workers on a server"
+            f" machine bills up to ${spec.price_limit}/h until it is ended, and the job may lose"
+            " its results and run again; to avoid that, set GPUSCHED_STORAGE_URL to a bucket or"
+            " run the workers on a server"
         )
 
 

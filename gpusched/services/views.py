@@ -8,7 +8,7 @@ from typing import cast, overload
 
 from gpusched import results
 from gpusched.artifacts.progress import Progress
-from gpusched.billing import metering
+from gpusched.billing import shares
 from gpusched.lifecycle import progress
 from gpusched.lifecycle.allocations import checkpoints
 from gpusched.periodic import heartbeat
@@ -64,8 +64,8 @@ def event_view(event: Event) -> results.Event:
 
 def order_view(order: Order, now: float) -> results.Order:
     instance, attempt, allocation = order
-    cost = metering.cost(instance, now)
-    held_s = (instance.held_until or now) - instance.held_from if instance.held_from else 0
+    cost, (began, until) = shares.cost(order, now), shares.period(order, now)
+    held_s, phases = until - began if began else 0, shares.phases(order, now)
     return {
         "id": order.id,
         "provider": instance.provider,
@@ -79,8 +79,10 @@ def order_view(order: Order, now: float) -> results.Order:
         "end_reason": attempt.end_reason,
         "end_detail": attempt.end_detail,
         "exit_code": allocation.exit_code,
-        "created_at": moment(instance.created_at),
-        "closed_at": moment(instance.closed_at),
+        "created_at": moment(attempt.created_at),
+        "closed_at": moment(order.closed_at),
+        "instance_id": instance.id,
+        "gpus": allocation.gpus,
         "held_s": round(held_s, 3),
         "run_s": round(allocation.elapsed_s, 3),
         "cost_usd": usd(cost.total),
@@ -88,7 +90,15 @@ def order_view(order: Order, now: float) -> results.Order:
         "disk_usd": usd(cost.disk),
         "traffic_usd": usd(cost.traffic),
         "fees_usd": usd(cost.fees),
-        "billed_usd": usd(instance.billed_usd),
+        "billed_usd": usd(shares.billed_usd(order)),
+        "boot_s": round(phases["boot"].seconds, 3),
+        "boot_usd": usd(phases["boot"].usd),
+        "setup_s": round(phases["setup"].seconds, 3),
+        "setup_usd": usd(phases["setup"].usd),
+        "compute_s": round(phases["compute"].seconds, 3),
+        "compute_usd": usd(phases["compute"].usd),
+        "idle_s": round(phases["idle"].seconds, 3),
+        "idle_usd": usd(phases["idle"].usd),
         "ports": instance.ports or {},
         "probe": cast("results.Probe | None", instance.probe),
         "placement": cast("results.RentalPlacement | results.PoolPlacement", attempt.placement),
@@ -99,6 +109,8 @@ def _running_reason(order: Order, transfer: Progress | None) -> str:
     instance, attempt, _ = order
     doing = "queued on" if instance.machine_state == "queued" else _DOING[order.step or Step.SETTLE]
     price = f" at ${instance.usd_per_hour:.3f}/h" if instance.usd_per_hour else ""
+    if (gpus := order.allocation.gpus) and len(gpus) < instance.offer["gpu_count"]:
+        price += f", on GPU {', '.join(map(str, gpus))} of {instance.offer['gpu_count']}"
     if instance.state == InstanceState.PARKED and instance.machine_state != "running":
         doing, price = "parked on", f" at ${instance.disk_usd_per_hour:.4f}/h for its disk"
     remarks = [attempt.end_detail or attempt.stop_detail, order.active.last_error]
@@ -157,7 +169,7 @@ def summaries(runtime: Runtime, session: Session, found: Sequence[Job]) -> list[
             "status": job.status,
             "reason": reason(job),
             "exit_code": job.exit_code,
-            "cost_usd": float(sum(metering.cost(o.instance, now).total for o in by_job[job.id])),
+            "cost_usd": float(sum(shares.cost(o, now).total for o in by_job[job.id])),
             "created_at": moment(job.created_at),
             "finished_at": moment(job.finished_at),
             "log_file": job.origin.get("log_file"),

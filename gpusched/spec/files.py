@@ -6,6 +6,7 @@ import tomllib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import date, datetime, time
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -95,8 +96,10 @@ def _toml(text: str) -> Any:
         ) from None
     # tomllib keeps no spelling for 0x10, 1_000 or a time, and a job would get another one.
     respelt = {int(word, 0) for word in _RESPELT_INTEGER.findall(text)}
-    for table in VERBATIM_TABLES:
-        for key, given in fields[table].items() if isinstance(fields.get(table), dict) else ():
+    stages = fields["stages"].values() if isinstance(fields.get("stages"), dict) else ()
+    jobs = [job for job in (fields, *stages) if isinstance(job, dict)]
+    for job, table in product(jobs, VERBATIM_TABLES):
+        for key, given in job[table].items() if isinstance(job.get(table), dict) else ():
             for value in given if isinstance(given, list) else [given]:
                 if isinstance(value, datetime | time) or (type(value) is int and value in respelt):
                     raise InputError(f"{table}: put {shown(key)} in quotes to keep its spelling")

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -32,6 +33,7 @@ class PathRule:
     src: f.Filled
     dst: f.Landing | None = None
     exclude: f.Patterns = ()
+    job: f.Line | None = None  # `src` is then among the outputs of that job, group or stage
 
     @property
     def is_export(self) -> bool:
@@ -46,11 +48,14 @@ def _rules(value: object) -> list[Any]:
 
 
 def _from_inside(rule: PathRule) -> PathRule:
+    if rule.job:
+        raise InputError("job is for an entry of inputs")
     return PathRule(f.inside(rule.src), rule.dst, rule.exclude)
 
 
 def _to_inside(rule: PathRule) -> PathRule:
-    return PathRule(rule.src, rule.dst and f.inside(rule.dst), rule.exclude)
+    src = f.inside(rule.src) if rule.job else rule.src
+    return PathRule(src, rule.dst and f.inside(rule.dst), rule.exclude, rule.job)
 
 
 Inputs = Annotated[
@@ -163,6 +168,7 @@ class JobSpec(_Table):
     memory_gb: f.Gigabytes | None = None
 
     max_price: f.Rate | None = None
+    max_price_per_gpu: f.Rate | None = None
     max_cost: f.Total | None = None
     max_runtime: f.Period | None = None
     deadline: Annotated[float, BeforeValidator(parse_moment)] | None = None
@@ -183,6 +189,8 @@ class JobSpec(_Table):
     )
     retries: Annotated[f.Count, Field(le=1000)] = 0
     keep_on_failure: f.Seconds = 0
+    reuse: bool = True
+    keep_warm: f.Seconds = 0
     unattended: Annotated[Literal["park", "end"], f.AsChoice] = "park"
 
     env: Annotated[dict[f.Identifier, f.Text], f.AsPairs] = Field(default={}, repr=False)
@@ -199,6 +207,42 @@ class JobSpec(_Table):
     @property
     def exports(self) -> list[PathRule]:
         return [rule for rule in self.outputs if rule.is_export]
+
+    @property
+    def own_inputs(self) -> list[PathRule]:
+        """The files and URLs that are recorded at submission."""
+        return [rule for rule in self.inputs if not rule.job]
+
+    @property
+    def job_inputs(self) -> list[PathRule]:
+        return [rule for rule in self.inputs if rule.job]
+
+    @property
+    def price_limit(self) -> Decimal | None:
+        """The most that its machine may cost an hour. None means that nothing is rented."""
+        if self.max_price_per_gpu is None:
+            return self.max_price
+        by_gpus = self.max_price_per_gpu * self.gpu_count
+        return by_gpus if self.max_price is None else min(self.max_price, by_gpus)
+
+    @property
+    def shares_machines(self) -> bool:
+        return self.max_price_per_gpu is not None and self.reuse
+
+    @property
+    def jobs(self) -> int:
+        """How many jobs these needs are for."""
+        return 1
+
+    def packed(self, jobs: int) -> "JobSpec":
+        """The needs and the price limit of a machine on which so many such jobs run at once."""
+        if jobs == 1:
+            return self
+        added_up = ("gpu_count", "disk_gb", "cpus", "memory_gb")
+        fields = dict(self) | {
+            name: (one := getattr(self, name)) and one * jobs for name in added_up
+        }
+        return _Packed.model_construct(self.model_fields_set, **fields, count=jobs)
 
     @model_serializer(mode="wrap")
     def _keep_named_image(
@@ -220,6 +264,10 @@ class JobSpec(_Table):
             raise InputError("checkpoint_marker: needs checkpoint, the folder that holds it")
         if self.gpu and self.gpu_count == 0:
             raise InputError("gpu_count: is 0 though gpu is named; leave one of them out")
+        if self.max_price_per_gpu is not None and self.gpu_count == 0:
+            raise InputError("max_price_per_gpu: needs a GPU, and gpu_count is 0; use max_price")
+        if self.keep_warm and not self.reuse:
+            raise InputError("keep_warm: keeps a machine for reuse, and reuse is false")
         if both := sorted(set(self.env) & set(self.secrets)):
             raise InputError(f"secrets: {both[0]} is in env too; keep one")
         if self.regions and set(self.regions) <= set(self.placement.blocked_countries):
@@ -227,3 +275,11 @@ class JobSpec(_Table):
         if self.sweep:
             check_sweep(self.command, self.sweep)
         return self
+
+
+class _Packed(JobSpec):
+    count: int
+
+    @property
+    def jobs(self) -> int:
+        return self.count

@@ -61,7 +61,7 @@ class JobLoader(Composer, yaml.CBaseLoader):
             node.tag = _NULL if text.lower() in ("", "~", "null") else node.tag
         return node
 
-    def construct_document(self, node: Any, verbatim: bool = False) -> Any:
+    def construct_document(self, node: Any, verbatim: bool = False, parent: str = "") -> Any:
         if isinstance(node, yaml.ScalarNode):
             return None if node.tag == _NULL and not verbatim else node.value
         if isinstance(node, yaml.SequenceNode):
@@ -72,7 +72,10 @@ class JobLoader(Composer, yaml.CBaseLoader):
             if not isinstance(key, yaml.ScalarNode):
                 raise _refuse("a key must be text; put a value that begins with { in quotes", key)
             is_table = key.value in VERBATIM_TABLES and not isinstance(child, yaml.ScalarNode)
-            value = self.construct_document(child, verbatim or is_table)
+            is_stage = parent == "stages"  # which may well be called "sweep"
+            value = self.construct_document(
+                child, verbatim or (is_table and not is_stage), key.value
+            )
             if key.value == "<<" and isinstance(value, dict):
                 merged |= value
             else:

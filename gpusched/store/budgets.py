@@ -10,7 +10,7 @@ from sqlalchemy import Select, bindparam, delete, insert, select, update
 from sqlalchemy.orm import Session, selectinload
 
 from gpusched.store.models import Attempt, Budget, Instance, Job
-from gpusched.store.orders import JOINED, OPEN
+from gpusched.store.orders import JOINED, OPEN, ORDERS, Order, find
 from gpusched.store.spending import open_since, total
 
 
@@ -27,7 +27,6 @@ _ADD = (
     .where(Budget.scope == bindparam("its_scope"), Budget.key == bindparam("its_key"))
     .values(committed_usd=Budget.committed_usd + bindparam("usd"))
 )
-_PAIRS = select(Instance, Attempt).select_from(JOINED)
 
 
 def stored(session: Session, scope: Scope, keys: Collection[str]) -> dict[str, Decimal]:
@@ -54,9 +53,10 @@ def summed_since(session: Session, moment: float) -> Decimal:
     return session.scalars(query).one()
 
 
-def held_across(session: Session, moment: float) -> Iterable[tuple[Instance, Attempt]]:
-    query = _PAIRS.where(open_since(moment), Instance.held_from < moment)
-    return session.execute(query.options(selectinload(Instance.charges))).all()
+def held_across(session: Session, moment: float) -> list[Order]:
+    began_before = Instance.held_from < moment, Attempt.created_at < moment
+    query = ORDERS.where(open_since(moment), *began_before)
+    return find(session, query.options(selectinload(Attempt.charges)))
 
 
 def start(session: Session, scope: Scope, totals: Mapping[str, Decimal]) -> None:
@@ -80,12 +80,12 @@ def forget_days(session: Session) -> None:
 
 def _funded(all_that_cost: bool) -> Select[*tuple[Any, ...]]:
     costs = Instance.rent_usd_per_hour + Instance.disk_usd_per_hour > 0
-    query = _PAIRS.add_columns(Job.spec["max_cost"].as_string()).join(Job, Job.id == Attempt.job_id)
+    query = ORDERS.add_columns(Job.spec["max_cost"].as_string()).join(Job, Job.id == Attempt.job_id)
     return query.where(OPEN, costs if all_that_cost else Attempt.funded_until.is_not(None))
 
 
 def running_out(session: Session, before: float, *, all_that_cost: bool) -> list[Any]:
-    """The instance, attempt and max_cost of each open order that is not funded until `before`."""
+    """The three rows and the max_cost of each open order that is not funded until `before`."""
     is_due = Attempt.funded_until.is_(None) | (Attempt.funded_until < before)
     return list(session.execute(_funded(all_that_cost).where(is_due)))
 

@@ -9,20 +9,38 @@ from sqlalchemy.orm import Session
 
 from gpusched.store.database import insert_missing
 from gpusched.store.models import Claim, Instance
-from gpusched.store.orders import OPEN
+from gpusched.store.orders import HELD
+from gpusched.store.states import InstanceState
 
-_RENTALS = select(func.count()).where(OPEN, Instance.rental)
+_RENTALS = select(func.count()).where(HELD, Instance.rental)
 _CLAIMS = select(Claim.provider, Claim.key)
 _RELEASE = delete(Claim).where(Claim.instance_id == bindparam("instance_id"))
 _OPEN_AT_PROVIDER = select(
     *(Instance.id, Instance.label, Instance.state, Instance.account, Instance.offer_id),
     *(Instance.machine_id, Instance.machine_state, Instance.seen_at, Instance.changed_at),
     *(Instance.billed_usd, Instance.rent_usd_per_hour, Instance.disk_usd_per_hour),
-).where(OPEN, Instance.provider == bindparam("provider"))
+).where(HELD, Instance.provider == bindparam("provider"))
 
 
 def open_rentals(session: Session) -> int:
     return session.connection().scalar(_RENTALS) or 0
+
+
+def ending_rentals(session: Session) -> int:
+    return session.scalar(_RENTALS.where(Instance.state == InstanceState.TERMINATING)) or 0
+
+
+def timer_at(session: Session, instance_id: str) -> float | None:
+    return session.scalar(select(Instance.timer_at).where(Instance.id == instance_id))
+
+
+def gpu_claims(instance_id: str, gpus: Iterable[int]) -> list[str]:
+    return [f"gpu {index} of {instance_id}" for index in gpus]
+
+
+def release_gpus(session: Session, instance_id: str, gpus: Iterable[int]) -> None:
+    statement = _RELEASE.where(Claim.key.in_(gpu_claims(instance_id, gpus)))
+    session.connection().execute(statement, {"instance_id": instance_id})
 
 
 def claims(session: Session) -> set[tuple[str, str]]:
@@ -41,7 +59,7 @@ def reclaim(session: Session, instance: Instance, keys: Iterable[str]) -> None:
 
 
 def busy_hosts(session: Session) -> set[tuple[str, str]]:
-    query = select(Instance.provider, Instance.host_id).where(OPEN).distinct()
+    query = select(Instance.provider, Instance.host_id).where(HELD).distinct()
     return {(provider, host) for provider, host in session.connection().execute(query) if host}
 
 
@@ -51,7 +69,7 @@ def open_at(session: Session, provider: str) -> Sequence[Any]:
 
 
 def providers_in_use(session: Session) -> set[str]:
-    return set(session.scalars(select(Instance.provider).where(OPEN).distinct()))
+    return set(session.scalars(select(Instance.provider).where(HELD).distinct()))
 
 
 def by_label(session: Session, label: str) -> Instance | None:
@@ -70,13 +88,13 @@ def changed_at(session: Session, instance_id: str) -> float | None:
 def set_running_bills(session: Session, bills: Collection[tuple[str, Decimal]]) -> None:
     """Store the provider's running totals, given with the ids of open instances."""
     if bills:
-        statement = update(Instance).where(Instance.id == bindparam("instance_id"), OPEN)
+        statement = update(Instance).where(Instance.id == bindparam("instance_id"), HELD)
         rows = [{"instance_id": instance_id, "billed_usd": usd} for instance_id, usd in bills]
         session.connection().execute(statement, rows)
 
 
 def rename_account(session: Session, provider: str, old: str, new: str) -> None:
-    same = (Instance.provider == provider, Instance.account == old, OPEN)
+    same = (Instance.provider == provider, Instance.account == old, HELD)
     session.connection().execute(update(Instance).where(*same).values(account=new))
 
 

@@ -4,11 +4,23 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from sqlalchemy import ColumnElement, bindparam, delete, func, insert, or_, select, update
-from sqlalchemy.orm import Session
+from sqlalchemy import (
+    ColumnElement,
+    bindparam,
+    case,
+    delete,
+    func,
+    insert,
+    join,
+    or_,
+    select,
+    update,
+)
+from sqlalchemy.orm import Session, aliased
 
 from gpusched.store.database import insert_missing
 from gpusched.store.models import (
+    Allocation,
     Attempt,
     Dependency,
     Group,
@@ -108,6 +120,32 @@ def ids_starting(session: Session, prefix: str, limit: int) -> list[str]:
     return list(session.scalars(exact)) or list(session.scalars(near.limit(limit)))
 
 
+def newest_named(session: Session, name: str) -> str | None:
+    """The id of the newest job or group with this name."""
+    job = (
+        select(Job.created_at, Job.id)
+        .where(Job.name == name, ~Job.removed)
+        .order_by(Job.seq.desc())
+    )
+    has_jobs = select(Job.id).where(Job.group_id == Group.id, ~Job.removed).exists()
+    group = select(Group.created_at, Group.id).where(Group.name == name, has_jobs)
+    found = [*session.execute(group), *session.execute(job.limit(1))]
+    return str(max(found, key=lambda row: row[0])[1]) if found else None
+
+
+def running_by_stage(session: Session, group_id: str) -> dict[str | None, tuple[int, int]]:
+    """A group's running jobs, and the reusable rentals that they are on. A sweep is stage None."""
+    machine = case((Instance.reuse_key.is_not(None), Instance.id))
+    rows = select(Job.origin["stage"].as_string().label("stage"), machine.label("machine"))
+    rows = rows.select_from(join(Instance, Allocation).join(Attempt)).join(
+        Job, Job.id == Attempt.job_id
+    )
+    live = rows.where(Attempt.live, Attempt.group_id == group_id).subquery()
+    query = select(live.c.stage, func.count(), func.count(live.c.machine.distinct()))
+    found = session.execute(query.group_by(live.c.stage))
+    return {stage: (running, machines) for stage, running, machines in found}
+
+
 def among(ids: Collection[str]) -> ColumnElement[bool]:
     """The jobs with these ids, and those in groups with these ids."""
     return or_(Job.id.in_(ids), Job.group_id.in_(ids)) & ~Job.removed
@@ -172,6 +210,29 @@ def waiting_children(session: Session, parent_id: str) -> Sequence[Job]:
     return session.scalars(_WAITING_CHILDREN, {"id": parent_id}).all()
 
 
+def unfinished_children(session: Session, parent_id: str) -> Sequence[Job]:
+    query = select(Job).join(Dependency, Dependency.job_id == Job.id)
+    return session.scalars(
+        query.where(Dependency.parent_id == parent_id, Job.status.not_in(ENDED))
+    ).all()
+
+
+def _has_awaited_outputs() -> ColumnElement[bool]:
+    """Of a `Job`: whether an unfinished job comes after it, and takes another's outputs."""
+    child = aliased(Job)
+    waiting = select(Dependency).join(child, child.id == Dependency.job_id)
+    waiting = waiting.where(
+        child.status.in_(("pending", "running")), child.origin["reads_outputs"].as_boolean()
+    )
+    return waiting.where(Dependency.parent_id == Job.id).exists()
+
+
+def with_awaited_outputs(session: Session, ids: Collection[str]) -> Sequence[str]:
+    """Of these jobs and groups, the jobs whose outputs an unfinished job may need."""
+    is_named = or_(Job.id.in_(ids), Job.group_id.in_(ids))
+    return session.scalars(select(Job.id).where(is_named, _has_awaited_outputs())).all()
+
+
 def cancel_childless(session: Session, ids: Collection[str], now: float) -> Sequence[str]:
     """Waiting jobs that nothing waits for, in one statement, since a sweep has many."""
     check_transition(JobStatus, JobStatus.PENDING, JobStatus.CANCELLED)
@@ -213,7 +274,9 @@ def change(session: Session, job_id: str, **values: Any) -> None:
 def expired(session: Session, finished_before: float, limit: int) -> Sequence[Job]:
     """Ended jobs whose artifacts are due for deletion."""
     due = or_(Job.finished_at < finished_before, Job.removed)
-    return session.scalars(select(Job).where(due, ~Job.pruned).limit(limit)).all()
+    return session.scalars(
+        select(Job).where(due, ~Job.pruned, ~_has_awaited_outputs()).limit(limit)
+    ).all()
 
 
 def inputs_in_use(session: Session, pointer: str) -> bool:

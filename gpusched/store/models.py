@@ -66,6 +66,7 @@ class Base(DeclarativeBase):
         Decimal: MicroDollars,
         Json: JSON(none_as_null=True),
         list[str]: JSON(none_as_null=True),
+        list[int]: JSON(none_as_null=True),
         InstanceState: _by_value(InstanceState),
         AllocationState: _by_value(AllocationState),
     }
@@ -111,7 +112,7 @@ class Job(Base):
     seq: Mapped[int] = mapped_column(Serial, primary_key=True)  # the place in the queue
     id: Mapped[str] = mapped_column(unique=True)
     group_id: Mapped[str | None] = mapped_column(ForeignKey("groups.id"), index=True)
-    name: Mapped[str]
+    name: Mapped[str] = mapped_column(index=True)
     spec: Mapped[Json]
     origin: Mapped[Json]
     shape: Mapped[str]
@@ -186,6 +187,16 @@ class Instance(Leased, Base):
     created_at: Mapped[float]
     closed_at: Mapped[float | None] = mapped_column(index=True)
 
+    holder_id: Mapped[str | None]  # the order in whose name its own steps run
+
+    # Sharing it between jobs.
+    reuse_key: Mapped[str | None]  # jobs with the same key may take it; None once no job may
+    capacity: Mapped[Json | None]  # the disk that was bought, and what the probe has verified
+    setup_key: Mapped[str | None]  # the setup that was last run on it
+    split: Mapped[Json | None]  # see billing/shares.py; None while it has had only one order
+    idle_since: Mapped[float | None]
+    idle_until: Mapped[float | None]
+
     # Buying and ending it.
     quoted_at: Mapped[float | None]
     earlier_machines: Mapped[list[str] | None]  # already listed, where there are no labels
@@ -221,7 +232,7 @@ class Instance(Leased, Base):
     bytes_out: Mapped[int] = mapped_column(BigInteger, default=0)
     billed_usd: Mapped[Decimal | None]  # the provider's own figure
     bill_final: Mapped[bool] = mapped_column(default=False)
-    charges: Mapped[list["Charge"]] = relationship(cascade="all, delete-orphan")
+    charges: Mapped[list["Charge"]] = relationship(viewonly=True)
 
     @property
     def usd_per_hour(self) -> Decimal:
@@ -260,6 +271,7 @@ class Attempt(Base):
     carried_usd: Mapped[Decimal] = mapped_column(default=Decimal(0))  # the part from before today
     funded_until: Mapped[float | None]
     funded_by: Mapped[str | None]  # the tightest budget
+    charges: Mapped[list["Charge"]] = relationship(cascade="all, delete-orphan")
 
 
 class Allocation(Leased, Base):
@@ -276,8 +288,14 @@ class Allocation(Leased, Base):
     instance_id: Mapped[str] = mapped_column(ForeignKey("instances.id"), index=True)
     folder: Mapped[str]  # the name of the run's folder on the machine
 
+    gpus: Mapped[list[int] | None]  # its own, if the instance may run several jobs at once
+    staging_at: Mapped[float | None]  # when the machine was ready for it
     started_at: Mapped[float | None]
     elapsed_s: Mapped[float] = mapped_column(default=0)
+    setup_s: Mapped[float | None]  # the part of `elapsed_s` before the command, once that is over
+    left_at: Mapped[float | None]  # when its order closed, if that was before its instance did
+    joined: Mapped[Json | None]  # the instance's cost per GPU when it came
+    billed_usd: Mapped[Decimal | None]  # its share of a shared instance's bill
     log_offset: Mapped[int] = mapped_column(BigInteger, default=0)
     followed_until: Mapped[float] = mapped_column(default=0)  # a user is following its log
     unreachable_since: Mapped[float | None]
@@ -314,7 +332,7 @@ class Claim(Base):
 
 
 class Charge(Base):
-    """A part of a terminated instance's cost. Its charges add up to the whole."""
+    """A part of a closed order's cost. A terminated instance's charges add up to its cost."""
 
     __tablename__ = "charges"
     id: Mapped[int] = mapped_column(Serial, primary_key=True)

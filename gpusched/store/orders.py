@@ -27,26 +27,41 @@ class Order(NamedTuple):
 
     @property
     def active(self) -> Instance | Allocation:
-        """The row whose step runs next. A ready instance leaves that to its allocation."""
-        return self.allocation if self.instance.state == InstanceState.READY else self.instance
+        """The row whose step runs next. A ready instance leaves that to its allocations."""
+        instance = self.instance
+        is_its_turn = instance.state != InstanceState.READY and instance.holder_id == self.id
+        return instance if is_its_turn else self.allocation
+
+    @property
+    def closed_at(self) -> float | None:
+        return self.allocation.left_at or self.instance.closed_at
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether other orders may be open on its instance."""
+        return self.allocation.gpus is not None
 
     @property
     def step(self) -> Step | None:
         """The step as users see it. None once the order is closed."""
-        return shown_step(self.active.state)
+        is_ready = self.instance.state == InstanceState.READY
+        row = self.allocation if is_ready else self.instance
+        return None if self.closed_at else shown_step(row.state)
 
 
 class NewOrder(NamedTuple):
     """The columns of each row of an order that is about to be stored."""
 
-    instance: Json
+    instance: Json | None  # None if it exists, or comes with an earlier order
     attempt: Json
     allocation: Json
-    claims: Sequence[str]
+    claims: Sequence[Json]
 
 
-OPEN = Instance.closed_at.is_(None)
+HELD = Instance.closed_at.is_(None)  # of an instance
+OPEN = HELD & Allocation.left_at.is_(None)  # of an order
 JOINED = join(Instance, Allocation).join(Attempt)
+WITH_HOLDER = join(Instance, Allocation, Allocation.id == Instance.holder_id).join(Attempt)
 ORDERS = select(Instance, Attempt, Allocation).select_from(JOINED)
 WITH_JOBS = ORDERS.add_columns(Job).join(Job, Job.id == Attempt.job_id)
 LOCK_ORDER = (Instance, Attempt, Allocation)
@@ -55,19 +70,19 @@ _LOCK = ORDERS.where(Allocation.id.in_(bindparam("ids", expanding=True))).with_f
 )
 _INSERTS = tuple(insert(model) for model in (Instance, Attempt, Allocation, Claim))
 _DUE_AT = func.coalesce(Instance.next_run_at, Allocation.next_run_at)
+_AFTER_THE_COMMAND = (AllocationState.COLLECTING, AllocationState.HELD, AllocationState.CLEANING)
 _RECENT_ENDINGS = (
     select(Instance.provider, Instance.offer_id, Instance.kind, Instance.host_id, Instance.rental)
     .add_columns(Attempt.end_reason, Attempt.ended_at, Instance.closed_at)
     .select_from(JOINED)
-    .where(OPEN | (Instance.closed_at >= bindparam("since")))
+    .where(HELD | (Instance.closed_at >= bindparam("since")))
     .where(Attempt.end_reason != "completed", Attempt.end_reason != "failed")
 )
 
 
 def shown_step(state: StrEnum) -> Step | None:
     """Everything after the command's end counts as `settle_cost`, as it always has in the API."""
-    has_ended = state in (AllocationState.COLLECTING, AllocationState.HELD)
-    return Step.SETTLE if has_ended else STEPS.get(state)
+    return Step.SETTLE if state in _AFTER_THE_COMMAND else STEPS.get(state)
 
 
 def find(session: Session, query: Select[*tuple[Any, ...]]) -> list[Order]:
@@ -80,12 +95,12 @@ def find_with_jobs(session: Session, query: Select[*tuple[Any, ...]]) -> list[tu
 
 def add(session: Session, new: Sequence[NewOrder]) -> None:
     """Raises IntegrityError if a job already has a live attempt, or a claim is taken."""
-    claims = [
-        {"provider": each.instance["provider"], "key": key, "instance_id": each.instance["id"]}
-        for each in new
-        for key in each.claims
+    tables: list[Any] = [
+        [each.instance for each in new if each.instance],
+        [each.attempt for each in new],
+        [each.allocation for each in new],
+        [claim for each in new for claim in each.claims],
     ]
-    tables: list[Any] = [*([each[part] for each in new] for part in range(3)), claims]
     for statement, rows in zip(_INSERTS, tables, strict=True):
         if rows:
             session.connection().execute(statement, rows)
@@ -102,7 +117,27 @@ def _lock_where(session: Session, *where: ColumnElement[bool]) -> list[Order]:
 
 
 def lock_on_instances(session: Session, instance_ids: Collection[str]) -> list[Order]:
-    return _lock_where(session, Instance.id.in_(instance_ids)) if instance_ids else []
+    """The orders that are open on these instances, or that closed with them."""
+    still_on = Instance.id.in_(instance_ids), Allocation.left_at.is_(None)
+    return _lock_where(session, *still_on) if instance_ids else []
+
+
+def lock_all_on(session: Session, instance_id: str) -> list[Order]:
+    return _lock_where(session, Instance.id == instance_id)
+
+
+def _beside(order: Order) -> Select[*tuple[Any, ...]]:
+    others = ORDERS.where(Instance.id == order.instance.id, OPEN, Allocation.id != order.id)
+    return others.order_by(Attempt.created_at, Attempt.id)
+
+
+def beside(session: Session, order: Order) -> list[Order]:
+    """The other open orders on its instance, oldest first."""
+    return find(session, _beside(order)) if order.is_packed else []
+
+
+def lock_beside(session: Session, order: Order) -> list[Order]:
+    return find(session, _beside(order).with_for_update(of=LOCK_ORDER)) if order.is_packed else []
 
 
 def lock_of_attempts(session: Session, attempt_ids: Collection[str]) -> list[Order]:
@@ -112,7 +147,7 @@ def lock_of_attempts(session: Session, attempt_ids: Collection[str]) -> list[Ord
 def of_jobs(session: Session, job_ids: Collection[str], *, only_live: bool = False) -> list[Order]:
     """Oldest first, with their charges."""
     query = ORDERS.where(Attempt.job_id.in_(job_ids)).order_by(Attempt.created_at)
-    query = query.options(selectinload(Instance.charges))
+    query = query.options(selectinload(Attempt.charges))
     return find(session, query.where(Attempt.live) if only_live else query)
 
 
@@ -136,6 +171,29 @@ def open_folders(session: Session) -> set[str]:
 def set_progress(session: Session, order_id: str, progress: Json | None, now: float) -> None:
     statement = update(Allocation).where(Allocation.id == order_id)
     session.connection().execute(statement.values(progress=progress, progress_at=now))
+
+
+def on_rentals(session: Session) -> list[tuple[Order, Job]]:
+    """The open orders of all rentals, oldest first."""
+    query = WITH_JOBS.where(OPEN, Instance.rental).order_by(Instance.created_at, Attempt.created_at)
+    return find_with_jobs(session, query)
+
+
+def on_available_instances(session: Session) -> list[Order]:
+    """The open orders of the instances that can take a job now, or once they are cleaned."""
+    is_finishing = Allocation.state.in_(_AFTER_THE_COMMAND) & (
+        (Allocation.state == AllocationState.CLEANING) | ~Attempt.live
+    )
+    has_room = (Instance.state == InstanceState.READY) & (
+        Allocation.gpus.is_not(None) | is_finishing
+    )
+    is_available = (Instance.state == InstanceState.IDLE) | has_room
+    return find(session, ORDERS.where(OPEN, Instance.reuse_key.is_not(None), is_available))
+
+
+def packed(session: Session) -> list[tuple[Order, Job]]:
+    is_ready = Instance.state == InstanceState.READY
+    return find_with_jobs(session, WITH_JOBS.where(OPEN, is_ready, Allocation.gpus.is_not(None)))
 
 
 def stuck(session: Session) -> list[Order]:
@@ -173,6 +231,6 @@ def recent_endings(session: Session, since: float) -> Sequence[Any]:
 
 def unconfirmed(session: Session, provider: str, offer_id: str) -> list[tuple[Order, Job]]:
     """Closed orders whose create call was sent, and whose machine was never found."""
-    sent = (Instance.create_sent_at.is_not(None), Instance.machine_id.is_(None), ~OPEN)
+    sent = (Instance.create_sent_at.is_not(None), Instance.machine_id.is_(None), ~HELD)
     query = WITH_JOBS.where(Instance.provider == provider, Instance.offer_id == offer_id, *sent)
     return find_with_jobs(session, query)

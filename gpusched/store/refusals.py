@@ -7,10 +7,10 @@ from sqlalchemy import bindparam, func, select
 from sqlalchemy.orm import Session
 
 from gpusched.store.models import Attempt, Event, Instance, Job
-from gpusched.store.orders import JOINED, OPEN
+from gpusched.store.orders import HELD, JOINED
 
 _WITH_JOBS = JOINED.join(Job, Job.id == Attempt.job_id)
-_LATELY = OPEN | (Instance.closed_at >= bindparam("since"))
+_LATELY = HELD | (Instance.closed_at >= bindparam("since"))
 _REFUSED = (
     select(Job.shape, Instance.provider, Instance.offer_id, Instance.kind, Instance.rental)
     .add_columns(Attempt.end_reason, Attempt.end_detail, Attempt.ended_at)

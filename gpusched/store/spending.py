@@ -1,14 +1,14 @@
 """Sums of money for reports."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
 
-from sqlalchemy import ColumnElement, func, select, type_coerce
+from sqlalchemy import ColumnElement, func, type_coerce
 from sqlalchemy.orm import Session, selectinload
 
-from gpusched.store.models import Attempt, Group, Instance, Job, MicroDollars
-from gpusched.store.orders import JOINED, OPEN
+from gpusched.store.models import Allocation, Attempt, Group, Instance, Job, MicroDollars
+from gpusched.store.orders import HELD, ORDERS, Order
 
 
 def total(amount: Any) -> ColumnElement[Decimal]:
@@ -16,21 +16,20 @@ def total(amount: Any) -> ColumnElement[Decimal]:
 
 
 def open_since(moment: float) -> ColumnElement[bool]:
-    """The instances that were open at any time since."""
-    return OPEN | (Instance.closed_at >= moment)
+    """The orders that were open at any time since."""
+    has_not_left = Allocation.left_at.is_(None) | (Allocation.left_at >= moment)
+    return (HELD | (Instance.closed_at >= moment)) & has_not_left
 
 
-def ledger(
-    session: Session, since: float
-) -> Iterable[tuple[Instance, str, str, str | None, str | None]]:
-    """The instances held since then, each with the id and name of its job and of its group."""
+def ledger(session: Session, since: float) -> Iterator[tuple[Order, str, str | None]]:
+    """The orders that held a machine since then, each with the names of its job and its group."""
     query = (
-        select(Instance, Job.id, Job.name, Group.id, Group.name)
-        .select_from(JOINED)
+        ORDERS.add_columns(Job.name, Group.name)
         .join(Job, Job.id == Attempt.job_id)
         .outerjoin(Group, Group.id == Attempt.group_id)
         .where(open_since(since), Instance.held_from.is_not(None))
-        .order_by(Instance.created_at)
-        .options(selectinload(Instance.charges))
+        .order_by(Attempt.created_at)
+        .options(selectinload(Attempt.charges))
     )
-    return session.execute(query.execution_options(yield_per=500))
+    for *rows, job_name, group_name in session.execute(query.execution_options(yield_per=500)):
+        yield Order._make(rows), job_name, group_name

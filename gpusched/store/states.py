@@ -21,6 +21,7 @@ class InstanceState(StrEnum):
     BOOTING = auto()
     PROBING = auto()
     READY = auto()
+    IDLE = auto()  # cleaned, and waiting for a next job
     PARKED = auto()  # stopped with results on its disk, and being started again
     TERMINATING = auto()
     TERMINATED = auto()
@@ -33,6 +34,7 @@ class AllocationState(StrEnum):
     STOPPING = auto()
     COLLECTING = auto()
     HELD = auto()
+    CLEANING = auto()
     DONE = auto()
     LOST = auto()
 
@@ -88,7 +90,7 @@ TRANSITIONS: dict[type[StrEnum], dict[StrEnum, tuple[StrEnum, ...]]] = {
     JobStatus: {
         _J.PENDING: (_J.RUNNING, _J.FAILED, _J.CANCELLED),
         _J.RUNNING: (_J.PENDING, _J.COMPLETED, _J.FAILED, _J.CANCELLED),
-        _J.COMPLETED: (),
+        _J.COMPLETED: (_J.PENDING,),  # by `retry --update`
         _J.FAILED: (_J.PENDING,),
         _J.CANCELLED: (_J.PENDING,),
     },
@@ -99,18 +101,20 @@ TRANSITIONS: dict[type[StrEnum], dict[StrEnum, tuple[StrEnum, ...]]] = {
         _I.UNCONFIRMED: (_I.BOOTING, _I.TERMINATING),
         _I.BOOTING: (_I.PROBING, _I.READY, _I.TERMINATING),
         _I.PROBING: (_I.READY, _I.TERMINATING),
-        _I.READY: (_I.PARKED, _I.TERMINATING),
+        _I.READY: (_I.IDLE, _I.PARKED, _I.TERMINATING),
+        _I.IDLE: (_I.READY, _I.TERMINATING),
         _I.PARKED: (_I.READY, _I.TERMINATING),
         _I.TERMINATING: (_I.TERMINATED,),
         _I.TERMINATED: (_I.TERMINATING,),  # when the provider lists the machine after all
     },
     AllocationState: {
         _A.PENDING: (_A.STAGING, _A.DONE, _A.LOST),
-        _A.STAGING: (_A.RUNNING, _A.DONE, _A.LOST),
-        _A.RUNNING: (_A.STOPPING, _A.COLLECTING, _A.HELD, _A.DONE, _A.LOST),
-        _A.STOPPING: (_A.COLLECTING, _A.HELD, _A.DONE, _A.LOST),
-        _A.COLLECTING: (_A.HELD, _A.DONE, _A.LOST),
-        _A.HELD: (_A.DONE, _A.LOST),
+        _A.STAGING: (_A.RUNNING, _A.CLEANING, _A.DONE, _A.LOST),
+        _A.RUNNING: (_A.STOPPING, _A.COLLECTING, _A.HELD, _A.CLEANING, _A.DONE, _A.LOST),
+        _A.STOPPING: (_A.COLLECTING, _A.HELD, _A.CLEANING, _A.DONE, _A.LOST),
+        _A.COLLECTING: (_A.HELD, _A.CLEANING, _A.DONE, _A.LOST),
+        _A.HELD: (_A.CLEANING, _A.DONE, _A.LOST),
+        _A.CLEANING: (_A.DONE, _A.LOST),
         _A.DONE: (),
         _A.LOST: (),
     },
@@ -122,7 +126,8 @@ STEPS: dict[StrEnum, Step] = {
     **dict.fromkeys((_I.BOOTING, _I.PARKED), Step.AWAIT_READY),
     _I.PROBING: Step.PROBE,
     **dict.fromkeys((_A.STAGING, _A.RUNNING, _A.STOPPING, _A.COLLECTING, _A.HELD), Step.MONITOR),
-    _I.TERMINATING: Step.SETTLE,
+    _A.CLEANING: Step.MONITOR,
+    **dict.fromkeys((_I.IDLE, _I.TERMINATING), Step.SETTLE),
 }
 
 

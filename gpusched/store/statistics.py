@@ -9,7 +9,7 @@ from sqlalchemy import ColumnElement, func, select
 from sqlalchemy.orm import Session, defer, selectinload
 
 from gpusched.store.models import Allocation, Attempt, Charge, Group, Instance, Job
-from gpusched.store.orders import JOINED, OPEN, shown_step
+from gpusched.store.orders import HELD, OPEN, ORDERS, Order, find, shown_step
 from gpusched.store.spending import total
 
 _HAS_JOBS = select(Job.id).where(Job.group_id == Group.id, ~Job.removed).exists()
@@ -57,7 +57,7 @@ def counts_by_group(session: Session, group_ids: Collection[str]) -> dict[str | 
 def holdings(session: Session) -> dict[str, Holding]:
     """Each provider's open instances, and their rates."""
     rate = total(Instance.rent_usd_per_hour + Instance.disk_usd_per_hour)
-    query = select(Instance.provider, func.count(), rate).where(OPEN).group_by(Instance.provider)
+    query = select(Instance.provider, func.count(), rate).where(HELD).group_by(Instance.provider)
     return {name: Holding(count, usd) for name, count, usd in session.execute(query)}
 
 
@@ -85,15 +85,12 @@ def longest_due(session: Session, now: float) -> dict[str, float]:
 
 def held_instances(session: Session) -> Sequence[Instance]:
     """The open instances that have a machine."""
-    return session.scalars(_FOR_METERING.where(OPEN, Instance.held_from.is_not(None))).all()
+    return session.scalars(_FOR_METERING.where(HELD, Instance.held_from.is_not(None))).all()
 
 
-def held_by_groups(
-    session: Session, group_ids: Collection[str]
-) -> Sequence[tuple[Instance, str | None]]:
-    """The open instances of these groups, each with its group's id."""
-    query = _FOR_METERING.add_columns(Attempt.group_id).select_from(JOINED)
-    return session.execute(query.where(OPEN, Attempt.group_id.in_(group_ids))).all()
+def held_by_groups(session: Session, group_ids: Collection[str]) -> list[Order]:
+    """The open orders of these groups."""
+    return find(session, ORDERS.where(OPEN, Attempt.group_id.in_(group_ids)))
 
 
 def _closed_between(start: float, end: float) -> ColumnElement[bool]:

@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 from sqlalchemy.orm.attributes import set_committed_value
 
 from gpusched.store.models import Allocation, Attempt, Instance, Job
-from gpusched.store.orders import JOINED, LOCK_ORDER, WITH_JOBS, Order
+from gpusched.store.orders import JOINED, LOCK_ORDER, WITH_HOLDER, WITH_JOBS, Order
 from gpusched.store.states import STEPS, Step
 
 Model = type[Instance] | type[Allocation]
@@ -18,7 +18,12 @@ _SHARED_ON_ATTEMPT = (
     *(Attempt.live, Attempt.stop_reason, Attempt.stop_detail, Attempt.stop_asked_at),
     *(Attempt.committed_usd, Attempt.carried_usd),
 )
-_SHARED_ON_INSTANCE = (Instance.bytes_in, Instance.bytes_out)
+_SHARED_ON_INSTANCE = (
+    *(Instance.bytes_in, Instance.bytes_out),
+    *(Instance.holder_id, Instance.reuse_key, Instance.split, Instance.idle_until),
+)
+# An instance's step sees the order that holds it, and an allocation's sees its own.
+_ORDER_OF = {Instance: WITH_HOLDER, Allocation: JOINED}
 
 
 class StepMessage(NamedTuple):
@@ -49,14 +54,20 @@ def _claim(step: Step) -> Update:
 
 
 def _fence(model: Model) -> Select[*tuple[Any, ...]]:
-    query = select(model.woken, *_SHARED_ON_ATTEMPT, *_SHARED_ON_INSTANCE).select_from(JOINED)
+    query = select(model.woken, *_SHARED_ON_ATTEMPT, *_SHARED_ON_INSTANCE)
+    query = query.select_from(_ORDER_OF[model])
     is_held = (model.id == bindparam("row_id"), model.token == bindparam("held"))
     return query.where(*is_held).with_for_update(of=LOCK_ORDER)
 
 
 # Building a statement costs more than running it, so those that every step uses are built once.
 _CLAIM = {step: _claim(step) for step in Step}
-_LOAD = {model: WITH_JOBS.where(model.id == bindparam("row_id")) for model in MODELS}
+_LOAD = {
+    Instance: WITH_JOBS.where(
+        Instance.id == bindparam("row_id"), Allocation.id == Instance.holder_id
+    ),
+    Allocation: WITH_JOBS.where(Allocation.id == bindparam("row_id")),
+}
 _FENCE = {model: _fence(model) for model in MODELS}
 
 
@@ -97,7 +108,7 @@ def renew_leases(
     """For each id and token that is still held, returns when its attempt was asked to stop."""
     still_held = (tuple_(model.id, model.token).in_(held), model.lease_until > 0)
     session.connection().execute(update(model).where(*still_held).values(lease_until=until))
-    query = select(model.id, model.token, Attempt.stop_asked_at).select_from(JOINED)
+    query = select(model.id, model.token, Attempt.stop_asked_at).select_from(_ORDER_OF[model])
     rows = session.connection().execute(query.where(*still_held))
     return {(row_id, token): asked_at for row_id, token, asked_at in rows}
 
@@ -123,8 +134,9 @@ def wake(locked: Iterable[Order], now: float) -> list[StepMessage]:
 def ask_to_stop(
     locked: Collection[Order], reason: str, detail: str, now: float
 ) -> list[StepMessage]:
-    for instance, attempt, _ in locked:
-        if instance.closed_at is None:
+    for order in locked:
+        if order.closed_at is None:
+            attempt = order.attempt
             attempt.stop_reason, attempt.stop_detail = reason, detail
             attempt.stop_asked_at = attempt.stop_asked_at or now
     return wake(locked, now)
@@ -136,6 +148,11 @@ def revoke_leases(locked: Order) -> None:
         row.token, row.lease_until = row.token + 1, 0
 
 
+def suspend(locked: Allocation) -> None:
+    """Take its step away, and make one that is running fail at its next commit."""
+    locked.token, locked.lease_until, locked.next_run_at = locked.token + 1, 0, None
+
+
 def take_overdue(
     session: Session, now: float, horizon_s: float, patience_s: float
 ) -> list[StepMessage]:
@@ -143,7 +160,9 @@ def take_overdue(
     messages = []
     for model in MODELS:
         query = select(model.id, Attempt.job_id, model.state, model.token, model.transfer)
-        query = query.add_columns(Instance.worker_host, model.next_run_at).select_from(JOINED)
+        query = query.add_columns(Instance.worker_host, model.next_run_at).select_from(
+            _ORDER_OF[model]
+        )
         query = query.where(
             model.next_run_at <= now + horizon_s,
             model.lease_until <= now,

@@ -11,7 +11,7 @@ from werkzeug import Response
 
 from gpusched.errors import InputError, ServiceError
 from gpusched.runtime import Runtime
-from gpusched.services import dashboard, ids, jobs, logs
+from gpusched.services import dashboard, ids, jobs, logs, machines
 from gpusched.settings import MARKETS
 from gpusched.text import printable
 from gpusched.web import price_charts
@@ -78,11 +78,11 @@ def _job_list(group_id: str | None) -> dict[str, Any]:
     return {"jobs": found, "group_names": names, "counts": counts, "status": status, "page": page}
 
 
-def _charts(machines: Sequence[dashboard.Machine], span_s: float) -> list[dict[str, Any]]:
+def _charts(products: Sequence[dashboard.Machine], span_s: float) -> list[dict[str, Any]]:
     runtime, now = _runtime(), _runtime().now()
     return [
         price_charts.chart(each, dashboard.histories(runtime, each, now - span_s), now)
-        for each in machines
+        for each in products
     ]
 
 
@@ -100,8 +100,8 @@ def overview() -> str:
 
 
 def _resolve(prefix: str) -> str:
-    if not re.fullmatch(r"[\w.-]{1,100}", prefix, re.ASCII):
-        abort(404, "That is not the id of a job or a group.")
+    if not 0 < len(prefix) <= 200 or not prefix.isprintable():
+        abort(404, "That is not the id or the name of a job or a group.")
     try:
         return ids.find(_runtime(), prefix)
     except InputError as error:
@@ -141,6 +141,17 @@ def groups() -> str:
     page = _page(ROWS_A_PAGE, dashboard.count_groups(_runtime()))
     found = dashboard.group_page(_runtime(), page.size, page.offset)
     return render_template("groups.html", groups=found, page=page)
+
+
+@blueprint.get("/machines")
+def machine_list() -> str:
+    listed = machines.list_all(_runtime())
+    page = _page(ROWS_A_PAGE, len(found := listed["machines"]))
+    rate = sum(each["usd_per_hour"] for each in found)
+    shown = found[page.offset :][: page.size]
+    return render_template(
+        "machines.html", machines=shown, notes=listed["notes"], rate=rate, page=page
+    )
 
 
 @blueprint.get("/prices")

@@ -33,7 +33,7 @@ ENDLESS_S = 10**6
 CAP = 0.6  # a minute's rent
 CALLS = (
     *(f"provider.{name}" for name in ("create", "terminate", "quote", "machines", "machine")),
-    *(f"host.{name}" for name in ("start", "stage", "poll", "pull_outputs")),
+    *(f"host.{name}" for name in ("start", "stage", "poll", "pull_outputs", "survey", "vacate")),
 )
 COMMITS = (
     *(
@@ -42,6 +42,7 @@ COMMITS = (
         "results.keep_outputs",
         "results.keep_checkpoint",
     ),
+    "cleaning._leave",
     *("teardown._tear_down", "teardown._close", "sync.compare", "reservations.renew"),
     *(f"engine.apply_transition({step})" for step in Step),
     *(f"engine.run_step({step})" for step in Step),
@@ -107,6 +108,30 @@ class Lifecycle(RuleBasedStateMachine):
         fields = {"outputs": ["result"], "retries": code // 3, **saving, **ample}
         self._submit(market, f"{seconds} {code}", **fields)
 
+    @rule(market=markets, seconds=st.sampled_from([1, 25]), keep_warm=st.sampled_from([0, 15]))
+    def add_packed(self, market, seconds=1, keep_warm=0):
+        """Three jobs for machines with two GPUs."""
+        saving = {"checkpoint": "saved", "checkpoint_every": 1} if seconds > 1 else {}
+        sharing = {"max_price_per_gpu": MAX_PRICE, "keep_warm": keep_warm, "max_running": 2}
+        self._submit(
+            market,
+            f"{seconds} 0 {{run}}",
+            sweep={"run": [1, 2, 3]},
+            outputs=["result"],
+            **sharing,
+            **saving,
+        )
+
+    @rule(market=markets)
+    def add_keeping_warm(self, market):
+        self._submit(market, "1 0", keep_warm=30)
+
+    @precondition(lambda self: self._boxes())
+    @rule(index=picks)
+    def end_a_machine(self, index):
+        label = _pick(self._boxes(), index).label
+        control.end_machine(self.world.runtime, label.rpartition("-")[2])
+
     @precondition(lambda self: len(self.promises.caps) < 2)
     @rule(market=markets, as_group=st.booleans())
     def add_endless_with_a_budget(self, market, as_group):
@@ -155,7 +180,10 @@ class Lifecycle(RuleBasedStateMachine):
         """Brings a job along to walk into the trap, and stops the moment that it has."""
         times = trap.times
         self.world.traps.append(trap)
-        if len(self._unfinished()) < 4:
+        is_for_reuse = any(word in trap.point for word in ("survey", "vacate", "cleaning"))
+        if len(self._unfinished()) < 4 and is_for_reuse:
+            self.add_packed(market)
+        elif len(self._unfinished()) < 4:
             self.add(market, 25 if "checkpoint" in trap.point else 1)
         self.world.work(1.5 * POLL_S, until=lambda: trap.times < times)
 
@@ -256,8 +284,9 @@ def require_named_points():
     """Points are known by their function's name, so a rename would disarm their faults."""
     with lifecycle() as machine:
         machine.add("runpod", 25)
+        machine.add_packed("runpod")
         machine.world.traps.append(Trap("before provider.terminate", "fail"))  # a second teardown
-        machine.world.work(6 * POLL_S, until=machine.promises.is_quiet)
+        machine.world.work(12 * POLL_S, until=machine.promises.is_quiet)
     named = {*AROUND_CALLS, *AROUND_COMMITS, *(point for _, point in AT_THE_TILL)}
     missed = sorted(named - machine.world.reached)
     assert not missed, f"named fault points never reached: {missed}"

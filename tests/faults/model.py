@@ -9,6 +9,7 @@ from gpusched.discovery.plugins import Capabilities
 from gpusched.placement.offer import Offer
 from gpusched.providers.base import CreateResult, Machine, OfferUnavailable, Provider, ScanResult
 from gpusched.remote.access import Access, SshTarget
+from gpusched.remote.cache import Survey
 from gpusched.remote.errors import Unreachable
 from gpusched.remote.host import PulledCheckpoint, PulledOutputs, RunStatus
 
@@ -16,6 +17,7 @@ PRICE = Decimal(36)  # a cent a second
 MAX_PRICE = Decimal(40)
 DEAR = Decimal(50)
 BOOT_S = 0.5
+GPUS = 2
 
 
 class Clock:
@@ -38,6 +40,7 @@ class Command:
     code: int
     limit_s: float | None
     cause: str | None = None
+    gpus: frozenset = frozenset(range(GPUS))
 
     def outcome(self, now):
         """The exit code and its cause, once it has ended."""
@@ -63,6 +66,7 @@ class Box:
     stopped_at: float | None = None
     ended_at: float | None = None
     reachable: bool = True
+    vacated: set = field(default_factory=set)  # labels
     staged: dict = field(default_factory=dict)
     commands: dict = field(default_factory=dict)  # by label, as the runner's folders are
 
@@ -85,9 +89,10 @@ class Box:
 class Market(Provider):
     """With labels it sells machine types. Without, single servers, and its create gives no id."""
 
-    def __init__(self, name, labels, clock, on_create):
+    def __init__(self, name, labels, clock, on_create, on_terminate):
+        self.on_terminate = on_terminate
         self.name, self.labels, self.clock, self.on_create = name, labels, clock, on_create
-        self.capabilities = Capabilities(labels_machines=labels)
+        self.capabilities = Capabilities(labels_machines=labels, has_timer=False)
         self.prices = {"1": PRICE, "2": PRICE, "3": PRICE, "dear": DEAR}
         self.boxes, self.fairly_quoted_at = {}, {}
         self.next_lag_s = 0
@@ -102,7 +107,7 @@ class Market(Provider):
             provider=self.name,
             id=offer_id,
             gpu="RTX 4090",
-            gpu_count=1,
+            gpu_count=GPUS,
             rent_usd_per_hour=self.prices[offer_id],
             claims=() if self.labels else (offer_id,),
             boot_s=BOOT_S,
@@ -153,6 +158,7 @@ class Market(Provider):
     def terminate(self, machine_id):
         box = self.boxes[machine_id]
         was_gone = box.ended_at is not None
+        self.on_terminate(box)
         box.halt(self.clock(), for_good=True)
         return was_gone
 
@@ -160,7 +166,8 @@ class Market(Provider):
 class Host:
     """Stands in for gpusched.remote.host.Host."""
 
-    CALLS = ("connect", "stage", "start", "poll", "stop", "pull_checkpoint", "pull_outputs")
+    CALLS = ("connect", "survey", "stage", "start", "poll", "stop", "vacate")
+    CALLS += ("pull_checkpoint", "pull_outputs")
 
     def __init__(self, box, label, clock, on_start):
         self._box, self.label, self.clock, self.on_start = box, label, clock, on_start
@@ -180,11 +187,13 @@ class Host:
 
     def start(self, on_exit):
         box, now = self.box, self.clock()
-        if self.label not in box.commands:
+        if self.label not in box.commands and self.label not in box.vacated:
             run = box.staged[self.label]
             seconds, code = map(int, run.command.split()[:2])
             job_id = run.env["GPUSCHED_JOB_ID"]
             command = Command(self.label, job_id, now, now + seconds, code, run.limit_s)
+            if gpus := run.env.get("CUDA_VISIBLE_DEVICES"):
+                command.gpus = frozenset(map(int, gpus.split(",")))
             self.on_start(box, command)
             box.commands[self.label] = command
 
@@ -207,6 +216,15 @@ class Host:
 
     def pull_outputs(self, artifacts, job_id, run, keep_trying=None):
         return PulledOutputs(outputs_of(self.box, job_id))
+
+    def survey(self, *_):
+        return self.box and Survey()
+
+    def vacate(self, how):
+        self.box.vacated.add(self.label)
+        if command := self.box.commands.get(self.label):
+            command.end(self.clock(), 137, "stopped")
+        return ""
 
     def close(self):
         pass

@@ -2,14 +2,20 @@
 
 from sqlalchemy import select
 
+from gpusched.billing import metering, shares
 from gpusched.billing.budgets import day_key
 from gpusched.store import jobs
-from gpusched.store.models import Budget, Charge, Job
+from gpusched.store import orders as stored
+from gpusched.store.models import Allocation, Budget, Charge, Instance, Job
 from tests.faults.model import MAX_PRICE, PRICE, outputs_of
 from tests.faults.world import GRACE_S, LEASE_S, NOON, POLL_S, World
 from tests.support.orders import ORDER_ROWS
 
 MIDNIGHT = NOON + 43200
+METERED = (
+    *("offer", "held_from", "held_until", "rent_from", "rent_until", "bytes_in", "bytes_out"),
+    *("rent_usd_per_hour", "disk_usd_per_hour", "earlier_rent_usd"),
+)
 STRANGER = "gs-stranger-1"
 
 
@@ -49,17 +55,30 @@ class Promises:
         self.setbacks_s += seconds + LEASE_S + GRACE_S + 2 * POLL_S
 
     def on_create(self, market, box):
-        order = next((each for each in self.orders() if each.label == box.label), None)
+        on_it = [each for each in self.orders() if each.label == box.label]
+        order = on_it[0] if on_it else None
         self._require(order and order.create_sent_at, "1: a rental has no record")
         self._require(sum(b.label == box.label for b in self.ours()) == 1, "1: bought twice")
-        if order and order.live:
-            earlier = [each for each, _ in self.commands(order.job_id) if not each.ended_at]
-            self._require(not earlier, "2: replaced before the old machine was gone")
+        for job_id in {each.job_id for each in on_it if each.live}:
+            self._require(self._is_cleared_away(job_id), "2: replaced before the old one was gone")
         # No market lets a buyer rule out a rise between the quote and the create.
         was_quoted = order and market.fairly_quoted_at.get(box.offer_id, 0) > order.created_at
         self._require(box.rate <= MAX_PRICE or was_quoted, "4: bought over the limit")
 
+    def _is_cleared_away(self, job_id):
+        return all(box.ended_at or each.label in box.vacated for box, each in self.commands(job_id))
+
+    def on_terminate(self, box):
+        running = {label for label, c in box.commands.items() if not c.outcome(self.world.clock())}
+        wanted = [
+            o for o in self.orders() if o.folder in running and not (o.end_reason or o.stop_reason)
+        ]
+        self._require(not wanted, "a machine was ended under a running job")
+
     def on_start(self, box, command):
+        for other in box.commands.values():
+            is_gone = other.outcome(self.world.clock()) and other.label in box.vacated
+            self._require(is_gone or not other.gpus & command.gpus, "2: two jobs on one GPU")
         others = [each for _, each in self.commands(command.job_id)]
         now = self.world.clock()
         self._require(all(each.outcome(now) for each in others), "2: runs on two machines")
@@ -81,6 +100,7 @@ class Promises:
             if job.status == "completed":
                 self._check_success(job)
         self._check_budgets(orders)
+        self._check_shares(orders)
         self._check_running_totals(orders)
 
     def _check_success(self, job):
@@ -98,18 +118,37 @@ class Promises:
         if self.daily_budget is not None and now < MIDNIGHT:
             budgets.append((self.daily_budget, orders))
         for cap, within in budgets:
-            if any(order.id not in self._known_orders for order in within):
-                committed = sum(self.booked(o) if o.closed_at else o.committed_usd for o in within)
+            if any(order.order_id not in self._known_orders for order in within):
+                committed = sum(
+                    self.booked(o) if o.closed_at or o.left_at else o.committed_usd for o in within
+                )
                 assert float(committed) <= cap + 1e-5, "4: an order was made without the money"
             labels = {order.label for order in within}
             boxes = [box for box in self.ours() if box.label in labels]
             at_once = min(len(boxes), self.world.runtime.settings.max_concurrent_jobs)
             overshoot = at_once * (POLL_S + self.setbacks_s) * float(PRICE) / 3600
-            assert sum(box.billed(now) for box in boxes) <= cap + overshoot, "4: overspent"
-        self._known_orders = {order.id for order in orders}
+            others = [o for o in orders if o.label in labels and o not in within]
+            # What the machines' other jobs pay is checked against those jobs' own budgets.
+            theirs = float(sum(self._cost(each, now) for each in others))
+            assert sum(box.billed(now) for box in boxes) - theirs <= cap + overshoot, "4: overspent"
+        self._known_orders = {order.order_id for order in orders}
+
+    def _cost(self, order, now):
+        with self.world.db.read() as session:
+            (found,) = stored.find(session, stored.ORDERS.where(Allocation.id == order.order_id))
+            return shares.cost(found, now).total
+
+    def _check_shares(self, orders):
+        for last in orders:
+            if last.closed_at and last.split and not last.left_at:
+                metered = metering.cost(Instance(**{c: getattr(last, c) for c in METERED}), 0)
+                paid = sum(self.booked(each) for each in orders if each.label == last.label)
+                assert paid == metered.total, "the shares do not add up to the machine's cost"
 
     def booked(self, order):
-        return sum(charge.usd for charge in self.rows(Charge) if charge.instance_id == order.id)
+        return sum(
+            charge.usd for charge in self.rows(Charge) if charge.attempt_id == order.order_id
+        )
 
     def _check_running_totals(self, orders):
         for total in self.rows(Budget):

@@ -4,7 +4,7 @@ from decimal import Decimal
 
 import pytest
 
-from gpusched.lifecycle import control
+from gpusched.lifecycle import control, retrying
 from gpusched.scheduler import match
 from gpusched.store import jobs
 from gpusched.store.models import Job
@@ -58,7 +58,7 @@ def test_a_budget_that_was_raised_meanwhile_fails_no_job():
         machine.world.traps.append(Trap("begin commit match._apply", "freeze", 1000))
         machine.world.work(30, until=lambda: machine.world.frozen)
 
-        control.retry(machine.world.runtime, first.id, {}, Decimal(100))
+        retrying.retry(machine.world.runtime, first.id, {}, Decimal(100))
         apply(machine)
         machine.check_quiescence()
 

@@ -20,6 +20,7 @@ from benchmarks.faults import points
 from gpusched import runtime
 from gpusched.errors import ServiceError
 from gpusched.lifecycle import context, engine
+from gpusched.lifecycle.allocations import exit_watch
 from gpusched.periodic import reconcile, retention, sync
 from gpusched.providers.base import ProviderError, RateLimited
 from gpusched.remote import probes
@@ -97,7 +98,7 @@ class World:
         self._ticks, self._next_tick_at = itertools.count(), NOON
         self._pauses, self._thread = SimpleQueue(), threading.local()
         self.markets = {
-            name: model.Market(name, labels, self.clock, observer.on_create)
+            name: model.Market(name, labels, self.clock, observer.on_create, observer.on_terminate)
             for name, labels in (("runpod", True), ("clore", False))
         }
         self.db = copy.copy(shared)
@@ -107,6 +108,7 @@ class World:
         self.patch.setattr(secrets, "token_hex", lambda size: f"{next(numbers):0{2 * size}x}")
         self.patch.setattr(runtime, "Database", lambda *_, **__: self.db)
         self.patch.setattr(context, "Host", self._host)
+        self.patch.setattr(exit_watch, "MOST_WATCHES", 0)  # its threads would not wait their turn
         self.patch.setattr(probes, "probe_machine", lambda *_: probes.MachineReport({}))
         timers = {"poll_interval": POLL_S, "lease": LEASE_S, "listing_grace": GRACE_S}
         timers |= {"scan_interval": 30, "unreachable_timeout": 15, "cooldown": 5, "stop_grace": 1}

@@ -114,7 +114,7 @@ def test_an_order_across_midnight_counts_in_each_utc_day(make_world):
         ((instance, attempt, _),) = orders.lock(session, [order["id"]])
         instance.held_from = midnight - 3 * 3600
         instance.held_until = instance.closed_at = midnight + 3600
-        instance.charges = [Charge(attempt_id=attempt.id, kind="rent", usd=Decimal(8))]
+        attempt.charges = [Charge(instance_id=instance.id, kind="rent", usd=Decimal(8))]
         attempt.committed_usd = Decimal(8)
 
         assert budgets.daily_left(runtime, session, midnight + 7200) == 8

@@ -24,6 +24,8 @@ COMMANDS = [
     ("fetch", "fetch", r.Fetched),
     ("cancel", "cancel", r.Cancelled),
     ("retry", "retry", r.Retried),
+    ("machines", "machines", r.Machines),
+    ("machines end", "end_machine", r.EndedMachine),
     ("remove", "remove", r.Removed),
     (None, "events", list[r.Event]),
     ("offers", "offers", r.Offers),

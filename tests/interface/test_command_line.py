@@ -179,7 +179,7 @@ def test_fields_are_laid_over_a_file_however_it_spells_them(tmp_path):
     )
     fields = {"max_cost": None, "max_price": 2, "env": "B=2", "sweep": "m=3, 4"}
 
-    spec, _ = read_spec(tmp_path / "job.toml", fields | {"placement": {"min_cuda": 12}})
+    spec = read_spec(tmp_path / "job.toml", fields | {"placement": {"min_cuda": 12}})
 
     assert (spec.max_cost, spec.max_price, spec.placement.min_cuda) == (5, 2, 12)
     assert (spec.env, spec.sweep) == ({"A": "1", "B": "2"}, {"n": [1], "m": ["3", "4"]})

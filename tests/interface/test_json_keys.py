@@ -21,7 +21,7 @@ TYPES |= {"show": JobDetails, "show group": GroupDetails}
 TYPES |= {"logs": Log, "wait command": Waited, "doctor --rent": Trials}
 # Keys that the scenario below does not produce. Only the types are compared with the list.
 NOT_PRODUCED = re.compile(
-    r"^doctor --rent|(orphans\[]|outlook\[]|last_save|transfer)\."
+    r"^doctor --rent|^end_machine|(machines\[]|plan|orphans\[]|outlook\[]|last_save|transfer)\."
     r"|\.(why|trial|distance_km|rtt_source)$|(estimate|placement)\.rtt_ms$"
 )
 FREE_FORM = ("spec", "machine")  # a job's own fields, and what the machine said of itself
@@ -72,6 +72,7 @@ def results(stack, sandbox):
     yield "cancel", client.cancel(group)
     yield "wait", client.wait(group)
     yield "wait command", stack.json("wait", group, code=1)
+    yield "machines", client.machines()
     yield "retry", client.retry(group)
     yield "remove", client.remove(group)
     yield "queue", client.queue(["true"], available_gpus=[0], save_dir=stack.work / "log")

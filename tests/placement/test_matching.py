@@ -5,9 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpusched.placement.budgets import DAILY, OWN, fund
-from gpusched.placement.matching import Capacity, Line, match
+from gpusched.placement.matching import match
 from gpusched.placement.memory import Memory
 from gpusched.placement.offer import Offer
+from gpusched.placement.plan import Capacity, Line
 from gpusched.placement.ranking import Ranker
 from gpusched.spec import parse_job
 

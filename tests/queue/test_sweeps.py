@@ -120,7 +120,7 @@ def test_a_local_run_sees_the_callers_files_beside_its_own_outputs(stack):
 
 def test_the_example_runs_and_its_three_files_mean_the_same(stack):
     shutil.copytree(EXAMPLES, stack.work, dirs_exist_ok=True)
-    specs = [read_spec(stack.work / f"job.{kind}", {})[0] for kind in ("toml", "yaml", "json")]
+    specs = [read_spec(stack.work / f"job.{kind}", {}) for kind in ("toml", "yaml", "json")]
     meanings = [
         spec.model_dump(exclude={"gpu", "sweep"})
         | {"gpu": gpus.canonical(*spec.gpu), "lr": list(map(str, spec.sweep["lr"]))}

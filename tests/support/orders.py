@@ -14,7 +14,12 @@ _COLUMNS = {
 }
 # One flat row for each order.
 ORDER_ROWS = (
-    select(*_COLUMNS.values(), Allocation.state.label("allocation_state"))
+    select(
+        *_COLUMNS.values(),
+        Allocation.state.label("allocation_state"),
+        Allocation.id.label("order_id"),
+        Attempt.created_at.label("placed_at"),
+    )
     .select_from(orders.JOINED)
     .order_by(Attempt.created_at)
 )
@@ -27,8 +32,11 @@ def new_order(name, job_id, *, claims=(), attempt=(), allocation=(), **instance)
     offer = {"provider": "vast", "rental": True, "offer": {}, "offer_id": name, "kind": "spot"}
     links = dict.fromkeys(("id", "attempt_id", "instance_id", "folder"), name)
     return orders.NewOrder(
-        ids | rates | offer | {"label": name, "state": "requested"} | instance,
+        ids | rates | offer | {"label": name, "holder_id": name, "state": "requested"} | instance,
         ids | {"job_id": job_id, "number": 1, "placement": {}} | dict(attempt),
         links | {"state": "pending"} | dict(allocation),
-        claims,
+        [
+            {"provider": instance.get("provider", "vast"), "key": key, "instance_id": name}
+            for key in claims
+        ],
     )

@@ -7,14 +7,14 @@ from decimal import Decimal
 import pytest
 from sqlalchemy import select
 
-from gpusched.billing import budgets, metering
+from gpusched.billing import booking
 from gpusched.lifecycle import attempts
 from gpusched.placement.backlog import Backlog, Due
 from gpusched.placement.memory import Observation, run_subject
 from gpusched.scheduler.match import match_jobs
 from gpusched.scheduler.offer_cache import OFFERS
 from gpusched.spec import parse_job
-from gpusched.store import instances, jobs, markets, orders, prices
+from gpusched.store import jobs, markets, orders, prices
 from gpusched.store.models import Attempt, Job
 from tests.placement.build import offer, slot
 from tests.support.orders import ORDER_ROWS
@@ -82,9 +82,7 @@ class Queue:
                 if self.now >= attempt.created_at + BOOT_S + work_s:
                     attempt.end_reason, instance.state = "completed", "terminating"
                     attempts.release(session, order, self.now, 5)
-                    metering.book(instance, attempt, self.now)
-                    budgets.settle(session, instance, attempt, self.now)
-                    instances.release_claims(session, instance.id)
+                    booking.close(session, order, self.now)
             session.flush()
             return jobs.anything_to_do(session)
 

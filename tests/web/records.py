@@ -5,7 +5,7 @@ from decimal import Decimal
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from gpusched.billing import metering
+from gpusched.billing import booking
 from gpusched.store import orders
 from tests.support.orders import new_order
 
@@ -26,7 +26,7 @@ def store_order(stack, held_from, held_until=None, rate="1", provider="vast", **
         orders.add(session, [new_order(name, job_id, **instance)])
         if held_until:
             (order,) = orders.lock(session, [name])
-            metering.book(order.instance, order.attempt, held_until)
+            booking.close(session, order, held_until)
 
 
 def samples(text):

@@ -23,6 +23,8 @@ class AgentState(NamedTuple):
     received: int = 0
     excused_s: float | None = None  # how much of its failing fell in an outage of the store
     is_complete: bool = False  # its result has been taken in
+    files: str = ""  # a digest of what it was asked to download
+    linger_s: float = 0  # as in `Uploads`
 
 
 def state(ctx: StepContext) -> AgentState:

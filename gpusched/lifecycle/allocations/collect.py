@@ -89,7 +89,7 @@ def fetch_after_end(ctx: StepContext) -> Transition | None:
         with ctx.commit():  # the command ended first, so there is no move to hurry the fetch for
             if attempt.stop_reason == EndReason.MOVED:
                 attempt.stop_reason = attempt.stop_detail = attempt.stop_asked_at = None
-    only_checks = runs.workdir(ctx) is not None and not (ctx.spec.checkpoint or ctx.spec.exports)
+    only_checks = not (ctx.spec.checkpoint or runs.stores_outputs(ctx))
     if not only_checks and not ctx.take_transfer_slot():
         if attempt.stop_asked_at is None or ctx.now() < attempt.stop_asked_at + settings.last_fetch:
             return ctx.queue_transfer()

@@ -7,8 +7,9 @@ from gpusched.artifacts.trees import Download, Entry
 from gpusched.errors import ServiceError
 from gpusched.lifecycle.allocations import agent, checkpoints
 from gpusched.lifecycle.context import StepContext
+from gpusched.lifecycle.instances import sharing
 from gpusched.lifecycle.transitions import Transition
-from gpusched.remote import staging
+from gpusched.remote import cache, staging
 from gpusched.remote.agent.client import NO_PYTHON, AgentClient
 from gpusched.remote.agent.messages import Instructions, Status, Uploads
 from gpusched.remote.host import Run
@@ -17,28 +18,44 @@ from gpusched.store.states import AllocationState, Route
 _WAIT_S = 2  # on the machine, so that a small download costs no further step
 _LEAST_MEASURED_BYTES = 20e6
 _LONGEST_PAUSE_S = 10
+_LINGER_S = 30  # for a worker to hand the machine on, before it ends itself
 
 
-def prefetch(ctx: StepContext, run: Run) -> set[str] | Transition:
-    """The blobs that the machine has downloaded, or the next step while it is still at that."""
-    allocation, client = ctx.allocation, AgentClient(ctx.host)
-    if allocation.route is None and not _begin(ctx, run):
-        return set()
-    if allocation.route == Route.DOWNLOADING:
-        status, is_running = client.exchange(Instructions(), _WAIT_S)
-        if status:
-            agent.take_in(ctx, status)
-        if status is None or status.is_downloading:
-            if is_running and agent.stalled_s(ctx) < 2 * ctx.settings.unreachable_timeout:
-                return Transition(AllocationState.STAGING, min(ctx.settings.poll_interval, 1), True)
-            client.stop()
-            agent.relay(ctx, "the machine's own download failed")
-            return set()
+def follow(ctx: StepContext) -> Transition | None:
+    """The next step, while the machine is still downloading."""
+    if ctx.allocation.route != Route.DOWNLOADING:
+        return None
+    client = AgentClient(ctx.host)
+    status, is_running = client.exchange(Instructions(), _WAIT_S)
+    if status:
+        agent.take_in(ctx, status)
+    if status and not status.is_downloading:
         _choose_route(ctx, status)
-    return client.downloaded() if agent.state(ctx).received else set()
+    elif is_running and agent.stalled_s(ctx) < 2 * ctx.settings.unreachable_timeout:
+        return Transition(AllocationState.STAGING, min(ctx.settings.poll_interval, 1), True)
+    else:
+        client.stop()
+        agent.update(ctx, files="")
+        agent.relay(ctx, "the machine's own download failed")
+    return None
 
 
-def _begin(ctx: StepContext, run: Run) -> bool:
+def downloaded(ctx: StepContext, run: Run) -> set[str]:
+    """The blobs that the machine has. None counts if its cache has changed since it began."""
+    state = agent.state(ctx)
+    is_usable = state.received and state.files == _named(_entries(ctx, run))
+    return AgentClient(ctx.host).downloaded() if is_usable else set()
+
+
+def _entries(ctx: StepContext, run: Run) -> list[Entry]:
+    return staging.layout(run, ctx.runtime.artifacts, ctx.job.inputs, ctx.job.checkpoint).entries
+
+
+def _named(entries: Sequence[Entry]) -> str:
+    return cache.digest([(entry.path, entry.blob) for entry in entries])
+
+
+def begin(ctx: StepContext, run: Run) -> bool:
     """Start the agent, if it has anything to do. Returns whether it was started."""
     artifacts, job = ctx.runtime.artifacts, ctx.job
     if (ctx.access.is_local and not ctx.access.scheduled) or ctx.origin.trial:
@@ -49,23 +66,24 @@ def _begin(ctx: StepContext, run: Run) -> bool:
     if ctx.access.scheduled:
         agent.relay(ctx, "a cluster's nodes are reached only through its shared folder")
         return False
-    entries = staging.layout(run, artifacts, job.inputs, job.checkpoint)
+    entries = _entries(ctx, run)
     downloads = _downloads(ctx, entries, can_sign)
     if not downloads and not can_sign:
         return False
     files, settings = [entry for entry in entries if entry.blob in downloads], ctx.settings
+    linger_s = ctx.spec.keep_warm + _LINGER_S if sharing.may_get_company(ctx) else 0
     if not AgentClient(ctx.host).start(
         files,
         downloads,
-        staging.describe(job.inputs, job.checkpoint),
-        (_uploads(ctx, run), agent.sign(ctx)) if can_sign else None,
+        staging.describe(job.inputs or run.taken, job.checkpoint),
+        (_uploads(ctx, run, linger_s), agent.sign(ctx)) if can_sign else None,
         settings.unreachable_timeout,
         min(settings.poll_interval, _LONGEST_PAUSE_S),
     ):
         agent.relay(ctx, NO_PYTHON)
         return False
     ctx.allocation.route, ctx.allocation.progress_at = Route.DOWNLOADING, ctx.now()
-    agent.update(ctx, sent=0, received=0)
+    agent.update(ctx, sent=0, received=0, files=_named(entries), linger_s=linger_s)
     return True
 
 
@@ -85,7 +103,7 @@ def _downloads(ctx: StepContext, entries: Sequence[Entry], can_sign: bool) -> di
     return found
 
 
-def _uploads(ctx: StepContext, run: Run) -> Uploads:
+def _uploads(ctx: StepContext, run: Run, linger_s: float) -> Uploads:
     spec, settings, artifacts = ctx.spec, ctx.settings, ctx.runtime.artifacts
     restored = ctx.job.checkpoint if spec.checkpoint else None
     return Uploads(
@@ -104,6 +122,7 @@ def _uploads(ctx: StepContext, run: Run) -> Uploads:
         max_log_bytes=round(settings.max_log_gb * 1e9),
         is_last_try=ctx.job.failures >= spec.retries,
         keeps_on_failure=bool(spec.keep_on_failure),
+        linger_s=linger_s,
     )
 
 

@@ -15,6 +15,8 @@ def export_outputs(ctx: StepContext) -> Transition | None:
     if not ctx.take_transfer_slot():
         return ctx.queue_transfer()
     subfolder, tracker = ctx.origin.subfolder or "", ctx.traffic.tracker
+    if ctx.origin.stage:  # only the runs of a sweep need to be kept apart
+        subfolder = subfolder.partition("/")[2]
     try:
         for rule in ctx.spec.exports:
             exports.export(ctx.runtime.artifacts, pointer, rule, subfolder, tracker)

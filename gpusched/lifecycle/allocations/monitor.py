@@ -7,7 +7,9 @@ from gpusched.lifecycle import time_limits
 from gpusched.lifecycle.allocations import (
     agent,
     checkpoints,
+    cleaning,
     collect,
+    exit_watch,
     hold,
     logs,
     staging,
@@ -25,8 +27,10 @@ from gpusched.store.states import AllocationState, EndReason, InstanceState
 POLL_SHARE = 0.02
 
 
-def monitor_order(ctx: StepContext) -> Transition:
+def monitor_order(ctx: StepContext) -> Transition | None:
     state = ctx.allocation.state
+    if state == AllocationState.CLEANING:
+        return cleaning.clean_and_leave(ctx)
     if state not in (AllocationState.COLLECTING, AllocationState.HELD):
         return _run(ctx)
     if not ctx.attempt.live:
@@ -45,6 +49,9 @@ def _run(ctx: StepContext) -> Transition:
     # A pool keeps the order's folder, so there the exit code is read first.
     needs_folder = not instance.rental and allocation.started_at is not None
     if machine and not needs_folder and (ending := _ending_for(ctx, machine)):
+        return ending
+    # Another order on the machine may have been the one to hear of a rise.
+    if instance.split and (ending := preemption.end_if_overpriced(ctx)):
         return ending
     try:
         is_staging = allocation.state == AllocationState.STAGING
@@ -121,6 +128,7 @@ def _poll(ctx: StepContext, machine: Machine | None) -> Transition:
         staging.note_start(ctx)
     if report.phase in ("running", "exited"):
         allocation.elapsed_s = max(allocation.elapsed_s, report.elapsed_s, 0.001)
+        allocation.setup_s = report.setup_s
 
     if report.phase == "exited":
         return ctx.again() if more_log else stopping.after_exit(ctx, report)
@@ -176,6 +184,7 @@ def _maintain(ctx: StepContext, stored_log: int) -> Transition | None:
             allocation.checkpoint_due_at = min(allocation.checkpoint_due_at or now, last_chance_at)
     if instance.rental:
         bidding.review(ctx)
+        exit_watch.ensure(ctx)
     return None
 
 

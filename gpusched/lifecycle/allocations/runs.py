@@ -13,6 +13,7 @@ from gpusched.providers import activation
 from gpusched.remote.run import Output, Run
 from gpusched.settings import job_secrets
 from gpusched.spec import JobSpec
+from gpusched.store import jobs
 
 LINKS_PER_CALL = 100
 
@@ -28,11 +29,21 @@ def workdir(ctx: StepContext) -> str | None:
     spec, origin = ctx.spec, ctx.origin
     # Runs of one sweep would overwrite each other's results there.
     would_clash = origin.subfolder and (spec.outputs or spec.checkpoint)
-    return origin.folder if _is_at_home(ctx) and not would_clash else None
+    return origin.folder if _is_at_home(ctx) and not (would_clash or origin.reads_outputs) else None
 
 
 def outputs_of(spec: JobSpec) -> list[Output]:
     return [Output(r.src, None if r.is_export else r.dst, r.exclude) for r in spec.outputs]
+
+
+def stores_outputs(ctx: StepContext) -> bool:
+    """False for a job that leaves them in the caller's folder, where nothing else needs them."""
+    if workdir(ctx) is None or ctx.spec.exports:
+        return True
+    if not ctx.spec.outputs:
+        return False
+    with ctx.runtime.db.read() as session:
+        return bool(jobs.with_awaited_outputs(session, [ctx.job.id]))
 
 
 def describe(ctx: StepContext) -> Run:
@@ -48,14 +59,16 @@ def describe(ctx: StepContext) -> Run:
         attempt=ctx.attempt.number,
         workdir=workdir(ctx),
         outputs=outputs_of(spec),
-        has_exports=bool(spec.exports),
+        stores_outputs=stores_outputs(ctx),
         checkpoint=spec.checkpoint,
         checkpoint_marker=spec.checkpoint_marker,
         awaited_save=ctx.allocation.awaited_save,
         checkpoint_quiet_s=settings.checkpoint_quiet,
         log_file=ctx.origin.log_file if _is_at_home(ctx) else None,
         self_destruct="",
-        self_destruct_after_s=settings.dead_man_grace + spec.keep_on_failure,
+        self_destruct_after_s=time_limits.waiting_for_a_worker_s(ctx),
+        machine=None if ctx.order.id == ctx.instance.id else ctx.instance.label,
+        secrets=spec.secrets,
     )
 
 
@@ -77,6 +90,8 @@ def prepare(ctx: StepContext) -> Run:
     secrets = job_secrets() if spec.secrets else {}
     env |= spec.env | {name: secrets[name] for name in spec.secrets}
     gpu_count = ctx.offer.gpu_count  # a cluster's offer has none: it gives what was asked for
+    if gpus := ctx.allocation.gpus:
+        gpu_count, env["CUDA_VISIBLE_DEVICES"] = len(gpus), ",".join(map(str, gpus))
     env |= {
         "GPUSCHED_JOB_ID": ctx.attempt.job_id,
         "GPUSCHED_ATTEMPT": str(ctx.attempt.number),
@@ -123,4 +138,6 @@ def _mirror(source: Path, copy: PurePosixPath, own: Collection[PurePosixPath]) -
 def _links_to_origin(folder: Path, spec: JobSpec) -> str:
     """A sweep's run sees the caller's files as if in place, but keeps its results to itself."""
     results = [rule.src for rule in spec.outputs] + ([spec.checkpoint] if spec.checkpoint else [])
+    for rule in spec.job_inputs:
+        results.append(rule.src if rule.dst in (None, ".") else rule.dst or "")
     return "".join(_mirror(folder, PurePosixPath(), set(map(PurePosixPath, results))))

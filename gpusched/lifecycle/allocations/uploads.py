@@ -211,7 +211,7 @@ def _complete(ctx: StepContext, record: Record) -> None:
 def _correct_cost(ctx: StepContext, report: Report) -> None:
     """The date of its last upload shows about when a machine ended while no worker watched."""
     instance, allocation = ctx.instance, ctx.allocation
-    if instance.estimated_stop_at is None:
+    if instance.estimated_stop_at is None or ctx.order.is_packed:  # another job may have run on
         return
     if not report.is_final:
         after_s = agent.heartbeat_s(ctx) / 2
@@ -220,6 +220,6 @@ def _correct_cost(ctx: StepContext, report: Report) -> None:
     elif ctx.spec.keep_on_failure and ctx.attempt.end_reason != EndReason.COMPLETED:
         after_s = runs.describe(ctx).self_destruct_after_s
     else:
-        after_s = _SELF_DESTRUCT_S
+        after_s = _SELF_DESTRUCT_S + agent.state(ctx).linger_s
     last_up_at = (allocation.started_at or 0) + max(allocation.elapsed_s, report.record.elapsed_s)
     metering.correct_stop(instance, max(report.stored_at + after_s, last_up_at))

@@ -87,7 +87,7 @@ def _prepare(ctx: StepContext) -> Transition:
     if time_limits.uses_docker(ctx):
         return _start_container(ctx)
     if ctx.instance.rental and images.is_vm(ctx.instance.provider):
-        vm.prepare_host(ctx.host, ctx.spec)
+        vm.prepare_host(ctx.host, ctx.machine_spec)
     return _arrived(ctx)
 
 
@@ -96,7 +96,7 @@ def _start_container(ctx: StepContext) -> Transition:
         login = image_login.read(ctx.spec)
     except InputError as error:
         return ctx.end(EndReason.INVALID, str(error))
-    outcome = vm.poll_container(ctx.host, ctx.spec, ctx.offer, login)
+    outcome = vm.poll_container(ctx.host, ctx.machine_spec, ctx.offer, login)
     poll_s = ctx.settings.poll_interval
     if outcome is None:
         return ctx.again(poll_s)

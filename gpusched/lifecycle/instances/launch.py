@@ -8,6 +8,7 @@ from gpusched.artifacts.bucket import Missing
 from gpusched.billing import metering
 from gpusched.errors import InputError, ServiceError
 from gpusched.lifecycle import time_limits
+from gpusched.lifecycle.allocations import job_inputs
 from gpusched.lifecycle.context import StepContext, Superseded
 from gpusched.lifecycle.instances import image_login, preemption, status, teardown
 from gpusched.lifecycle.instances.identify import came_in_time, has_image, looks_like
@@ -100,9 +101,10 @@ def _check_stored(ctx: StepContext) -> Transition | None:
             artifacts.check(unless_within_s=ctx.settings.scan_interval)
         for pointer in filter(None, (inputs, ctx.job.checkpoint)):
             artifacts.require(pointer)
+        job_inputs.entries(ctx)
         if inputs and (urls := [rule.src for rule in ctx.spec.inputs if "://" in rule.src]):
             sources.check_unchanged(urls, artifacts.read_manifest(inputs))
-    except sources.SourceChanged as error:
+    except InputError as error:
         return ctx.end(EndReason.INVALID, str(error))
     except Missing as error:
         return ctx.end_unstored(error)
@@ -125,7 +127,7 @@ def _confirm_price(ctx: StepContext) -> Transition | None:
         return None
     quote = ctx.provider.quote(ctx.offer)
     rent = quote.rent_usd_per_hour.quantize(MICRO)
-    storage = quote.disk_usd_per_hour(ctx.spec.disk_gb).quantize(MICRO)
+    storage = quote.disk_usd_per_hour(ctx.machine_spec.disk_gb).quantize(MICRO)
     if rent + storage > instance.usd_per_hour:
         rise = f"${instance.usd_per_hour:.4f} to ${rent + storage:.4f}/h"
         return ctx.end(EndReason.REPRICED, f"the price rose from {rise} before buying")
@@ -140,11 +142,11 @@ def _buy(ctx: StepContext, login: tuple[str, str] | None) -> Transition:
     purchase = Purchase(
         label=instance.label,
         offer=ctx.offer,
-        spec=ctx.spec,
+        spec=ctx.machine_spec,
         rent_usd_per_hour=instance.rent_usd_per_hour,
         public_key=ctx.runtime.ssh_keys[1] if instance.rental else "",
         start_within_s=time_limits.start_within_s(ctx),
-        end_within_s=time_limits.end_within_s(ctx, extendable=provider.capabilities.extends_timer),
+        end_within_s=time_limits.bought_for_s(ctx),
         image_login=login,
     )
     if not provider.capabilities.labels_machines:
@@ -187,7 +189,7 @@ def _buy(ctx: StepContext, login: tuple[str, str] | None) -> Transition:
 
 def _asks_for_more_than_is_advertised(ctx: StepContext) -> bool:
     """Then a machine type that is out of stock for this job may be in stock for a smaller one."""
-    spec, offer = ctx.spec, ctx.offer
+    spec, offer = ctx.machine_spec, ctx.offer
     unadvertised = (spec.cpus and not offer.cpus) or (spec.memory_gb and not offer.memory_gb)
     return bool(unadvertised) and not offer.claims
 

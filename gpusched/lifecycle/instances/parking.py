@@ -25,7 +25,11 @@ def may_be_parked(order: Order, settings: Settings, now: float) -> bool:
     """A machine parks only when no worker has seen its command run for the dead-man grace."""
     allocation = order.allocation
     unseen_s = now - (allocation.started_at or now) - allocation.elapsed_s
-    has_results = allocation.state not in (AllocationState.HELD, AllocationState.DONE)
+    has_results = allocation.state not in (
+        AllocationState.HELD,
+        AllocationState.CLEANING,
+        AllocationState.DONE,
+    )
     is_wanted = order.attempt.live and order.attempt.stop_reason != EndReason.CANCELLED
     return allocation.parks and has_results and is_wanted and unseen_s >= settings.dead_man_grace
 

@@ -17,7 +17,7 @@ def check(ctx: StepContext) -> Transition | None:
 def ending_for(ctx: StepContext, machine: Machine) -> Transition | None:
     """End the attempt if the machine's state calls for that."""
     if machine.state in ("booting", "queued", "running"):
-        return _end_if_overpriced(ctx)
+        return end_if_overpriced(ctx)
     instance, provider = ctx.instance, ctx.instance.provider
     words = f" ({machine.detail})" if machine.detail else ""
     reachable = not instance.rental  # a pool keeps the run's folder
@@ -34,8 +34,8 @@ def ending_for(ctx: StepContext, machine: Machine) -> Transition | None:
     return ctx.end(EndReason.LOST, f"the machine is gone{words}", reachable=reachable)
 
 
-def _end_if_overpriced(ctx: StepContext) -> Transition | None:
-    instance, limit = ctx.instance, ctx.spec.max_price
+def end_if_overpriced(ctx: StepContext) -> Transition | None:
+    instance, limit = ctx.instance, ctx.machine_spec.price_limit
     rate = instance.usd_per_hour
     if not instance.rental or limit is None or rate <= limit + metering.RATE_TOLERANCE:
         return None

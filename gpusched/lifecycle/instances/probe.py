@@ -61,7 +61,7 @@ def probe_network(ctx: StepContext) -> Transition:
 def _check_machine(ctx: StepContext) -> Transition | None:
     if not _checks_machine(ctx):
         return None
-    spec = ctx.spec
+    spec = ctx.machine_spec
     report = probes.probe_machine(ctx.host, spec, ctx.offer, spec.placement.probe_timeout_s)
     ctx.instance.probe = {"machine": report.facts}
     if report.broken:

@@ -43,7 +43,7 @@ def is_running(ctx: StepContext) -> bool | None:
 
 def is_synced(state: InstanceState) -> bool:
     """Whether the provider's listing wakes an instance in this state when its machine changes."""
-    return state in (InstanceState.BOOTING, InstanceState.READY)
+    return state in (InstanceState.BOOTING, InstanceState.READY, InstanceState.IDLE)
 
 
 def stays_missing(ctx: StepContext, poll_began: float) -> bool:
@@ -63,7 +63,7 @@ def record(ctx: StepContext, machine: Machine) -> None:
         machine = replace(machine, billed_until=machine.billed_until or until)
     if instance.seen_at is None and machine.created_at and instance.create_sent_at:
         metering.backdate(instance, max(machine.created_at, instance.create_sent_at))
-    metering.follow(instance, machine, _changed_at(ctx, machine, now), ctx.allocation.started_at)
+    metering.follow(instance, machine, _changed_at(ctx, machine, now), _in_use_since(ctx))
     if is_guess and instance.rent_until:
         instance.estimated_stop_at = instance.rent_until
     instance.machine_state, instance.seen_at = machine.state, now
@@ -74,6 +74,11 @@ def record(ctx: StepContext, machine: Machine) -> None:
         instance.access = ACCESS.dump_python(access, mode="json")
     if machine.ports:
         instance.ports = dict(machine.ports)
+
+
+def _in_use_since(ctx: StepContext) -> float | None:
+    """When a command first ran on the machine, or a later time."""
+    return ctx.allocation.started_at or (ctx.allocation.staging_at if ctx.instance.split else None)
 
 
 def _changed_at(ctx: StepContext, machine: Machine, now: float) -> float:

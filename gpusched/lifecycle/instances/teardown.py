@@ -2,20 +2,18 @@
 
 from contextlib import suppress
 
-from gpusched.billing import budgets, metering
-from gpusched.errors import ServiceError
+from gpusched.billing import booking, budgets, metering, shares
 from gpusched.lifecycle import attempts, transitions
-from gpusched.lifecycle.allocations import agent, exporting, uploads
+from gpusched.lifecycle.allocations import agent, closing
 from gpusched.lifecycle.context import StepContext, WrongAccount
-from gpusched.lifecycle.instances import status, trial
+from gpusched.lifecycle.instances import idle, sharing, status, trial
 from gpusched.lifecycle.transitions import Transition
-from gpusched.placement.memory import run_subject
 from gpusched.providers.base import Declined, Provider, ProviderError, RateLimited
 from gpusched.remote.errors import RemoteError
-from gpusched.store import Session, events, instances, steps
+from gpusched.store import Session, events, instances, orders, steps
 from gpusched.store.budgets import forget_days
 from gpusched.store.orders import Order
-from gpusched.store.states import EndReason, InstanceState
+from gpusched.store.states import InstanceState
 from gpusched.store.steps import StepMessage
 
 STUCK_REMINDER_S = 3600
@@ -23,6 +21,8 @@ STUCK_REMINDER_S = 3600
 
 def settle_cost(ctx: StepContext) -> Transition | None:
     instance = ctx.instance
+    if instance.state == InstanceState.IDLE:
+        return idle.keep_or_end(ctx)
     if ctx.attempt.live and (transition := trial.check_machine(ctx)):
         return transition
     if instance.machine_id is not None:
@@ -34,27 +34,12 @@ def settle_cost(ctx: StepContext) -> Transition | None:
             if not _needs_no_proof(ctx, error):
                 return _not_gone_yet(ctx, error)
     instance.held_until = instance.held_until or instance.terminate_sent_at
-    if ctx.attempt.live and (transition := _finish_results(ctx)):
+    if ctx.attempt.live and (transition := closing.finish_results(ctx)):
         return transition
     _close(ctx)
     ctx.runtime.ask_for_match()
-    if ctx.allocation.urls_renewed_at is not None:
-        with suppress(ServiceError):  # housekeeping tries again
-            agent.inbox(ctx).clear()
+    closing.clear_inbox(ctx)
     return None
-
-
-def _finish_results(ctx: StepContext) -> Transition | None:
-    """What needs the store but not the machine."""
-    try:
-        may_copy = agent.is_direct(ctx) and not agent.state(ctx).is_complete
-        if may_copy and not ctx.take_transfer_slot():
-            return ctx.queue_transfer()
-        uploads.take_leftovers(ctx)
-    except ServiceError as error:
-        if ctx.attempt.stop_reason != EndReason.CANCELLED and not agent.state(ctx).is_complete:
-            return ctx.retry(error)
-    return exporting.export_outputs(ctx)
 
 
 def _tear_down(ctx: StepContext) -> bool:
@@ -125,37 +110,26 @@ def _not_gone_yet(ctx: StepContext, cause: ProviderError | str) -> Transition:
 
 
 def _close(ctx: StepContext) -> None:
+    """The instance closes with its last order. Until then each passes the step on to the next."""
     instance, attempt = ctx.instance, ctx.attempt
     if instance.rental and instance.access:
         with suppress(RemoteError, OSError):
             ctx.host.close()
     if attempt.live:
-        _learn(ctx)
-    with ctx.commit(lock_queue=True) as session, session.no_autoflush:
-        now = ctx.now()
-        if attempt.live:
-            attempts.release(session, ctx.order, now, ctx.settings.max_losses)
-        metering.book(instance, attempt, now)
-        instance.lease_until, instance.next_run_at, instance.last_error = 0, None, None
-        budgets.settle(session, instance, attempt, now)
-        instances.release_claims(session, instance.id)
-
-
-def _learn(ctx: StepContext) -> None:
-    instance, attempt, allocation = ctx.order
-    if allocation.started_at is not None and allocation.exit_code is None and instance.rental:
-        # The last poll may be long past, and max_runtime must count what came after it.
-        is_known = attempt.end_reason == EndReason.PREEMPTED or agent.is_direct(ctx)
-        known_end = instance.rent_until if is_known else None
-        ran_s = (known_end or attempt.ended_at or 0) - allocation.started_at
-        allocation.elapsed_s = max(allocation.elapsed_s, ran_s)
-    if instance.rental and attempt.end_reason in (EndReason.COMPLETED, EndReason.FAILED):
-        ctx.remember("worked", 1)
-    if attempt.end_reason == EndReason.COMPLETED and ctx.offer.gpu:
-        work_s = attempt.base_work_s + allocation.elapsed_s
-        ctx.remember("run_s", work_s, run_subject(ctx.spec, ctx.offer.gpu))
+        closing.learn(ctx)
     if instance.held_from is not None and instance.rental:
-        ctx.note("settled", f"the machine is gone; ${metering.cost(instance, ctx.now()).total:.4f}")
+        ctx.note("settled", f"the machine is gone; ${shares.cost(ctx.order, ctx.now()).total:.4f}")
+    with ctx.commit(lock_queue=True) as session:
+        now, most = ctx.now(), ctx.settings.max_losses
+        if others := orders.lock_beside(session, ctx.order):
+            sharing.close_early(session, ctx.order, now, most)
+            transitions.enter(others[0], InstanceState.TERMINATING, now)
+        else:
+            with session.no_autoflush:
+                if attempt.live:
+                    attempts.release(session, ctx.order, now, most)
+                booking.close(session, ctx.order, now)
+    ctx.runtime.send_steps(map(steps.message, others[:1]))
 
 
 def reopen(
@@ -171,7 +145,7 @@ def reopen(
     Needs the locks of the queue and of the order.
     """
     instance, attempt, _ = order
-    instance.charges = []
+    attempt.charges = []
     if instance.held_from is None:
         metering.start_unseen(instance, created_at or instance.create_sent_at or now)
     if instance.machine_state in (None, "gone", "running"):
@@ -183,7 +157,7 @@ def reopen(
     steps.revoke_leases(order)
     transitions.enter(order, InstanceState.TERMINATING, now)
     instances.reclaim(session, instance, instance.offer.get("claims", ()))
-    budgets.commit(session, [(attempt, metering.spent(instance, now))], now)
+    budgets.commit(session, [(attempt, shares.spent(order, now))], now)
     forget_days(session)  # today's total may not have included this order
     message = f"{provider.name} has machine {machine_id} for a closed order; ending it"
     events.record(session, now, "reaped", message, attempt.job_id, order.id)

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from gpusched.discovery.plugins import ApiKey, BaseUrl, Plugin, ProviderConfig
+from gpusched.discovery.plugins import ApiKey, BaseUrl, Capabilities, Plugin, ProviderConfig
 
 if TYPE_CHECKING:
     from gpusched.providers.base import Provider, ProviderContext
@@ -19,4 +19,10 @@ def _adapter(config: RunpodConfig, context: "ProviderContext") -> "Provider":
     return Runpod(config.api_key.get_secret_value(), config.url, context.limiter, context.timeout_s)
 
 
-PLUGIN = Plugin(name="runpod", config=RunpodConfig, adapter=_adapter, order=20)
+PLUGIN = Plugin(
+    name="runpod",
+    capabilities=Capabilities(has_timer=False),
+    config=RunpodConfig,
+    adapter=_adapter,
+    order=20,
+)

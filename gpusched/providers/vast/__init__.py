@@ -23,6 +23,6 @@ PLUGIN = Plugin(
     name="vast",
     config=VastConfig,
     adapter=_adapter,
-    capabilities=Capabilities(bills_while_booting=False, parks=True),
+    capabilities=Capabilities(bills_while_booting=False, has_timer=False, parks=True),
     order=10,
 )

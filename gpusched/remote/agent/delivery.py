@@ -99,6 +99,7 @@ class Delivery:
         with suppress(OSError):  # the dead-man switch acts later even so
             Path("delivered").touch()
             if (ended.has_succeeded and is_complete) or not self._plan.keeps_on_failure:
+                time.sleep(self._plan.linger_s)
                 Path("overdue").touch()
 
     def _save_until_exit(self) -> RunStatus:

@@ -42,6 +42,7 @@ class Uploads:
     max_log_bytes: int
     is_last_try: bool  # so the outputs are wanted even if the command fails
     keeps_on_failure: bool
+    linger_s: float = 0  # after delivering, so that a worker can give the machine to another job
 
 
 @dataclass(frozen=True)

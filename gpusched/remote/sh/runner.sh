@@ -1,6 +1,6 @@
 # Runs one order's command at most once. Started in the order's folder.
 # Set above: label, attempt, place, place_tries, limit_s, grace_s, scheduled, reset_signals,
-# park, self_destruct and self_destruct_after_s.
+# machine (the folder of its machine's first order), park, self_destruct and self_destruct_after_s.
 
 trap 'woken=1' HUP USR1
 trap 'woken=1 evicted=1' TERM USR2
@@ -42,25 +42,52 @@ rebuild() {
     fi
 }
 
-# The file tells a start script to park the machine, and its time tells a worker when it stopped.
-mark_running() { [ -z "$park" ] || echo 1<>parks; }
+# A machine's start script clears `armed`, in case it follows a restart that killed us.
+# `parks` tells it to park the machine, and its time tells a worker when the machine stopped.
+mark_running() {
+    [ -n "$self_destruct" ] || return 0
+    [ -e "$machine/armed" ] || true >"$machine/armed"
+    [ -z "$park" ] || { echo 1<>parks; echo 1<>"$machine/parks"; }
+}
+
+keep_machine() { [ -z "$self_destruct" ] || [ -e ended ] || hold "$label" 30; }
+
+holds_results() {
+    for each in ../*/parks; do
+        each=${each%/parks}
+        [ -e "$each/overdue" ] || [ -e "$each/delivered" ] || [ -e "$each/vacated" ] || return 0
+    done
+    false
+}
+
+# Of the orders that have been cleared away, only the last keeps its switch.
+is_relieved() {
+    [ -e vacated ] && read -r switch <../switch && [ "$switch" != "$label" ]
+}
 
 # For when no worker comes to end the rental.
 dead_man_switch() {
     clock
+    this_boot
     due=$((now + self_destruct_after_s * 100)) pause_s=1 park_tries=20
-    while [ -e armed ]; do
+    while [ -e armed ] && ! is_relieved; do
         clock
         mark_running
         { read -r postponed <postponed; } 2>/dev/null || postponed=0
         if [ ! -e overdue ] && { [ "$now" -lt "$due" ] || [ "$now" -lt "$postponed" ]; }; then
+            keep_machine
+            sleep 1
+            continue
+        fi
+        rm -f "../holds/$label"
+        if is_held || { true >../holds/ending; is_held; }; then
+            rm -f ../holds/ending
             sleep 1
             continue
         fi
         ending=$self_destruct
         # A machine that will not park must still stop billing, after a quarter of an hour.
-        [ -z "$park" ] || [ -e overdue ] || [ -e delivered ] || [ $((park_tries -= 1)) -lt 0 ] ||
-            ending=$park
+        [ -z "$park" ] || ! holds_results || [ $((park_tries -= 1)) -lt 0 ] || ending=$park
         sh -c "$ending" &
         call=$! naps=0
         while kill -0 "$call" && [ $((naps += 1)) -lt 1200 ]; do nap; done
@@ -91,7 +118,7 @@ watch() {
         if check_orders || [ -z "$born" ]; then kill -USR1 $$; fi
         echo $((now - began)) 1<>run/elapsed
         mark_running
-        # A machine's start script clears this, in case it follows a restart that killed us.
+        keep_machine
         [ -e armed ] || true >armed
     done
 }
@@ -208,6 +235,7 @@ supervise() {
 
 if [ "${1-}" = rearm ]; then
     exec </dev/null >/dev/null 2>&1
+    rm -f ../holds/ending
     dead_man_switch
     exit
 fi
@@ -227,6 +255,8 @@ exec </dev/null >/dev/null 2>&1
 # This takes the log's first block, so that a command that fills the disk at once is still heard.
 [ -e log ] || { echo 1 >log-start && echo >log; }
 mark_running
+keep_machine
+[ -z "$self_destruct" ] || [ ! -e ../holds/idle ] || rm ../holds/idle
 # The work folder has links to these files, and the job must be able to free their space.
 [ ! -d agent/work ] || rm -rf agent/work
 [ -z "$place" ] || take_place

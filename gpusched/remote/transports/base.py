@@ -20,6 +20,10 @@ class Transport(ABC):
     def argv(self, command: Sequence[str], *, terminal: bool = False) -> list[str]:
         """The arguments that run `command` on the machine, in a terminal if one is asked for."""
 
+    def forward_argv(self, local_port: int, port: int) -> list[str] | None:
+        """The arguments of a tunnel from this computer's loopback to the machine's, if it can."""
+        return None
+
     def environment(self) -> Mapping[str, str] | None:
         """The variables of the local process. None inherits the worker's."""
         return None

@@ -15,6 +15,9 @@ class DockerExec(Transport):
         docker = ["docker", "exec", "-it" if terminal else "-i", self._container.name]
         return self._outer.argv([*sudo, *docker, *command], terminal=terminal)
 
+    def forward_argv(self, local_port: int, port: int) -> list[str] | None:
+        return self._outer.forward_argv(local_port, port)  # the container has the host's network
+
     def is_broken(self, code: int, stderr: str, *, started: bool) -> bool:
         return self._outer.is_broken(code, stderr, started=started)
 

@@ -75,6 +75,15 @@ class OpenSsh(Transport):
         self._known_hosts = self._folder / f"{name}.key"
 
     def argv(self, command: Sequence[str], *, terminal: bool = False) -> list[str]:
+        # A terminal has its own connection, so that it outlives the order.
+        return [*self._login(["-t"] if terminal else None), f"exec {shlex.join(command)}"]
+
+    def forward_argv(self, local_port: int, port: int) -> list[str]:
+        options = ["-o", "ClearAllForwardings=no", "-o", "ExitOnForwardFailure=yes"]
+        return self._login(["-N", *options, "-L", f"127.0.0.1:{local_port}:localhost:{port}"])
+
+    def _login(self, own_options: Sequence[str] | None) -> list[str]:
+        """With options of its own, it does not use the shared connection."""
         target = self._target
         for name in (target.host, target.user, target.jump):
             if name is not None and not _NAME.fullmatch(name):
@@ -85,8 +94,8 @@ class OpenSsh(Transport):
         ensure_content(self._config, os.fsencode(self._settings()))
 
         argv = ["ssh", "-F", str(self._config)]
-        if terminal:
-            argv += ["-t"]  # on its own connection, so that it outlives the order
+        if own_options:
+            argv += own_options
         elif self._is_worth_keeping():
             argv += ["-S", str(self._socket), "-o", "ControlMaster=auto"]
             argv += ["-o", f"ControlPersist={IDLE_CONNECTION_S}"]
@@ -95,7 +104,7 @@ class OpenSsh(Transport):
         for flag, value in (("-p", target.port), ("-l", target.user), ("-J", target.jump)):
             if value:
                 argv += [flag, str(value)]
-        return [*argv, "--", target.host, f"exec {shlex.join(command)}"]
+        return [*argv, "--", target.host]
 
     def is_broken(self, code: int, stderr: str, *, started: bool) -> bool:
         if not started and "Host key verification failed" in stderr:

@@ -6,7 +6,7 @@ from importlib.metadata import version
 from typing import Any
 
 from gpusched import results
-from gpusched.billing import metering
+from gpusched.billing import shares
 from gpusched.errors import InputError
 from gpusched.lifecycle.instances import transcripts
 from gpusched.runtime import Runtime
@@ -68,9 +68,7 @@ def _report_on(runtime: Runtime, trial: Trial) -> tuple[results.Trial, Transcrip
     result: results.Trial = {
         "provider": trial.market,
         "job_id": trial.job_id,
-        "cost_usd": float(
-            sum(metering.cost(each.instance, runtime.now()).total for each in placed)
-        ),
+        "cost_usd": float(sum(shares.cost(each, runtime.now()).total for each in placed)),
         "checks": [
             {"name": n, "result": v.result, "detail": v.detail} for n, v in verdicts.items()
         ],
