@@ -90,6 +90,7 @@ class Run:
         self.crew = parts.enter_context(Crew(stack.env, folder, plan.broken_guard))
         self.calm, self.restarting = threading.Event(), threading.Lock()
         self.jobs, self.cancelled, self.harmed, self.late = {}, set(), set(), []
+        self.disturbed = set()  # machines that were restarted, or bid against
         self.hit, self.rises = defaultdict(Counter), []
 
     def _open_bucket(self, parts):
@@ -107,8 +108,8 @@ class Run:
     def live(self, market=None):
         return [each for each in self.sandbox.ledger.live(market) if each not in self.strangers]
 
-    def add(self, random, market=None, **changes):
-        fields = scene.job(random, self.plan, self.journal, market) | changes
+    def add(self, random, market=None, like=None, **changes):
+        fields = like or scene.job(random, self.plan, self.journal, market) | changes
         # The same id every time, since a commit may have worked though its answer was lost.
         submission = submit_local.prepare(self.client._caller, None, fields)
         _patiently(lambda: submit_local.send(self.client._caller, submission))
@@ -140,9 +141,12 @@ class Run:
                     if added == plan.jobs and not unfinished:
                         break
                     if added < plan.jobs and unfinished < plan.at_once:
-                        self.add(self.random)
+                        fields = self.jobs[self.add(self.random)]
                         added += 1
-                        if added % 100 == 0:
+                        if "max_price_per_gpu" in fields and added < plan.jobs:
+                            self.add(self.random, like=fields)  # so that there is one to share with
+                            added += 1
+                        if added % 100 < 1 + ("max_price_per_gpu" in fields):
                             print(f"{plan.stack}: {added} jobs added", file=sys.stderr)
                             _patiently(self._make_chores_due)
                     progress = (added + ended) / (2 * plan.jobs) / FAULTS_END_AT
@@ -176,7 +180,10 @@ class Run:
     def drill_late_rentals(self):
         """On each market a create takes effect only after its job was cancelled and has ended."""
         held = [self.sandbox.market(name).fail("create", "hold") for name in MARKETS]
-        drilled = [self.add(self.random, name, kind="on-demand") for name in MARKETS]
+        drilled = [
+            self.add(self.random, name, kind="on-demand", reuse=False, keep_warm=0)
+            for name in MARKETS
+        ]
         ledger = self.sandbox.ledger
         with suppress(AssertionError):
             until(lambda: all(fault.hits for fault in held), STALLED_S / 3)

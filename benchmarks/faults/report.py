@@ -57,6 +57,10 @@ def lines(results):
             yield f"{len(found)} {name}" + (f": {'; '.join(found[:3])}" if found else "")
         yield f"{result['bought_as_prices_rose']} machines bought as prices rose, and ended unused"
         yield _outputs_line([result])
+        yield (
+            f"{result['starts']} commands started: {result['starts_on_used_machines']} on a machine"
+            f" that had had one, {result['starts_beside_another']} beside one"
+        )
         yield f"{result['deliveries']} machines delivered to the bucket, {result['parked']} parked"
         yield f"{result['reaped']} machines reaped"
         yield f"rounds until a late rental was ended: {_counted(result['late_rounds'])}"

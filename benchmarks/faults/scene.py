@@ -83,6 +83,15 @@ def stock(sandbox, plan):
             spot = None if market.name == "runpod" else 21
             for boot_s in (0.2, 1):
                 market.add(26, spot=spot, stock=plan.at_once, boot_s=boot_s)
+        spot = 21 if market.rules.bids else None
+        for _ in range(4 if market.rules.bids else 1):
+            market.add(
+                28,
+                spot=spot,
+                gpu_count=2,
+                stock=1 if market.rules.bids else plan.at_once,
+                boot_s=0.5,
+            )
         # The jobs prefer this card. Where there are fees or a disk, only they pass the limit.
         bait = MAX_PRICE + Decimal("0.01" if market.name == "shadeform" else "-0.001")
         market.add(bait, gpu="A100", vram_gb=40, stock=1 if market.rules.bids else plan.at_once)
@@ -96,11 +105,13 @@ def job(random, plan, journal, market=None):
     market = market or random.choice([*MARKETS, None])
     code = FAILING_CODE if random.random() < 0.05 else 0
     seconds = plan.job_s * random.uniform(0.75, 1.25)
-    note = f'echo "$GPUSCHED_JOB_ID $1 $(date +%s.%N) $HOME" >>{quote(str(journal))}'
+    place = "$GPUSCHED_ATTEMPT ${CUDA_VISIBLE_DEVICES:-all} $HOME"
+    note = f'echo "$GPUSCHED_JOB_ID $1 $(date +%s.%N) {place}" >>{quote(str(journal))}'
     fields = {
         "command": (
             f'note() {{ {note}; }}; note start; mkdir -p saved; echo "$HOME" >saved/state; '
-            f'sleep {seconds:.2f}; echo "$HOME" >result; note exit{code}; exit {code}'
+            f'sleep {seconds:.2f}; echo "$GPUSCHED_JOB_ID $HOME" >result; '
+            f"note exit{code}; exit {code}"
         ),
         "gpu": ["A100", "4090", "L4"],
         "max_price": MAX_PRICE,
@@ -110,6 +121,14 @@ def job(random, plan, journal, market=None):
     }
     if random.random() < 0.4:
         fields["outputs"] = ["result"]
+    if (sharing := random.random()) < 0.3:
+        fields["max_price_per_gpu"] = MAX_PRICE
+        fields["keep_warm"] = plan.job_s / 2 * (sharing < 0.1)
+    elif sharing < 0.6:
+        fields |= {"keep_warm": plan.job_s / 2, "setup": "echo ready >made"}
+        fields["command"] = f"[ -e made -a ! -e result ] || exit 9; {fields['command']}"
+    elif sharing < 0.7:
+        fields["reuse"] = False
     if random.random() < 0.1:
         fields |= {"checkpoint": "saved", "checkpoint_every": plan.job_s / 2, "max_cost": 50}
     return fields

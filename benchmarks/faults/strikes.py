@@ -20,6 +20,7 @@ FREEZING_POINTS = (
         "begin commit staging.stage_and_start",
         "begin commit teardown._close",
     ),
+    "begin commit cleaning._leave",
     *("before commit leases._renew", "before commit match._apply"),
 )
 # Points are known by their function's name, so the verdict checks that each is still reached.
@@ -177,8 +178,8 @@ def _harm_at(run, step, how):
                 if rental.label != order["label"] and not is_unlabelled_twin:
                     continue
                 if how != "restart" or rental.state == "running":
-                    if how != "restart":  # which keeps the files, and so excuses no lost output
-                        run.harmed.add(rental)
+                    # A restart keeps the files, and so excuses no lost output.
+                    (run.disturbed if how == "restart" else run.harmed).add(rental)
                     getattr(run.sandbox.market(rental.market), how)(rental)
                     return rental
 
@@ -190,8 +191,7 @@ def preempt(run, random, step):
 
 def bid_against(run, random, outcome):
     market, rental = _running_rental(run, random, lambda r: r.rules.bids and r.kind == "spot")
-    if outcome == "outbid":
-        run.harmed.add(rental)
+    (run.harmed if outcome == "outbid" else run.disturbed).add(rental)
     share = Decimal("1.2" if outcome == "outbid" else "0.99")
     market.set_price(rental.host, rival=rental.rent * share)
     run.calm.wait(run.plan.job_s / 2)

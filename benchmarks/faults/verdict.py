@@ -27,21 +27,26 @@ class Start:
     rental: Rental
     home: str
     at: float
+    attempt: str
+    gpus: set[str]
     exit_code: int | None = None
     exited_at: float | None = None
+    cleared_at: float | None = None  # when its order closed, if that was before its machine ended
 
     @property
     def until(self):
-        ends = (self.exited_at, self.rental.stopped_at, self.rental.ended_at)
+        ends = (self.exited_at, self.cleared_at, self.rental.stopped_at, self.rental.ended_at)
         return min((end for end in ends if end and end > self.at), default=math.inf)
 
 
 def read_journal(text, rentals_by_home):
     starts = defaultdict(list)
     for line in text.splitlines():
-        job_id, what, at, home = line.split(" ", 3)
+        job_id, what, at, attempt, gpus, home = line.split(" ", 5)
         if what == "start":
-            starts[job_id].append(Start(rentals_by_home[home], home, float(at)))
+            rental = rentals_by_home[home]
+            own = map(str, range(rental.host.gpu_count)) if gpus == "all" else gpus.split(",")
+            starts[job_id].append(Start(rental, home, float(at), attempt, set(own)))
         else:
             start = next(each for each in reversed(starts[job_id]) if each.home == home)
             start.exit_code, start.exited_at = int(what.removeprefix("exit")), float(at)
@@ -53,6 +58,7 @@ def judge(run):
     homes = {str(run.sandbox.home(each)): each for each in rentals}
     starts = read_journal(run.journal.read_text(), homes)
     shown = [run.client.show(job_id) for job_id in run.jobs]
+    _note_clearings(shown, starts)
     (run.folder / "jobs.json").write_text(json.dumps(shown, indent=1))
     crashable = {point for point in run.traps.seen() if point.startswith(("before", "after"))}
     return {
@@ -68,6 +74,9 @@ def judge(run):
         ),
         "outputs_lost": sum("outputs lost" in (job["reason"] or "") for job in shown),
         "outputs_lost_with_machine": sum(_lost_with_machine(run, j, starts) for j in shown),
+        "starts": sum(map(len, starts.values())),
+        "starts_on_used_machines": sum(len(each) - 1 for each in _by_rental(starts).values()),
+        "starts_beside_another": len({id(b) for _, b in _overlapping(starts)}),
         "deliveries": len(run.delivered),
         "parked": len(run.parked),
         "bought_as_prices_rose": len(_bought_as_prices_rose(run, rentals, shown, starts)),
@@ -75,6 +84,50 @@ def judge(run):
         "late_rounds": {each.market: _rounds_until_ended(run, each) for each in run.late},
         "costs": _costs(rentals, [order for job in shown for order in job["orders"]]),
     }
+
+
+def _note_clearings(shown, starts):
+    """A stopped command writes no end. One that ran on after its order closed would have."""
+    for job in shown:
+        for start in (each for each in starts[job["id"]] if each.exited_at is None):
+            ends = (
+                o["closed_at"] or job["finished_at"]
+                for o in job["orders"]
+                if o["machine_id"] == start.rental.id
+            )
+            ends = (datetime.fromisoformat(each).timestamp() for each in ends if each)
+            start.cleared_at = min((end for end in ends if end > start.at), default=None)
+            if job["status"] == "cancelled" and start is starts[job["id"]][-1]:
+                start.cleared_at = datetime.fromisoformat(job["finished_at"]).timestamp()
+
+
+def _by_rental(starts):
+    found = defaultdict(list)
+    for start in sorted((s for each in starts.values() for s in each), key=lambda each: each.at):
+        found[start.rental].append(start)
+    return found
+
+
+def _overlapping(starts):
+    pairs = (pair for each in _by_rental(starts).values() for pair in combinations(each, 2))
+    return [(a, b) for a, b in pairs if b.at < a.until]
+
+
+def _ended_under_a_job(run, shown, starts):
+    """While a command ran that no fault had harmed, and that nobody had stopped."""
+    stopped = {
+        j["id"]
+        for j in shown
+        if any(o["end_reason"] in ("cancelled", "moved") for o in j["orders"])
+    }
+    return [
+        f"{_name(start.rental)} under {job_id}"
+        for job_id, each in starts.items()
+        for start in each
+        if start.exited_at is None
+        and start.rental not in run.harmed | run.disturbed
+        and job_id not in stopped | run.cancelled
+    ]
 
 
 def _name(rental):
@@ -91,6 +144,7 @@ def _violations(run, rentals, shown, starts):
         for job in shown
         for start in starts[job["id"]]
         if job["finished_at"]
+        and run.jobs[job["id"]].get("reuse") is False
         and (start.rental.ended_at or 0)
         > datetime.fromisoformat(job["finished_at"]).timestamp() + CLOCK_SLACK_S
     ]
@@ -101,12 +155,20 @@ def _violations(run, rentals, shown, starts):
         "replacements bought too early": [
             job
             for job, a, b in pairs
-            if a.rental is not b.rental and b.rental.created_at < (a.rental.ended_at or math.inf)
+            if a.rental is not b.rental
+            and run.jobs[job].get("reuse") is False
+            and b.rental.created_at < (a.rental.ended_at or math.inf)
         ],
         "commands on two machines at once": [
             job for job, a, b in pairs if a.rental is not b.rental and b.at < a.until
         ],
-        "commands started twice in an order": [job for job, a, b in pairs if a.rental is b.rental],
+        "commands started twice in an order": [
+            job for job, a, b in pairs if a.attempt == b.attempt
+        ],
+        "two jobs on one GPU": [
+            _name(a.rental) for a, b in _overlapping(starts) if a.gpus & b.gpus
+        ],
+        "machines ended under a running job": _ended_under_a_job(run, shown, starts),
         "rates over the limit": [
             _name(each) for each in rentals if _is_over_the_limit(each) and each not in excused
         ],
@@ -211,7 +273,7 @@ def _truly_succeeded(run, job, starts):
     folder = run.folder / "fetched" / job["id"]
     try:
         run.client.fetch(job["id"], folder)
-        return (folder / "result").read_text() == f"{last[0].home}\n"
+        return (folder / "result").read_text() == f"{job['id']} {last[0].home}\n"
     except (InputError, FileNotFoundError):
         return False
 

@@ -9,7 +9,7 @@ from gpusched.discovery.plugins import Capabilities
 from gpusched.placement.offer import Offer
 from gpusched.providers.base import CreateResult, Machine, OfferUnavailable, Provider, ScanResult
 from gpusched.remote.access import Access, SshTarget
-from gpusched.remote.cache import Survey
+from gpusched.remote.cache import Layer, Survey
 from gpusched.remote.errors import Unreachable
 from gpusched.remote.host import PulledCheckpoint, PulledOutputs, RunStatus
 
@@ -66,6 +66,7 @@ class Box:
     stopped_at: float | None = None
     ended_at: float | None = None
     reachable: bool = True
+    layers: list = field(default_factory=list)
     vacated: set = field(default_factory=set)  # labels
     staged: dict = field(default_factory=dict)
     commands: dict = field(default_factory=dict)  # by label, as the runner's folders are
@@ -190,6 +191,13 @@ class Host:
         if self.label not in box.commands and self.label not in box.vacated:
             run = box.staged[self.label]
             seconds, code = map(int, run.command.split()[:2])
+            if run.setup and not (run.cache and run.cache.is_set_up):  # its text is its length
+                seconds += int(run.setup)
+                box.layers = (
+                    [Layer("setup", True, *run.cache.key(False).split()[:3], False)]
+                    if run.cache
+                    else []
+                )
             job_id = run.env["GPUSCHED_JOB_ID"]
             command = Command(self.label, job_id, now, now + seconds, code, run.limit_s)
             if gpus := run.env.get("CUDA_VISIBLE_DEVICES"):
@@ -218,7 +226,7 @@ class Host:
         return PulledOutputs(outputs_of(self.box, job_id))
 
     def survey(self, *_):
-        return self.box and Survey()
+        return Survey(self.box.layers)
 
     def vacate(self, how):
         self.box.vacated.add(self.label)

@@ -22,8 +22,10 @@ STRANGER = "gs-stranger-1"
 class Promises:
     """Checked after every task, and at the moment that a machine is made or a command starts."""
 
-    def __init__(self, daily_budget):
-        self.world = World(self, daily_budget_usd=daily_budget, max_losses=50, reserve_ahead=60)
+    def __init__(self, daily_budget, **settings):
+        self.world = World(
+            self, daily_budget_usd=daily_budget, max_losses=50, reserve_ahead=60, **settings
+        )
         self.daily_budget, self.caps = daily_budget, {}  # by job or group
         self.cancelled, self.harmed = set(), set()
         self.setbacks_s, self.broken = 0, []

@@ -55,7 +55,7 @@ def test_a_sweep_shares_one_machine_one_setup_and_one_upload(make_world, product
     (world.stack.work / "data").write_bytes(os.urandom(BIG))
     (world.stack.work / "config").write_text("pristine\n")
     setups = world.stack.folder / "setups"
-    setup = f"echo ran >> {setups}; mkdir .venv; printf '#!/bin/sh\\ncat %s\\n' $PWD/config > .venv/tool"
+    setup = f"echo ran >> {setups}; mkdir .venv; echo cat $PWD/config > .venv/tool"
     command = "ls -A . saved | xargs; sh .venv/tool; echo {n} | tee -a config saved/n > out"
     fields = {
         "inputs": ["data", "config"],
