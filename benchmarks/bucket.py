@@ -14,6 +14,8 @@ from contextlib import ExitStack
 from datetime import datetime
 from pathlib import Path
 
+from s3fs import S3FileSystem
+
 from benchmarks.faults.campaign import isolate
 from gpusched.sandbox import Sandbox
 from tests.support.gateway import Gateway
@@ -40,6 +42,7 @@ class Rig:
         self.vast, self.rentals = self.sandbox.market("vast"), self.sandbox.ledger.rentals
         self.host = self.vast.add("0.90", spot="0.30", stock=2)
         os.environ.update(env)
+        S3FileSystem.clear_instance_cache()  # it has kept an earlier server's address
         timers = dict.fromkeys(("poll_interval", "lease", "provider_timeout"))
         self.stack = parts.enter_context(
             Stack(self.folder, self.sandbox.env("vast") | env, **timers)

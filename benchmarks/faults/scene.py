@@ -28,7 +28,8 @@ class Plan:
 
     @property
     def dead_man_grace_s(self):
-        return 5 * self.lease_s if self.outages else 900
+        """Longer than several freezes in a row, which on SQLite stop every worker."""
+        return 10 * self.lease_s if self.outages else 900
 
     @property
     def outage_s(self):

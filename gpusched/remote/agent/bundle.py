@@ -3,8 +3,8 @@
 It holds gpusched's own modules, so the machine judges a save by the same code as a worker.
 """
 
-import ast
 import io
+import re
 import zipfile
 from collections.abc import Iterator
 from functools import cache
@@ -12,6 +12,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 _ROOT = Path(__file__).parents[3]
+# Not `ast`, which in Python 3.11 can fail while another thread uses it.
+_IMPORT = re.compile(r"^from (gpusched[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 _MAIN = "from gpusched.remote.agent.main import main\nmain()\n"
 
 
@@ -43,9 +45,8 @@ def _modules() -> set[Path]:
 
 def _imported(source: str) -> Iterator[Path]:
     """The files of the modules of ours that the source imports at its top level."""
-    for node in ast.parse(source).body:
-        if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("gpusched"):
-            for name in (node.module or "", *(f"{node.module}.{each.name}" for each in node.names)):
-                path = _ROOT / f"{name.replace('.', '/')}.py"
-                if path.stem.islower() and path.is_file():  # a disk may ignore case
-                    yield path
+    for module, names in _IMPORT.findall(source):
+        for name in (module, *(f"{module}.{each}" for each in re.findall(r"\w+", names))):
+            path = _ROOT / f"{name.replace('.', '/')}.py"
+            if path.stem.islower() and path.is_file():  # a disk may ignore case
+                yield path
