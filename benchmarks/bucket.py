@@ -13,6 +13,7 @@ import time
 from contextlib import ExitStack
 from datetime import datetime
 from pathlib import Path
+from unittest import mock
 
 from s3fs import S3FileSystem
 
@@ -41,7 +42,7 @@ class Rig:
         self.sandbox = parts.enter_context(Sandbox(self.folder / "markets"))
         self.vast, self.rentals = self.sandbox.market("vast"), self.sandbox.ledger.rentals
         self.host = self.vast.add("0.90", spot="0.30", stock=2)
-        os.environ.update(env)
+        parts.enter_context(mock.patch.dict(os.environ, env))
         S3FileSystem.clear_instance_cache()  # it has kept an earlier server's address
         timers = dict.fromkeys(("poll_interval", "lease", "provider_timeout"))
         self.stack = parts.enter_context(
