@@ -224,6 +224,7 @@ def test_what_ends_a_warm_machine(world, how):
     elif how == "end":
         world.stack.cli("machines", "end", order["instance_id"][:6])
     elif how == "the cap":
+        world.vast.add("0.40")
         completed(world, world.add(image="other/image:1", max_price=4))
     elif how == "preemption":
         world.vast.preempt(world.ledger.rentals()[0])

@@ -9,7 +9,7 @@
 clone() (
     mkdir -p "$2" && to=$(cd "$2" && pwd) && cd "$1" && cp -al . "$to" || exit
     [ -z "${3-}" ] || rm -rf "${to:?}/$3" || exit
-    set -- '(' -name site-packages -o -path "./${4-/}" ')' -prune -o -type f
+    set -- '(' -name site-packages -o -path "./${4:-..}" ')' -prune -o -type f
     # Jobs that run side by side cannot wait to find out that another has changed a file.
     if [ -z "$packed" ]; then
         depth=3
@@ -79,7 +79,7 @@ keep_setup() {
 take_setup() {
     layer=$cache/setup.$label
     [ -z "${3-}" ] || rm -rf "${layer:?}/work/$3"
-    find . -path "./${4-/}" -prune -o ! -type d -exec rm -f {} + && clone "$layer/work" . || return
+    find . -path "./${4:-..}" -prune -o ! -type d -exec rm -f {} + && clone "$layer/work" . || return
     ! left_no_process "$2" || stamp_layer setup "$1"
 }
 
