@@ -100,6 +100,16 @@ def test_a_job_shows_its_timeline_orders_and_log_as_text(page, run):
     assert "TOKEN" in page.content() and "hush-hush" not in page.content()
 
 
+def test_machines_show_what_they_are_doing(page, run):
+    (machine,) = run.stack.client.machines()["machines"]
+    page.click("nav >> text=Machines")
+
+    row = page.inner_text("#machines tbody tr")
+    assert machine["id"] in row and "busy" in row and "1 of 1× RTX 4090" in row and "$0.40/h" in row
+    page.click("#machines tbody a")
+    assert page.inner_text("h1") == "long running"
+
+
 def test_limits_are_drawn_to_the_scale_of_the_prices(page):
     page.click("text=Prices")
 
@@ -125,7 +135,8 @@ def test_follows_the_colour_scheme_and_fits_a_phone(page, run):
     assert brightness() < 50
 
     page.set_viewport_size({"width": 390, "height": 800})
-    for path in ("/", "/groups", "/prices", "/spend", "/providers", f"/jobs/{run.done}"):
+    pages = ("/", "/groups", "/machines", "/prices", "/spend", "/providers")
+    for path in (*pages, f"/jobs/{run.done}"):
         assert page.goto(path).ok
         assert page.evaluate("document.documentElement.scrollWidth") == 390, path
 
