@@ -2,7 +2,9 @@
 FROM python:3.11-slim-bookworm AS build
 WORKDIR /source
 COPY pyproject.toml constraints.txt README.md ./
+COPY docs/jobs.md docs/
 COPY gpusched gpusched
+COPY hydra_plugins hydra_plugins
 COPY workers workers
 COPY alembic alembic
 RUN python -m venv /opt/gpusched \

@@ -121,6 +121,7 @@ class Order(Offer, Cost):
     compute_s: Annotated[float, "The part that `compute_usd` is for"]
     idle_s: Annotated[float, "The part that `idle_usd` is for"]
     run_s: Annotated[float, "How long the job ran on it"]
+    gpu_idle_s: Annotated[float | None, "The part of `held_s` with idle GPUs; null with no sample"]
     ports: Ports
     probe: Annotated[Probe | None, "What was measured before the job started"]
     placement: Annotated[RentalPlacement | PoolPlacement, "Why this offer was chosen"]
@@ -154,7 +155,22 @@ class Transfer(TypedDict):
     seconds_left: Annotated[float | None, "At that speed; null while nothing has moved"]
 
 
+class GpuUse(TypedDict):
+    percent: Annotated[int, "How busy the GPUs were, on average, at the last sample"]
+    memory_used_gb: Annotated[float, "Their used memory, added up"]
+    memory_total_gb: Annotated[float, "All their memory"]
+    at: Annotated[str, "When a worker read the sample"]
+
+
+Values: TypeAlias = Annotated[
+    dict[str, float | None], "The last value of each metric; null if it was not a finite number"
+]
+StoppedEarly: TypeAlias = Annotated[bool, "Whether `early_stop` ended it"]
+
+
 class JobSummary(Summary):
+    stopped_early: StoppedEarly
+    gpu_use: Annotated[GpuUse | None, "Of a running job whose GPUs have been sampled"]
     group_id: Annotated[str | None, "The sweep or batch that the job belongs to"]
     created_at: Annotated[str, "When it was queued"]
     finished_at: Annotated[str | None, "When it ended"]
@@ -170,6 +186,8 @@ class Save(TypedDict):
 @final
 class JobDetails(JobSummary):
     spec: Annotated[dict[str, Any], "The fields that differ from defaults; only the names in `env`"]
+    metrics: Values
+    polled_at: Annotated[str | None, "When a worker last read the running job's log and state"]
     has_checkpoint: Annotated[bool, "Whether a checkpoint is stored"]
     last_save: Annotated[Save | None, "The newest save in the stored checkpoint"]
     work_at_risk_s: Annotated[float | None, "The run time that a preemption now would lose"]
@@ -185,10 +203,39 @@ class GroupDetails(Summary):
     counts: Counts
     jobs: Annotated[list[JobSummary], "Its jobs"]
     orders: Annotated[list[Order], "Always empty; each job has its own"]
-    warnings: Annotated[list[str], "Its running jobs whose checkpoints are overdue"]
+    warnings: Annotated[
+        list[str], "Its running jobs that are idle, or whose checkpoints are overdue"
+    ]
 
 
 Details: TypeAlias = JobDetails | GroupDetails
+
+
+class Run(TypedDict):
+    id: Annotated[str, "The job's id"]
+    name: Annotated[str, "Its name"]
+    status: Annotated[str, "Its status"]
+    stopped_early: StoppedEarly
+    params: Annotated[dict[str, Any], "Its values in the sweep, as they were written"]
+    metrics: Values
+    cost_usd: Annotated[float, "Its cost so far"]
+
+
+class Results(TypedDict):
+    goal: Annotated[str | None, "Such as `min loss`"]
+    best: Annotated[str | None, "The id of the best run so far, if there is a goal"]
+    jobs: Annotated[list[Run], "Best first with a goal, and otherwise in the order of the queue"]
+
+
+class Curve(TypedDict):
+    job_id: Annotated[str, "The job that reported it"]
+    name: Annotated[str, "The metric"]
+    axis: Annotated[str, "What its steps count: `step`, `epoch` or `report`"]
+    points: Annotated[list[tuple[float, float | None]], "Each step, and the value there"]
+
+
+class Curves(TypedDict):
+    curves: Annotated[list[Curve], "One for each job and metric"]
 
 
 class Status(TypedDict):
@@ -229,6 +276,7 @@ class Machine(Offer):
     created_at: Annotated[str, "When its offer was matched"]
     jobs: Annotated[list[str], "The ids of the jobs on it"]
     gpus_in_use: Annotated[int, "How many of its GPUs those jobs have"]
+    gpu_use: Annotated[GpuUse | None, "Of those GPUs, once they have been sampled"]
     doing: Annotated[str, "What it is doing, in words"]
 
 
@@ -294,7 +342,7 @@ class Price(Product):
     on_demand_usd_per_hour: Annotated[float | None, "The lowest on-demand rent; null without stock"]
     spot_stock: Annotated[int, "The number of spot offers"]
     on_demand_stock: Annotated[int, "The number of on-demand offers"]
-    seen_at: Annotated[str, "When it was last scanned"]
+    seen_at: Annotated[str, "When the older of the two prices was last seen"]
 
 
 class PriceHistory(Product):

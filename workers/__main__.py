@@ -4,37 +4,13 @@ import gc
 import os
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from gpusched import logs
 from gpusched.errors import GpuschedError, InputError
 
 if TYPE_CHECKING:
     from gpusched.runtime import Runtime
-
-FLOWER_DEFAULTS = {
-    "FLOWER_LOGGING": "none",  # leaves ours in place
-    "FLOWER_TASKS_COLUMNS": "name,state,kwargs,received,runtime,worker",  # kwargs has the job's id
-    "FLOWER_MAX_TASKS": "20000",
-    "FLOWER_PURGE_OFFLINE_WORKERS": "300",  # a restarted worker has a new name
-}
-
-
-def prepare_flower() -> None:
-    """A producer's own `task-sent` event carries a job's fields, so they are dropped on arrival."""
-    from flower.events import EventsState
-
-    from workers.tasks import HIDDEN
-
-    record = EventsState.event
-
-    def record_discreetly(state: Any, event: dict[str, Any]) -> None:
-        if event.get("name") == "gpusched.launch":
-            event |= {"args": HIDDEN, "kwargs": HIDDEN}
-        record(state, event)
-
-    EventsState.event = record_discreetly
-    os.environ.update(FLOWER_DEFAULTS | dict(os.environ))
 
 
 def show_life(role: str, home: Path) -> None:
@@ -68,6 +44,8 @@ def main(role: str, *arguments: str) -> None:
     gc.enable()
     logs.configure(as_json=runtime.settings.log_json)  # Celery warns before it sets logging up
     if role == "flower":
+        from workers.flower_view import prepare_flower
+
         prepare_flower()
     else:
         runtime.require_schema()

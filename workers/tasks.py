@@ -24,20 +24,21 @@ PARENT_TRIES = 5
 HIDDEN = "(a job's fields are not shown)"
 
 
-def task(name: str, work: Callable[..., None]) -> None:
-    def run(**ids: Any) -> None:
+def task(name: str, work: Callable[..., str | None]) -> None:
+    def run(**ids: Any) -> str | None:
         try:
-            work(**ids)
+            return work(**ids)
         except ServiceError as error:  # reconcile brings the work back
             log.warning("%s: %s", name, error, extra=ids)
+            return f"will try again: {error}"
 
     app.task(run, name=f"gpusched.{name}", shared=False)
 
 
 def step_task(step: Step) -> None:
-    def run(job_id: str, order_id: str, token: int) -> None:
+    def run(job_id: str, order_id: str, token: int) -> str:
         emergency.record_notes(runtime)
-        engine.run_step(runtime, step, order_id, token)
+        return engine.run_step(runtime, step, order_id, token)
 
     task(step, run)
 

@@ -2,7 +2,9 @@
 
 import re
 import secrets
+import sys
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -103,14 +105,23 @@ class Artifacts:
                 yield (chunk.attempt, start), data
 
     def tail_log(self, job_id: str, max_bytes: int) -> bytes:
-        pieces = []
-        for chunk, start in reversed(list(self._unread(job_id, None))):
+        return b"".join(self.tail_by_attempt(job_id, max_bytes)[0].values())
+
+    def tail_by_attempt(
+        self, job_id: str, max_bytes: int, most_chunks: int = sys.maxsize
+    ) -> tuple[dict[int, bytes], bool]:
+        """The end of the log, and whether there is more before it. Each chunk costs a request."""
+        pieces: dict[int, list[bytes]] = defaultdict(list)
+        chunks = list(self._unread(job_id, None))
+        is_cut = sum(chunk.end - start for chunk, start in chunks) > max_bytes
+        is_cut |= len(chunks) > most_chunks
+        for chunk, start in reversed(chunks[-most_chunks:]):
             if (size := min(max_bytes, chunk.end - start)) <= 0:
                 break
             offset = chunk.end - chunk.start - size
-            pieces.append(b"".join(self.bucket.stream(chunk.key, offset, size)))
+            pieces[chunk.attempt].append(b"".join(self.bucket.stream(chunk.key, offset, size)))
             max_bytes -= size
-        return b"".join(reversed(pieces))
+        return {attempt: b"".join(reversed(pieces[attempt])) for attempt in sorted(pieces)}, is_cut
 
     def _unread(self, job_id: str, cursor: Sequence[int] | None) -> Iterator[tuple[_Chunk, int]]:
         found = ((key, _LOG_CHUNK.search(key)) for key in self.bucket.keys(f"{_job(job_id)}/log"))

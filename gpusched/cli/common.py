@@ -1,24 +1,26 @@
-"""What the commands share: the client, a job's flags, and ways to print."""
+"""What the commands share: the client, common arguments, and ways to print."""
 
+import csv
 import json
+import math
+import re
+import sys
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import click
 
-from gpusched.text import as_text, plain, printable
+from gpusched.errors import GpuschedError
+from gpusched.text import plain, printable
 
 if TYPE_CHECKING:
     from gpusched.client import Client
     from gpusched.services.caller import Caller
 
-Fields = dict[str, Any]  # a job's fields, as given by flags
 Result = TypeVar("Result")
-TABLES = ("placement", "cluster")
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print only JSON.")
-file_argument = click.argument("file", required=False)
+file_argument = click.argument("file", required=False, type=click.Path(readable=False))
 
 
 def client() -> "Client":
@@ -34,39 +36,17 @@ def new_caller() -> "Caller":
     return Caller()
 
 
-class JobCommand(click.Command):
-    """Has a flag for each field of a job. Their values reach the command as `fields`."""
+def complete_id(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
+    """The ids and names of recent jobs and groups. A shell has no place to show an error."""
+    from gpusched.services import ids
 
-    @cached_property
-    def _flags(self) -> dict[str, tuple[str | None, click.Option]]:
-        from gpusched.spec import Cluster, JobSpec, Placement
+    try:
+        return ids.completions(new_caller(), typed)
+    except GpuschedError:
+        return []
 
-        flags = {}
-        for table, model in ((None, JobSpec), ("placement", Placement), ("cluster", Cluster)):
-            for name, field in model.model_fields.items():
-                flag, where = name.replace("_", "-"), f"[{table}]" if table else ""
-                if field.annotation in (bool, bool | None):
-                    option = click.Option([f"--{flag}/--no-{flag}"], default=None, help=where)
-                else:
-                    option = click.Option([f"--{flag}"], multiple=True, metavar="V", help=where)
-                if name not in TABLES:
-                    flags[name] = table, option
-        return flags
 
-    def get_params(self, ctx: click.Context) -> list[click.Parameter]:
-        return [*super().get_params(ctx), *(option for _, option in self._flags.values())]
-
-    def invoke(self, ctx: click.Context) -> Any:
-        fields: Fields = {}
-        for name, (table, _) in self._flags.items():
-            given = ctx.params.pop(name)
-            if isinstance(given, tuple):
-                words = list(map(as_text, given))
-                given = words[0] if len(words) == 1 else words or None
-            if given is not None:
-                (fields.setdefault(table, {}) if table else fields)[name] = given
-        ctx.params["fields"] = fields
-        return super().invoke(ctx)
+id_argument = click.argument("id", shell_complete=complete_id)
 
 
 def report(view: Result, as_json: bool, show: Callable[[Result], None]) -> None:
@@ -100,6 +80,16 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     click.echo("\n".join(lines))
 
 
+def write_csv(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    def cell(value: object) -> object:
+        if not isinstance(value, str) or re.fullmatch(r"-[\d.]+(e[-+]?\d+)?", value, re.A):
+            return value
+        # A spreadsheet would run it as a formula.
+        return f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) else value
+
+    csv.writer(sys.stdout).writerows(map(cell, row) for row in (headings, *rows))
+
+
 def dollars(amount: float | None) -> str | None:
     if amount is None:
         return None
@@ -107,7 +97,8 @@ def dollars(amount: float | None) -> str | None:
 
 
 def rate(amount: float | None) -> str | None:
-    return None if amount is None else f"${amount:.3f}/h"
+    """Rounded up, so that it would do as a limit."""
+    return None if amount is None else f"${math.ceil(round(amount * 1000, 6)) / 1000:.3f}/h"
 
 
 def span(seconds: float) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Final
 
 from gpusched.cli.common import dollars, rate, say, span, table
@@ -30,11 +30,29 @@ def limits_line(added: results.Added) -> str:
     return f"queued {added['id']} ({what}): {', '.join(parts)}"
 
 
-def job_table(jobs: Iterable[results.Summary]) -> None:
+def job_table(jobs: Sequence[results.JobSummary | results.Details]) -> None:
+    from gpusched.services.views import gpu_use_in_words
+
+    uses = [None if "jobs" in job else gpu_use_in_words(job["gpu_use"]) for job in jobs]
+    shown = slice(any(uses))  # the column is left out while it would be empty
     table(
-        ("ID", "NAME", "STATUS", "COST", "REASON"),
-        ((j["id"], j["name"], j["status"], dollars(j["cost_usd"]), j["reason"]) for j in jobs),
+        ("ID", "NAME", "STATUS", "COST", *["GPU USE"][shown], "REASON"),
+        (
+            (j["id"], j["name"], j["status"], dollars(j["cost_usd"]), *[use][shown], j["reason"])
+            for j, use in zip(jobs, uses, strict=True)
+        ),
     )
+
+
+def number(value: float | None) -> str:
+    return "NaN" if value is None else f"{value:.5g}"
+
+
+def best_run(view: results.Results) -> str | None:
+    if not view["best"]:
+        return None
+    best, name = view["jobs"][0], (view["goal"] or "").partition(" ")[2]
+    return f"best run: {best['name']} ({best['id']}), with {name} {number(best['metrics'][name])}"
 
 
 def receipt(job: results.Details) -> None:
@@ -45,6 +63,12 @@ def receipt(job: results.Details) -> None:
         headings = ("PROVIDER", "OFFER", "GPU", "KIND", "RATE", "HELD", "END", "COST", "BILLED")
         table(headings, map(_order_row, job["orders"]))
     say(f"total {dollars(job['cost_usd'])}{by_phase(job['orders'])}")
+    sampled = [order for order in job["orders"] if order["gpu_idle_s"] is not None]
+    if held_s := sum(order["held_s"] for order in sampled if order["cost_usd"]):
+        idle_s = sum(order["gpu_idle_s"] or 0 for order in sampled if order["cost_usd"])
+        say(f"the GPU was idle for {idle_s / held_s:.0%} of the paid time ({span(idle_s)})")
+    if "jobs" not in job and job["metrics"]:
+        say("metrics: " + ", ".join(f"{k} {number(v)}" for k, v in job["metrics"].items()))
     for warning in job["warnings"]:
         say(f"warning: {warning}")
 

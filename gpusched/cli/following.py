@@ -58,7 +58,7 @@ class Follower:
     def _show_events(self, events: list[Event]) -> None:
         for event in events:
             if event["kind"] not in QUIET_EVENTS:
-                is_warning = event["kind"] in ("warning", "unsaved", "parked")
+                is_warning = event["kind"] in ("warning", "unsaved", "parked", "idle")
                 _tell(("warning: " if is_warning else "") + event["message"])
 
     def _say_once(self, text: str) -> None:

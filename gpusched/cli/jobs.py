@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, NoReturn
 
 import click
 
-from gpusched.cli import display
+from gpusched.cli import display, sweeps
 from gpusched.cli.common import (
-    Fields,
-    JobCommand,
     client,
+    complete_id,
     file_argument,
+    id_argument,
     json_option,
     new_caller,
     remark,
@@ -19,18 +22,25 @@ from gpusched.cli.common import (
     say,
     say_notes,
 )
+from gpusched.cli.job_flags import Fields, JobCommand
+from gpusched.errors import ServiceError
 
 if TYPE_CHECKING:
     from gpusched import results
 
 TABLE_ROWS, JSON_ROWS = 50, 1000
+WATCH_EVERY_S = 2
+MOST_CHARTS = 3
 
 
-@click.command(cls=JobCommand)
+@click.command(
+    cls=JobCommand,
+    epilog="gpusched add job.toml\ngpusched add --max-price 0.35 --inputs . -- python train.py",
+)
 @file_argument
 @json_option
 def add(file: str | None, as_json: bool, fields: Fields) -> None:
-    """Queue a job or a sweep, and return. docs/jobs.md describes the fields."""
+    """Queue a job or a sweep, and return."""
     from gpusched.progress import showing_transfers
     from gpusched.services import submit_local
 
@@ -41,16 +51,18 @@ def add(file: str | None, as_json: bool, fields: Fields) -> None:
 
 
 @click.command()
-@click.argument("ids", nargs=-1)
+@click.argument("ids", nargs=-1, shell_complete=complete_id)
 @click.option("--only", "statuses", multiple=True, metavar="STATUS", help="Only this status.")
 @click.option("--limit", type=click.IntRange(0, 10**9), help="The newest N (50; 1000 with --json).")
 @click.option("--all", "everything", is_flag=True, help="Every job.")
+@click.option("--watch", is_flag=True, help="Keep the list up to date, until Ctrl-C.")
 @json_option
 def status(
     ids: tuple[str, ...],
     statuses: tuple[str, ...],
     limit: int | None,
     everything: bool,
+    watch: bool,
     as_json: bool,
 ) -> None:
     """List jobs, why they wait, and what is wrong with any provider."""
@@ -66,19 +78,47 @@ def status(
         say(counts_in_words(view["counts"]) + cut)
         say_notes(view["notes"])
 
-    report(client().status(*ids, statuses=statuses, limit=limit), as_json, show)
+    if watch and as_json:
+        raise click.UsageError("--watch is for people; with --json, run the command again instead")
+    ask = partial(client().status, *ids, statuses=statuses, limit=limit)
+    if watch:
+        _watch(ask, show)
+    report(ask(), as_json, show)
+
+
+def _watch(ask: Callable[[], results.Status], show: Callable[[results.Status], None]) -> NoReturn:
+    """A terminal is cleared at each change. Anything else gets one list after another."""
+    shown: results.Status | str | None = None
+    while True:
+        try:
+            view: results.Status | str = ask()
+        except ServiceError as error:
+            view = str(error)
+        if view != shown:
+            click.clear()
+            say(f"gpusched status at {time.strftime('%H:%M:%S')}; Ctrl-C ends this")
+            say(view) if isinstance(view, str) else show(view)
+        shown = view
+        time.sleep(WATCH_EVERY_S)
 
 
 @click.command()
-@click.argument("id")
+@id_argument
 @json_option
 def show(id: str, as_json: bool) -> None:
-    """Show a job's orders, costs, ports, events and choice of offers, or a group's jobs."""
-    report(client().show(id), as_json, display.details)
+    """Show a job's orders, costs, metrics, events and choice of offers, or a group's jobs."""
+    ours = client()
+    job = ours.show(id)
+    report(job, as_json, display.details)
+    if not as_json and "jobs" not in job and job["metrics"]:
+        goal = job["spec"].get("goal", "").partition(" ")[2]
+        curves = sorted(ours.curves(job["id"])["curves"], key=lambda each: each["name"] != goal)
+        for curve in curves[:MOST_CHARTS]:
+            sweeps.draw([curve])
 
 
 @click.command()
-@click.argument("id")
+@id_argument
 @click.option("-f", "--follow", is_flag=True, help="Keep printing until the job ends.")
 @json_option
 def logs(id: str, follow: bool, as_json: bool) -> None:
@@ -92,7 +132,7 @@ def logs(id: str, follow: bool, as_json: bool) -> None:
 
 
 @click.command()
-@click.argument("ids", nargs=-1, required=True)
+@click.argument("ids", nargs=-1, shell_complete=complete_id, required=True)
 @click.option("--timeout", metavar="DURATION", help="Give up after this long, and exit with 1.")
 @json_option
 def wait(ids: tuple[str, ...], timeout: str | None, as_json: bool) -> int:
@@ -115,7 +155,7 @@ def wait(ids: tuple[str, ...], timeout: str | None, as_json: bool) -> int:
 
 
 @click.command()
-@click.argument("id")
+@id_argument
 @click.argument("folder", default=".")
 @click.option("--checkpoint", is_flag=True, help="Fetch the last checkpoint instead.")
 @json_option
@@ -137,7 +177,7 @@ def _say_count(verb: str, ids: list[str]) -> None:
 
 
 @click.command()
-@click.argument("id")
+@id_argument
 @click.option("--force", is_flag=True, help="Do not wait for proof that the machine is gone.")
 @json_option
 def cancel(id: str, force: bool, as_json: bool) -> None:
@@ -152,7 +192,7 @@ def cancel(id: str, force: bool, as_json: bool) -> None:
 
 
 @click.command()
-@click.argument("id")
+@id_argument
 @click.option("--max-price", help="A new price limit, in USD per hour.")
 @click.option("--max-price-per-gpu", help="A new limit for each GPU in use.")
 @click.option("--max-cost", help="A new cost limit, which includes what was already spent.")
@@ -168,7 +208,7 @@ def retry(id: str, update: bool, setup: bool, as_json: bool, **limits: str | Non
 
 
 @click.command()
-@click.argument("id")
+@id_argument
 @json_option
 def remove(id: str, as_json: bool) -> None:
     """Remove a job or a group and delete its files. `costs` still counts it."""

@@ -10,6 +10,7 @@ import click
 from gpusched.cli.common import (
     client,
     dollars,
+    id_argument,
     json_option,
     rate,
     remark,
@@ -29,17 +30,28 @@ if TYPE_CHECKING:
 @click.pass_context
 def machines(ctx: click.Context, as_json: bool) -> None:
     """List the rentals that are up, and what each is doing."""
+    from gpusched.services.views import gpu_use_in_words
 
     def row(each: results.Machine) -> tuple[object, ...]:
         gpus = (
             f"{each['gpus_in_use']} of {each['gpu_count']}x {each['gpu']}" if each["gpu"] else None
         )
         money = rate(each["usd_per_hour"]), dollars(each["cost_usd"])
-        return each["id"], each["provider"], gpus, each["state"], *money, each["doing"]
+        use = gpu_use_in_words(each["gpu_use"])
+        return each["id"], each["provider"], gpus, use, each["state"], *money, each["doing"]
 
     def show(view: results.Machines) -> None:
         if view["machines"]:
-            headings = ("ID", "PROVIDER", "GPUS IN USE", "STATE", "RATE", "COST", "DOING")
+            headings = (
+                "ID",
+                "PROVIDER",
+                "GPUS IN USE",
+                "GPU USE",
+                "STATE",
+                "RATE",
+                "COST",
+                "DOING",
+            )
             table(headings, map(row, view["machines"]))
         else:
             say("no machine is rented")
@@ -64,7 +76,7 @@ def end(id: str, as_json: bool) -> None:
 
 
 @click.command()
-@click.argument("id")
+@id_argument
 @click.argument("command", nargs=-1)
 def ssh(id: str, command: tuple[str, ...]) -> None:
     """Open a shell, or run the COMMAND after --, in a job's folder and environment."""
@@ -73,7 +85,7 @@ def ssh(id: str, command: tuple[str, ...]) -> None:
 
 
 @click.command()
-@click.argument("id")
+@id_argument
 @click.argument("port", type=int)
 @click.option("--local-port", type=int, help="The port on this computer, if not the same.")
 def forward(id: str, port: int, local_port: int | None) -> None:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import csv
 import shutil
-import sys
 import time
 from collections import Counter
 from typing import TYPE_CHECKING, Any, Final
@@ -13,8 +11,6 @@ import click
 
 from gpusched.cli import display, doctor
 from gpusched.cli.common import (
-    Fields,
-    JobCommand,
     client,
     dollars,
     file_argument,
@@ -25,7 +21,9 @@ from gpusched.cli.common import (
     say_notes,
     span,
     table,
+    write_csv,
 )
+from gpusched.cli.job_flags import Fields, JobCommand
 
 if TYPE_CHECKING:
     from gpusched import results
@@ -93,7 +91,7 @@ def _draw(history: list[results.PriceHistory]) -> None:
         say(f"{MOST_CURVES} of {len(drawn)} series are drawn; --json gives them all")
 
 
-@click.command(cls=JobCommand)
+@click.command(cls=JobCommand, epilog="gpusched offers job.toml --max-price 0.50")
 @file_argument
 @click.option("--top", default=5, type=click.IntRange(0), help="How many offers to explain.")
 @json_option
@@ -210,16 +208,9 @@ def costs(by: str, since: str | None, as_csv: bool, as_json: bool) -> None:
 
 
 def _write_csv(view: results.Costs) -> None:
-    def cell(value: Any) -> Any:
-        if isinstance(value, float):
-            return f"{value:.6f}"
-        # A spreadsheet would run it as a formula.
-        is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-        return f"'{value}" if is_formula else value
-
     columns = ("id", "name", "orders", *COST_COLUMNS, "unbilled", *display.PHASES)
-    rows = ([cell(row.get(column)) for column in columns] for row in view["rows"])
-    csv.writer(sys.stdout).writerows([columns, *rows])
+    rows = ([row.get(column) for column in columns] for row in view["rows"])
+    write_csv(columns, ([f"{v:.6f}" if isinstance(v, float) else v for v in row] for row in rows))
 
 
 @click.command()

@@ -33,10 +33,11 @@ def _exec_role(role: str, *arguments: str) -> NoReturn:
 def _flower_logins() -> str | None:
     """Flower reads only the environment, so a login in `.env` is moved there."""
     from gpusched.settings import load_settings, variables
+    from gpusched.web.listening import split_logins
 
     load_settings()  # says what is wrong with the file, if anything
     if logins := os.environ.pop(FLOWER_LOGIN, None) or variables().get(FLOWER_LOGIN):
-        os.environ[FLOWER_LOGIN] = logins
+        os.environ[FLOWER_LOGIN] = ",".join(split_logins(logins))
     return logins
 
 

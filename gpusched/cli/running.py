@@ -16,8 +16,6 @@ import click
 
 from gpusched.cli import display
 from gpusched.cli.common import (
-    Fields,
-    JobCommand,
     file_argument,
     json_option,
     new_caller,
@@ -25,6 +23,7 @@ from gpusched.cli.common import (
     report,
     say,
 )
+from gpusched.cli.job_flags import Fields, JobCommand
 from gpusched.errors import GpuschedError, InputError
 from gpusched.text import as_text
 
@@ -48,7 +47,14 @@ REHEARSAL_SETTINGS = {
 }
 
 
-@click.command(cls=JobCommand)
+RUN_EXAMPLES = """\
+gpusched run job.toml
+gpusched run job.toml --sandbox
+gpusched run --gpu a100:4 --max-price 6 --inputs . --outputs out -- torchrun train.py
+gpusched run job.toml --sweep lr=1e-3,1e-4 --goal "min loss" --early-stop"""
+
+
+@click.command(cls=JobCommand, epilog=RUN_EXAMPLES)
 @file_argument
 @click.option("--sandbox", is_flag=True, help="Rehearse on a simulated market, on this machine.")
 @json_option
@@ -59,13 +65,15 @@ def run(file: str | None, sandbox: bool, as_json: bool, fields: Fields) -> int:
     """
     from gpusched.cli.following import Follower
     from gpusched.progress import showing_transfers
-    from gpusched.services import jobs, outputs, submit_local, workers
+    from gpusched.services import jobs, outputs, submit_local, sweeps, workers
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with ExitStack() as stack:
         caller = stack.enter_context(_rehearsal(file, fields)) if sandbox else new_caller()
         with showing_transfers(caller.unchecked):
-            added = submit_local.add(caller, file, fields)
+            submission = submit_local.prepare(caller, file, fields)
+            submit_local.require_secrets(caller, submission)
+            added = submit_local.send(caller, submission)
         remark(display.limits_line(added))
         with workers.embedded(caller):
             try:
@@ -78,6 +86,9 @@ def run(file: str | None, sandbox: bool, as_json: bool, fields: Fields) -> int:
                 jobs.cancel(caller.runtime, added["id"])
                 jobs.wait(caller.runtime, [added["id"]])
                 return INTERRUPTED
+        best = (
+            display.best_run(sweeps.results(caller.runtime, job["id"])) if "jobs" in job else None
+        )
         try:
             destination = Path(file).parent if file else "."
             with showing_transfers(caller.runtime):
@@ -90,6 +101,8 @@ def run(file: str | None, sandbox: bool, as_json: bool, fields: Fields) -> int:
         folder = os.path.relpath(os.path.commonpath(files))
         remark(f"outputs: {folder}" + (f" ({len(files)} files)" if files[1:] else ""))
     report(job, as_json, display.receipt)
+    if best:
+        (remark if as_json else say)(best)
     if job["status"] == "completed":
         return int(files is None)
     return 1 if "jobs" in job else job["exit_code"] or NO_EXIT_CODE
@@ -138,6 +151,8 @@ def _detach(caller: Caller, target: str) -> int:
 
 
 class QueueCommand(JobCommand):
+    takes_command = False
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """Lets `--available_gpus 0 1 0 1` take all the slots that follow it."""
         spread: list[str] = []
@@ -153,7 +168,9 @@ class QueueCommand(JobCommand):
         return super().parse_args(ctx, spread)
 
 
-@click.command(cls=QueueCommand)
+@click.command(
+    cls=QueueCommand, epilog='gpusched queue "python a.py" "python b.py" --available_gpus 0 1'
+)
 @click.argument("commands", nargs=-1)
 @click.option(
     *SLOT_FLAGS,

@@ -23,6 +23,7 @@ from gpusched.services import (
     prices,
     retries,
     submit_local,
+    sweeps,
     workers,
 )
 from gpusched.services.caller import Caller
@@ -183,6 +184,10 @@ class Client:
     def doctor(self) -> results.Checks:
         return doctor.doctor(self._caller.unchecked)
 
+    def curves(self, id: str, name: str | None = None) -> results.Curves:
+        """The points of a job's or a group's metrics, or of the one that is named."""
+        return sweeps.all_curves(self._runtime, id, name)
+
     def migrate(self) -> results.Migrated:
         return self._caller.migrate()
 
@@ -194,3 +199,8 @@ class Client:
         """
         with workers.embedded(self._caller):
             yield
+
+    # Last, since from here on the name hides the module.
+    def results(self, id: str) -> results.Results:
+        """The parameters, last metrics and costs of a group's jobs, best first."""
+        return sweeps.results(self._runtime, id)

@@ -14,7 +14,7 @@ from gpusched.compat.places import Table, open_place
 from gpusched.compat.waiting import exit_code, failures, members, wait_with_workers
 from gpusched.errors import InputError, JobFailed
 from gpusched.progress import tell
-from gpusched.spec.sweep import MAX_JOBS
+from gpusched.spec.sweep_values import MAX_JOBS
 
 NOT_STARTED, COMPLETED, RUNNING, FAILED = -1, 0, 1, 2
 

@@ -22,7 +22,7 @@ def is_last(job: Job, order: Order, spec: JobSpec) -> bool:
     is_spent_trial = bool(job.origin.get("trial") and order.instance.create_sent_at)
     return (
         end in FATAL
-        or end in (EndReason.COMPLETED, EndReason.CANCELLED)
+        or end in (EndReason.COMPLETED, EndReason.STOPPED_EARLY, EndReason.CANCELLED)
         or (end == EndReason.FAILED and job.failures >= spec.retries)
         or (end == EndReason.BUDGET and order.attempt.funded_by == OWN)
         or is_spent_trial
@@ -38,6 +38,7 @@ def release(session: Session, order: Order, now: float, max_losses: int) -> None
         job.failures += attempt.end_reason == EndReason.FAILED
         queue.requeue(session, job, reason, now)
     else:
+        job.stopped_early = attempt.end_reason == EndReason.STOPPED_EARLY
         queue.finish(session, job, status, reason, now)
 
 
@@ -58,7 +59,7 @@ def detach(session: Session, order: Order, now: float) -> Job:
 def _outcome(job: Job, order: Order, max_losses: int) -> tuple[JobStatus, str]:
     attempt = order.attempt
     end, detail = attempt.end_reason, attempt.end_detail or ""
-    if end == EndReason.COMPLETED:
+    if end in (EndReason.COMPLETED, EndReason.STOPPED_EARLY):
         return JobStatus.COMPLETED, detail
     if end == EndReason.OUTPUTS_LOST and attempt.stop_reason == EndReason.CANCELLED:
         return JobStatus.CANCELLED, f"cancelled; {detail}"  # the cancel cut the fetch short

@@ -24,7 +24,7 @@ from gpusched.scheduler.submit_context import SubmitContext
 from gpusched.spec import JobSpec
 from gpusched.store import Session, events, jobs, markets, steps
 from gpusched.store.leases import Lease
-from gpusched.store.models import Instance, Job
+from gpusched.store.models import Curve, Instance, Job
 from gpusched.store.orders import Order
 from gpusched.store.states import AllocationState, EndReason, InstanceState
 from gpusched.text import one_line
@@ -94,6 +94,7 @@ class StepContext:
         self.row = order.active  # the one whose lease this step holds
         self.settings, self.now = runtime.settings, runtime.now
         self.traffic = Traffic()  # not yet added to the instance
+        self.curves: dict[str, Curve] = {}  # those that the next commit stores
         self.log_ids = {"job_id": job.id, "order_id": order.id}
         self._stack, self._has_slot = stack, False
         self._events: list[tuple[float, str, str]] = []
@@ -159,6 +160,8 @@ class StepContext:
                 for at, kind, message in self._events:
                     events.record(session, at, kind, message, self.job.id, self.order.id)
                 markets.remember(session, self._observations)
+                for curve in self.curves.values() if self.attempt.live else ():
+                    session.merge(curve)
                 yield session
         except ServiceError as error:
             raise NotSaved(error) from None
@@ -167,7 +170,7 @@ class StepContext:
         for _, kind, message in self._events:
             level = logging.ERROR if kind == "stuck" else logging.INFO
             log.log(level, "%s: %s", kind, message, extra=self.log_ids)
-        self._events, self._observations = [], []
+        self._events, self._observations, self.curves = [], [], {}
 
     def save(self) -> None:
         with self.commit():

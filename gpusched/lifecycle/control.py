@@ -7,7 +7,7 @@ from gpusched.lifecycle import attempts
 from gpusched.lifecycle.instances import sharing
 from gpusched.runtime import Runtime
 from gpusched.scheduler import queue
-from gpusched.store import events, jobs, orders, steps
+from gpusched.store import curves, events, jobs, orders, steps
 from gpusched.store.orders import Order
 from gpusched.store.states import AllocationState, EndReason, InstanceState, JobStatus
 from gpusched.store.steps import StepMessage
@@ -89,6 +89,7 @@ def remove(runtime: Runtime, target: str) -> list[str]:
         for job in removed:
             job.removed = True
             events.forget_job(session, job.id)
+            curves.forget(session, job.id)
     for job in removed:
         prune_job(runtime, job.id)
     return [job.id for job in removed]

@@ -37,12 +37,15 @@ HANDLERS: dict[Step, Callable[[StepContext], Transition | None]] = {
 }
 
 
-def run_step(runtime: Runtime, step: Step, row_id: str, token: int) -> None:
-    """Does nothing if the token is out of date, so a message may arrive any number of times."""
+def run_step(runtime: Runtime, step: Step, row_id: str, token: int) -> str:
+    """Returns the outcome in words, for Flower.
+
+    Does nothing if the token is out of date, so a message may arrive any number of times.
+    """
     with runtime.db.write() as session:
         claimed = steps.claim(session, step, row_id, token, runtime.now(), runtime.settings.lease)
     if claimed is None:
-        return
+        return "skipped: the message is out of date"
     order, job = claimed
     row = order.active
     if runtime.now() - (row.next_run_at or 0) > runtime.settings.unreachable_timeout:
@@ -55,11 +58,15 @@ def run_step(runtime: Runtime, step: Step, row_id: str, token: int) -> None:
         try:
             stack.enter_context(transcripts.recorded(runtime, job))
             apply_transition(ctx, HANDLERS[step](ctx))
+            outcome = _outcome(order)
         except Superseded:
+            outcome = "taken over by another worker"
             log.warning("%s was taken over by another worker", step, extra=ctx.log_ids)
         except (NotSaved, ServiceError) as error:
+            outcome = f"will try again: {error}"
             log.warning("%s: %s", step, error, extra=ctx.log_ids)  # it reruns when its lease ends
         except Exception as error:
+            outcome = f"{CRASHED} {type(error).__name__}; see the worker's log"
             log.exception("%s crashed", step, extra=ctx.log_ids)
             with suppress(Superseded, NotSaved):
                 fresh = StepContext(runtime, _reread(runtime, order_id, claim), job, lease, stack)
@@ -68,6 +75,14 @@ def run_step(runtime: Runtime, step: Step, row_id: str, token: int) -> None:
         if ctx.traffic.sent or ctx.traffic.received:
             with suppress(ServiceError):
                 book_traffic(runtime, order_id, ctx.traffic)
+    return outcome
+
+
+def _outcome(order: Order) -> str:
+    row, end = order.active, order.attempt.end_reason
+    state = "closed" if order.closed_at is not None else str(row.state)
+    error = row.last_error if order.closed_at is None else None
+    return state + (f" ({end})" if end else "") + (f", held up: {error}" if error else "")
 
 
 def apply_transition(ctx: StepContext, transition: Transition | None) -> None:
@@ -158,7 +173,7 @@ def _after_repeated_crashes(ctx: StepContext, reason: EndReason, detail: str) ->
     if state == InstanceState.TERMINATING:
         if instance.alarmed_at is None:
             instance.alarmed_at = ctx.now()
-            ctx.note("stuck", f"teardown of {instance.machine_id} is stuck: {detail}")
+            ctx.note("stuck", teardown.stuck_warning(instance, detail))
         return None
     if state == AllocationState.COLLECTING:
         results.give_up(ctx, detail)

@@ -13,7 +13,7 @@ from gpusched.lifecycle.allocations.hold import KEPT
 from gpusched.runtime import Runtime
 from gpusched.scheduler import queue
 from gpusched.spec import JobSpec
-from gpusched.store import Session, events, jobs, orders, snapshots, steps
+from gpusched.store import Session, curves, events, jobs, orders, snapshots, steps
 from gpusched.store.models import Job, Json
 from gpusched.store.orders import Order
 from gpusched.store.states import AllocationState, JobStatus
@@ -112,7 +112,8 @@ def _undo_completion(session: Session, job: Job) -> None:
             raise InputError(f"{child.id} is running after {job.id}; cancel it first")
         child.unfinished_parents += 1
     job.checkpoint = job.previous_checkpoint = job.checkpoint_details = None
-    job.saved_work_s = 0
+    job.saved_work_s, job.stopped_early = 0, False
+    curves.forget(session, job.id)
 
 
 def _update(session: Session, job: Job, update: Update, now: float) -> None:

@@ -10,14 +10,20 @@ import psutil
 from gpusched.errors import ServiceError
 from gpusched.runtime import Runtime
 from gpusched.scheduler import scan
+from gpusched.settings import job_secrets
 from gpusched.store import Session, coordination, orders, steps
+from gpusched.store.models import Worker
 
 log = logging.getLogger(__name__)
 
 
 def workers_are_up(runtime: Runtime, session: Session, *, here: bool = False) -> bool:
+    return any(each.host == runtime.host or not here for each in live_workers(runtime, session))
+
+
+def live_workers(runtime: Runtime, session: Session) -> list[Worker]:
     workers = coordination.workers(session, runtime.now())
-    return any(_is_alive(each.pid) if each.host == runtime.host else not here for each in workers)
+    return [each for each in workers if each.host != runtime.host or _is_alive(each.pid)]
 
 
 def shared_queues_are_served(runtime: Runtime, session: Session) -> bool:
@@ -90,4 +96,5 @@ class Heartbeat:
 
     def _record(self, alive_until: float) -> None:
         with self._runtime.db.write() as session:
-            coordination.announce_worker(session, self._runtime.host, os.getpid(), alive_until)
+            host, names = self._runtime.host, sorted(job_secrets())
+            coordination.announce_worker(session, host, os.getpid(), alive_until, names)

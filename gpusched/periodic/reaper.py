@@ -90,19 +90,23 @@ def _report(session: Session, provider: Provider, orphans: Sequence[Machine], no
     for machine in orphans:
         if machine.id in known:
             continue
-        session.add(
-            Orphan(
-                provider=provider.name,
-                machine_id=machine.id,
-                label=machine.label if provider.capabilities.labels_machines else None,
-                usd_per_hour=machine.usd_per_hour,
-            )
+        orphan = Orphan(
+            provider=provider.name,
+            machine_id=machine.id,
+            label=machine.label if provider.capabilities.labels_machines else None,
+            usd_per_hour=machine.usd_per_hour,
         )
-        message = (
-            f"{provider.name} machine {machine.id} has our label and no order. Nothing is bought "
-            "there until it is gone: see `gpusched reap`"
-            if provider.capabilities.labels_machines
-            else f"{provider.name} machine {machine.id} may be ours; check it at the provider"
-        )
-        log.error(message)
-        events.record(session, now, "orphan", message)
+        session.add(orphan)
+        log.error(orphan_warning(orphan))
+        events.record(session, now, "orphan", orphan_warning(orphan))
+
+
+def orphan_warning(orphan: Orphan) -> str:
+    machine = f"{orphan.provider} machine {orphan.machine_id}"
+    cost = f", and bills ${orphan.usd_per_hour:.3f}/h" if orphan.usd_per_hour else ""
+    if orphan.label is None:
+        return f"{machine} may be ours{cost}; check it at the provider, and see `gpusched reap`"
+    return (
+        f"{machine} has our label and no order{cost}. Nothing is bought there until it is gone:"
+        " see `gpusched reap`"
+    )

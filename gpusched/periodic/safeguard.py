@@ -1,11 +1,12 @@
 """A thread in each worker that needs neither beat, the broker nor room on the disk."""
 
 import logging
+import threading
 import time
 from contextlib import suppress
 
 from gpusched.errors import ServiceError
-from gpusched.periodic import emergency
+from gpusched.periodic import alarms, emergency, notifications
 from gpusched.runtime import Runtime
 from gpusched.scheduler import disk_space
 from gpusched.store import clock, coordination, events, instances
@@ -28,6 +29,10 @@ def keep_watch(runtime: Runtime) -> None:
         try:
             # When a laptop wakes, all is overdue and its network is not back yet.
             check(runtime, may_end=time.time() - awake_since >= catching_up_s)
+            has_caught_up = time.time() - awake_since >= catching_up_s + settings.scan_interval
+            if settings.notify_urls and has_caught_up and alarms.announce(runtime):
+                # Not by way of the broker, which may be what is down. Nor may it hold this up.
+                threading.Thread(target=notifications.notify, args=[runtime], daemon=True).start()
         except Exception as error:  # it is needed most when all else fails
             log.warning("the safeguard could not check the rentals: %s", error)
 

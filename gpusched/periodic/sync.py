@@ -7,11 +7,11 @@ from typing import Any
 from gpusched.billing import metering
 from gpusched.lifecycle.instances import status
 from gpusched.periodic import reaper
+from gpusched.providers import registry
 from gpusched.providers.base import Machine, Provider, ProviderError, RateLimited
 from gpusched.runtime import Runtime
 from gpusched.store import Session, instances, markets, orders, steps
 from gpusched.store.states import InstanceState
-from gpusched.text import one_line
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ def compare(runtime: Runtime, name: str) -> str | None:
             log.warning("listing %s failed: %s", name, error)
         with runtime.db.write() as session:
             state = markets.state(session, name)
-            state.list_note, state.errors = one_line(str(error)), state.errors + 1
+            state.list_note, state.errors = registry.explained(name, error), state.errors + 1
         return str(error)
     # Orders are read after the listing, so each listed machine's order is already committed.
     with runtime.db.write() as session:

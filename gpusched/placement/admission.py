@@ -1,7 +1,7 @@
 """Which offers a job may take, and the first reason against each of the others."""
 
 from collections.abc import Callable, Collection, Iterator
-from decimal import Decimal
+from decimal import ROUND_CEILING, Decimal
 from typing import NamedTuple
 
 import numpy as np
@@ -31,10 +31,10 @@ def lowest_rate(offer: Offer, spec: JobSpec) -> Decimal:
 
 
 def over_limit(rate: Decimal, limit: Decimal) -> str:
-    """In cents, or in as many digits as it takes to see the difference."""
-    digits = next((digits for digits in range(2, 9) if round(rate, digits) > limit), 9)
+    """The rate is rounded up, so that it would do as a limit."""
+    shown = rate.quantize(Decimal("0.001"), ROUND_CEILING)
     shown_limit = f"{limit:.2f}" if round(limit, 2) == limit else f"{limit.normalize():f}"
-    return f"${rate:.{digits}f}/h, limit ${shown_limit}"
+    return f"${str(shown).removesuffix('0')}/h, limit ${shown_limit}"
 
 
 class Admission:

@@ -11,7 +11,7 @@ from decimal import Decimal
 from typing import TYPE_CHECKING, Generic
 
 from gpusched.placement.backlog import Backlogs
-from gpusched.placement.budgets import DAILY, GROUP, OWN, Funding, fund
+from gpusched.placement.budgets import DAILY, DAILY_BUDGET_SPENT, GROUP, OWN, Funding, fund
 from gpusched.placement.plan import Assignment, Capacity, Job, Line, Plan
 from gpusched.placement.reuse import WarmMachine
 
@@ -292,7 +292,7 @@ class _Cursor(Generic[Job]):
         if funding.tightest == GROUP:
             others_may_release = line.group_id in capacity.active_groups
             return _Wait("the group's budget is spent or reserved", not others_may_release)
-        return _Wait("today's budget is spent or reserved (GPUSCHED_DAILY_BUDGET_USD)")
+        return _Wait(DAILY_BUDGET_SPENT)
 
     def _funding(self, candidate: Candidate, already_funded: int = 0) -> Funding:
         line, capacity = self.line, self.capacity

@@ -7,8 +7,9 @@ from gpusched.discovery.plugins import Plugin
 from gpusched.errors import GpuschedError
 from gpusched.providers.base import AuthError, Provider, ProviderContext, ProviderError, fingerprint
 from gpusched.providers.rate_limits import NoRateLimiter, RateLimiter
-from gpusched.settings import Settings, revealed, variable_of
+from gpusched.settings import MARKETS, Settings, revealed, variable_of
 from gpusched.spec.pools import PoolConfig
+from gpusched.text import one_line
 
 
 def _required(name: str) -> list[str]:
@@ -19,6 +20,14 @@ def _required(name: str) -> list[str]:
 def credential_name(market: str) -> str:
     """The variables that must be set before the market is used."""
     return " and ".join(map(variable_of, _required(market)))
+
+
+def explained(name: str, error: ProviderError) -> str:
+    """The error in one line. A market's refusal of our key names the setting to check."""
+    setting = credential_name(name) if name in MARKETS else None
+    if isinstance(error, AuthError) and setting and setting not in str(error):
+        return f"{name} refused the credentials; check {setting} ({one_line(str(error))})"
+    return one_line(str(error))
 
 
 def has_credentials(settings: Settings, market: str) -> bool:

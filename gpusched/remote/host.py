@@ -165,6 +165,11 @@ class Host:
             raise InvalidResponse("the machine sent an unreadable job status")
         return parse_status(*answer)
 
+    def read_metrics(self, start: int, end: int) -> bytes:
+        """A part of GPUSCHED_METRICS_FILE, of at most MAX_METRICS_BYTES."""
+        script = f"tail -c +{start + 1} run/metrics 2>/dev/null | head -c {end - start}"
+        return self._call("reading the metrics", script)
+
     def await_exit(self, timeout_s: int) -> bool:
         """Block until the command has exited. False if the time runs out first."""
         script = f"""

@@ -118,7 +118,9 @@ class LocalFolder:
                 if (unread := os.fstat(file.fileno()).st_size - start) > 0:
                     log = os.pread(file.fileno(), min(unread, MAX_LOG_BYTES + 1), start)
             elapsed = b"" if record else read_or_empty(self.path / "run/elapsed")
-        return parse_status(b"running", elapsed, record, log)
+            activity, metrics = read_or_empty(self.path / "run/activity"), self.path / "run/metrics"
+            size = metrics.stat().st_size if metrics.is_file() else 0
+        return parse_status(b"running", b"%b;%b;%d" % (elapsed, activity, size), record, log)
 
     def end(self, clean: bool) -> bool:
         """False unless the runner has exited and left nothing behind."""

@@ -17,7 +17,9 @@ from gpusched.remote.environment import load_image
 from gpusched.remote.scripts import sh_source as sh_source
 
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-_RUNNERS_OWN = {"GPUSCHED_RUN", "GPUSCHED_ORDER_DIR", "GPUSCHED_CHECKPOINT_DIR", "PWD", "OLDPWD"}
+_RUNNERS_OWN = {"PWD", "OLDPWD"} | {
+    f"GPUSCHED_{name}" for name in ("RUN", "ORDER_DIR", "CHECKPOINT_DIR", "METRICS_FILE")
+}
 _LONGEST_S = 10**9
 _RESTORE_LOCALE = """\
 if [ -n "${GPUSCHED_LC_ALL+set}" ]; then LC_ALL=$GPUSCHED_LC_ALL; else unset LC_ALL; fi
@@ -43,6 +45,9 @@ class Run:
     secrets: Sequence[str] = ()  # their names
     limit_s: float | None = None
     stop_grace_s: float = 30
+    max_idle_s: float | None = None
+    sample_s: float = 10  # between two looks at its GPUs and its output
+    uses_gpus: bool = True
     job_id: str | None = None  # names a work folder that has the same path on every attempt
     attempt: int = 1
     workdir: str | None = None  # run in place there, and unpack no inputs
@@ -93,6 +98,7 @@ def control_files(
         "stop",
         *["work"] * bool(place),
         *["holds"] * bool(run.self_destruct),
+        "activity",
         "runner",
     ]
     settings = assignments(
@@ -104,6 +110,9 @@ def control_files(
         reset_signals=_env_resets_signals() if access.is_local and not access.scheduled else "",
         limit_s="" if run.limit_s is None else whole_seconds(run.limit_s),
         grace_s=whole_seconds(run.stop_grace_s),
+        max_idle_s="" if run.max_idle_s is None else whole_seconds(run.max_idle_s),
+        sample_s=whole_seconds(min(run.sample_s, (run.max_idle_s or math.inf) / 4)),
+        gpus={**run.env, **access.env}.get("CUDA_VISIBLE_DEVICES", "") if run.uses_gpus else "none",
         scheduled="1" if access.scheduled else "",
         self_destruct=run.self_destruct,
         park=run.park,
@@ -164,6 +173,7 @@ def _job_script(run: Run, access: Access, is_resumed: bool) -> str:
     else:
         lines += ['export GPUSCHED_CHECKPOINT_DIR="$GPUSCHED_ORDER_DIR/run/unsaved"']
     lines += [
+        'export GPUSCHED_METRICS_FILE="$GPUSCHED_ORDER_DIR/run/metrics"',
         load_image(access),
         '. "$GPUSCHED_ORDER_DIR/run/env" 2>/dev/null',
         ': >"$GPUSCHED_ORDER_DIR/run/env"',

@@ -2,32 +2,57 @@
 
 import re
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from gpusched.remote.errors import InvalidResponse
 
 MAX_LOG_BYTES = 4 << 20
+MAX_METRICS_BYTES = 4 << 20  # of more that is unread, only the end is read
 _SIGNALLED = 128
 Phase = Literal["new", "waiting", "running", "exited", "lost"]
-Cause = Literal["setup", "time", "stopped", "disk full", "deleted"]
+Cause = Literal["setup", "time", "idle", "stopped", "disk full", "deleted"]
 
 _CAUSES: dict[bytes, Cause] = {
     b"setup": "setup",
     b"time": "time",
+    b"idle": "idle",
     b"stopped": "stopped",
     b"disk": "disk full",
     b"deleted": "deleted",
 }
 _RECORD = re.compile(
-    rb"(\d{1,3}) (-|setup|time|stopped|disk|deleted|lost) ([01]) ([01]) (\d{1,15})"
+    rb"(\d{1,3}) (-|setup|time|idle|stopped|disk|deleted|lost) ([01]) ([01]) (\d{1,15})"
 )
 _UPTIMES = re.compile(rb"(\d{1,10}\.\d\d) (\d{1,10}\.\d\d)")
+_ACTIVITY = re.compile(rb"(\d{1,12}) (\d{1,12}) (\d{1,12}) (?:(\d{1,3}) (\d{1,9}) (\d{1,9})|-.*)")
 _PHASES: dict[bytes, Phase] = {
     b"new": "new",
     b"waiting": "waiting",
     b"running": "running",
     b"lost": "lost",
 }
+
+
+class Activity(NamedTuple):
+    """What the runner has sampled. The last three are None where the GPUs cannot be read."""
+
+    quiet_s: float  # since the last GPU use or output
+    gpu_idle_s: float
+    gpu_sampled_s: float
+    gpu_percent: int | None = None
+    memory_used_gb: float | None = None
+    memory_total_gb: float | None = None
+
+
+def parse_activity(line: bytes) -> Activity | None:
+    if not (found := _ACTIVITY.fullmatch(line.strip())):
+        return None
+    quiet_s, idle_s, sampled_s = (int(each) / 100 for each in found.groups()[:3])
+    times = quiet_s, min(idle_s, sampled_s), sampled_s
+    if found[4] is None:
+        return Activity(*times)
+    used_gb, total_gb = (round(int(mib) / 1024, 2) for mib in found.groups()[4:])
+    return Activity(*times, min(int(found[4]), 100), used_gb, total_gb)
 
 
 @dataclass(frozen=True)
@@ -40,6 +65,8 @@ class RunStatus:
     more_log: bool = False
     killed: bool = False  # it took SIGKILL, so files may be half written
     setup_s: float | None = None  # how long it took until the command began, once it has
+    activity: Activity | None = None
+    metrics_bytes: int = 0  # the size of GPUSCHED_METRICS_FILE
 
     @property
     def has_succeeded(self) -> bool:
@@ -53,7 +80,7 @@ class RunStatus:
 
 
 def poll_script(log_offset: int) -> str:
-    """Prints a state, the elapsed time and the exit record, a line each, and then the log.
+    """Prints a state, what has been measured and the exit record, a line each, and then the log.
 
     They are read in that order: a runner found dead has written all that it ever will.
     A folder that the command has deleted looks new until its runner rebuilds it.
@@ -74,10 +101,12 @@ def poll_script(log_offset: int) -> str:
         elif [ ! -e run/runner.sh ] && is_rebuilt; then state=running
         else state=new
         fi
-        elapsed= set_up= record= log_start=0
+        elapsed= set_up= record= activity= metrics= log_start=0
         {{ read -r elapsed <run/elapsed; read -r record <exit; }} 2>/dev/null
         {{ read -r set_up <run/set-up; }} 2>/dev/null
-        printf '%s\\n' "$state" "$elapsed $set_up" "$record"
+        {{ read -r activity <run/activity; }} 2>/dev/null
+        [ ! -s run/metrics ] || [ ! -f run/metrics ] || metrics=$(wc -c <run/metrics)
+        printf '%s\\n' "$state" "$elapsed $set_up;$activity;$metrics" "$record"
         [ -s log ] || exit 0
         {{ read -r log_start <log-start; }} 2>/dev/null
         tail -c +$((log_start + {log_offset + 1})) log | head -c {MAX_LOG_BYTES + 1}
@@ -90,11 +119,20 @@ def left_nothing(record: bytes) -> bool:
     return found is not None and found[4] == b"1"
 
 
-def parse_status(state: bytes, times: bytes, record: bytes, log: bytes) -> RunStatus:
-    """`times` has the elapsed time, and perhaps the uptimes before and after the setup."""
+def parse_status(state: bytes, measured: bytes, record: bytes, log: bytes) -> RunStatus:
+    """`measured` has up to three parts, with semicolons between them.
+
+    They are the elapsed time and the uptimes around the setup, the activity, and the metrics' size.
+    """
+    times, activity, size = [*measured.split(b";"), b"", b""][:3]
     elapsed, _, set_up = times.partition(b" ")
-    status, found = _parse(state, elapsed, record, log), _UPTIMES.fullmatch(set_up.strip())
-    return replace(status, setup_s=max(float(found[2]) - float(found[1]), 0)) if found else status
+    found, size = _UPTIMES.fullmatch(set_up.strip()), size.strip()
+    return replace(
+        _parse(state, elapsed, record, log),
+        setup_s=max(float(found[2]) - float(found[1]), 0) if found else None,
+        activity=parse_activity(activity),
+        metrics_bytes=int(size) if size.isdigit() and len(size) < 16 else 0,
+    )
 
 
 def _parse(state: bytes, elapsed: bytes, record: bytes, log: bytes) -> RunStatus:

@@ -22,6 +22,7 @@ while [ "$index" -lt "$count" ]; do
   for field in $fields; do
     case $field in
       index) value=$index ;;
+      uuid) value=GPU-0000000$index ;;
       name) value=$name ;;
       memory.total) value=$total ;;
       memory.used) value=$used ;;

@@ -46,6 +46,11 @@ def is_fresh(state: ProviderState, settings: Settings, now: float) -> bool:
     return state.scanned_at is not None and now - state.scanned_at <= max_age_s
 
 
+def price_life_s(settings: Settings) -> float:
+    """A price that has not been seen for longer is no longer shown as current."""
+    return 5 * max(settings.scan_interval, settings.poll_interval)
+
+
 @dataclass
 class OfferSnapshot:
     """One view of what can be had, with the rankings made on it so far."""

@@ -1,10 +1,11 @@
 """What waiting jobs and alerts look for, so that one narrow scan serves them all."""
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
+from functools import cache
 
-from gpusched.placement import images
+from gpusched.placement import gpus, images
 from gpusched.providers.base import OfferQuery
 from gpusched.spec import JobSpec
 from gpusched.store import Session, jobs, markets, prices
@@ -47,6 +48,33 @@ def want_of(spec: JobSpec, market: str) -> OfferQuery | None:
         min_reliability=placement.min_reliability,
         verified=placement.require_verified,
     )
+
+
+@cache
+def _usual_want() -> OfferQuery:
+    return want_of(JobSpec(command=":", max_price=Decimal(1)), "vast") or OfferQuery()
+
+
+def shows_the_market(want: OfferQuery) -> bool:
+    """Whether its search leaves out no machine that a job with the default fields could use."""
+    usual = _usual_want()
+    is_as_usual = (
+        want.disk_gb <= usual.disk_gb
+        and (want.min_cuda or 0) <= (usual.min_cuda or 0)
+        and want.cpu_arch in (None, usual.cpu_arch)
+    )
+    # Which models are wanted says nothing about the price of those that were found.
+    models = replace(want, min_compute_capability=None, max_compute_capability=None)
+    rest = replace(models, kinds=OfferQuery.kinds, disk_gb=0, min_cuda=None, cpu_arch=None)
+    return is_as_usual and rest == want.loosened()
+
+
+def admits_card(want: OfferQuery, gpu: str) -> bool:
+    """False if the want's limits on compute capability may have left the card out."""
+    low, high = want.min_compute_capability, want.max_compute_capability
+    if (capability := gpus.compute_capability(gpu)) is None:
+        return not (low or high)
+    return (low or 0) <= capability <= (high or capability)
 
 
 def with_packs(spec: JobSpec) -> list[JobSpec]:

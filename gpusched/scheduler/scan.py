@@ -10,31 +10,37 @@ from functools import partial
 from gpusched.placement import gpus
 from gpusched.placement.memory import Memory, Observation
 from gpusched.placement.offer import MICRO, Offer
+from gpusched.providers import registry
 from gpusched.providers.base import EVERYTHING, OfferQuery, ProviderError, QuotaLimited, ScanResult
 from gpusched.remote.probes import measure_rtt_ms
 from gpusched.runtime import Runtime
 from gpusched.scheduler import moves, offer_cache, price_alerts
 from gpusched.scheduler.match import match_jobs
-from gpusched.scheduler.offer_cache import OFFERS, make_ranker
+from gpusched.scheduler.offer_cache import OFFERS, make_ranker, price_life_s
 from gpusched.scheduler.offer_queries import (
+    admits_card,
     current_demands,
     current_wants,
+    shows_the_market,
     unfinished_specs,
     want_key,
 )
 from gpusched.scheduler.search_quota import Record, Round
 from gpusched.spec import JobSpec
-from gpusched.store import markets, orders, prices
+from gpusched.store import coordination, markets, orders, prices
 from gpusched.store.models import Json
 from gpusched.text import one_line
 
 log = logging.getLogger(__name__)
 
 EARLY_SCAN_GAP_S = 3
+BEAT_DUTY = "scan all"
 
 
 def scan_all(runtime: Runtime) -> None:
     """One task per market, so that a slow one delays no other. Pools first: they are free."""
+    with runtime.db.write() as session:  # only beat repeats this task, so its age tells of beat
+        coordination.begin_duty(session, BEAT_DUTY, runtime.now(), 0, 0)
     for pool in runtime.pools_in_use():
         scan_market(runtime, pool)
     for market in runtime.markets_in_use():
@@ -82,16 +88,15 @@ def refresh(
         if isinstance(provider, QuotaLimited):
             found = _search_within_quota(runtime, provider, asked, began)
         else:
-            scan = provider.offers(wants)
-            either_kind = [
-                replace(want, kinds=OfferQuery.kinds) for want in wants or [OfferQuery()]
-            ]
-            found = Findings(scan, wants, _lowest(scan.offers), either_kind)
+            # The prices that are stored must be the market's, whatever the jobs ask for.
+            broad = [want.loosened() for want in wants if provider.capabilities.rents]
+            scan = provider.offers(list(dict.fromkeys([*wants, *broad])))
+            found = Findings(scan, wants, _lowest(scan.offers), broad or [OfferQuery()])
     except ProviderError as error:
         log.warning("scanning %s failed: %s", name, error)
         with runtime.db.write() as session:
             state = markets.state(session, key)
-            state.scan_note, state.errors = one_line(str(error)), state.errors + 1
+            state.scan_note, state.errors = registry.explained(name, error), state.errors + 1
             state.wants = [want_key(want) for want in wants]
         return None
     scan = found.scan
@@ -102,6 +107,7 @@ def refresh(
         return (gpu, count, kind) not in found.unchecked and any(
             count == want.gpu_count
             and kind in want.kinds
+            and admits_card(want, gpu)
             and any(gpus.matches(each, gpu) for each in want.gpus or [gpu])
             for want in found.complete
         )
@@ -118,7 +124,14 @@ def refresh(
         state.wants, state.searches = [want_key(want) for want in found.wants], found.searches
         state.scan_note = one_line(f"{name}: {'; '.join(scan.notes)}") if scan.notes else None
         if provider.capabilities.rents:
-            prices.record(session, name, found.lowest, looked_for, runtime.now())
+            prices.record(
+                session,
+                name,
+                found.lowest,
+                looked_for,
+                runtime.now(),
+                price_life_s(runtime.settings),
+            )
     if provider.capabilities.rents:
         price_alerts.check(runtime)
     return scan
@@ -142,9 +155,10 @@ def _search_within_quota(
     notes = round.run(demands, asked)
 
     retained = round.retained()
-    seen = [o for _, kind, page in round.pages for o in page.offers if o.kind == kind]
+    broad = [(want, kind, page) for want, kind, page in round.pages if shows_the_market(want)]
+    seen = [o for _, kind, page in broad for o in page.offers if o.kind == kind]
     complete = [
-        replace(want, kinds=(kind,)) for want, kind, page in round.pages if page.reach == EVERYTHING
+        replace(want, kinds=(kind,)) for want, kind, page in broad if page.reach == EVERYTHING
     ]
     # What another want found still counts, so that one narrow search records no false rise.
     standing = _lowest(list({each.key: each for each in [*retained, *seen]}.values()))

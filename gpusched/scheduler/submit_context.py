@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -24,6 +25,7 @@ class SubmitContext(BaseModel, frozen=True):
     folder: str | None = None
     environment_file: str | None = None
     subfolder: str | None = None  # keeps the outputs of a sweep's runs apart
+    params: dict[str, Any] = {}  # its values in a sweep
     log_file: str | None = None
     slots: tuple[str, ...] = ()  # local slots that came with the job, its only place to run
     detected: bool = False  # the slots were idle GPUs, to be left alone if someone else comes

@@ -22,7 +22,7 @@ from gpusched.services.submit import Entry, Submission
 from gpusched.services.submit_local import context_in, send
 from gpusched.spec import JobSpec, parse_job
 from gpusched.spec.pools import PoolConfig, slot_devices
-from gpusched.spec.sweep import MAX_JOBS
+from gpusched.spec.sweep_values import MAX_JOBS
 from gpusched.store import jobs
 from gpusched.text import one_line, portable
 

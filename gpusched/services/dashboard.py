@@ -7,13 +7,16 @@ from decimal import Decimal
 from typing import NamedTuple
 
 from gpusched.billing.budgets import daily_left
+from gpusched.periodic import alarms, heartbeat
+from gpusched.periodic.alarms import Alarm as Alarm
 from gpusched.placement import gpus
 from gpusched.results import JobSummary
 from gpusched.runtime import Runtime
 from gpusched.scheduler.offer_cache import is_fresh
+from gpusched.scheduler.offer_cache import price_life_s as price_life_s
 from gpusched.services import spend, views
 from gpusched.spec import JobSpec
-from gpusched.store import Session, coordination, jobs, markets, prices, statistics
+from gpusched.store import Session, curves, jobs, markets, orders, prices, statistics
 from gpusched.store.models import Group, Job, Orphan, PriceSeries, ProviderState, Worker
 
 LINES_SHOWN, LINES_CHARTED = 5, 200  # a line is the waiting jobs that have the same requirements
@@ -57,10 +60,17 @@ def _machines(session: Session, lines: Sequence[tuple[Job, int]]) -> list[Machin
     return sorted(found, key=lambda each: (-each.waiting.total(), not each.alerts, each.gpu_count))
 
 
+def of_gpu(known: Sequence[Machine], name: str) -> list[Machine]:
+    """The name is read as on the command line."""
+    return [each for each in known if name == each.gpu or gpus.matches(name, each.gpu)]
+
+
 def histories(runtime: Runtime, machine: Machine, since: float) -> Histories:
     recent = [series for series in machine.series if series.seen_at > since]
     with runtime.db.read() as session:
-        return [(series, prices.history(session, series.id, since)) for series in recent]
+        return [
+            (series, prices.history(session, series.id, since, with_gaps=True)) for series in recent
+        ]
 
 
 class Money(NamedTuple):
@@ -86,7 +96,6 @@ def spending(
 
 class Overview(NamedTuple):
     money: Money
-    notes: list[str]
     workers: int
     lines: list[tuple[JobSummary, int]]  # the first job and the length of each of the longest
     most_awaited: list[Machine]  # one, or none if no job waits to rent
@@ -99,20 +108,39 @@ def overview(runtime: Runtime) -> Overview:
         heads = views.summaries(runtime, session, [job for job, _ in lines[:LINES_SHOWN]])
         return Overview(
             _money(runtime, session, spend.today(session, now)),
-            views.notes(runtime, session),
-            len(coordination.workers(session, now)),
+            len(heartbeat.live_workers(runtime, session)),
             [(head, length) for head, (_, length) in zip(heads, lines, strict=False)],
             [each for each in _machines(session, lines)[:1] if each.waiting],
         )
 
 
+def current_alarms(runtime: Runtime) -> list[Alarm]:
+    with runtime.db.read() as session:
+        return alarms.current(runtime, session)
+
+
+def is_pruned(runtime: Runtime, job_id: str) -> bool:
+    with runtime.db.read() as session:
+        return jobs.get(session, job_id).pruned
+
+
+def has_metrics(runtime: Runtime, group_id: str) -> bool:
+    with runtime.db.read() as session:
+        return curves.any_in_group(session, group_id)
+
+
+def job_counts(runtime: Runtime, group_id: str | None, search: str) -> dict[str, int]:
+    with runtime.db.read() as session:
+        return jobs.counts(session, [group_id] if group_id else None, search)
+
+
 def job_page(
-    runtime: Runtime, group_id: str | None, status: str | None, limit: int, offset: int
+    runtime: Runtime, group_id: str | None, status: str | None, search: str, limit: int, offset: int
 ) -> tuple[list[JobSummary], dict[str, str]]:
     """Jobs, newest first, and the names of their groups by id."""
     ids = [group_id] if group_id else None
     with runtime.db.read() as session:
-        found = jobs.newest(session, ids, [status] if status else (), limit, offset)
+        found = jobs.newest(session, ids, [status] if status else (), limit, offset, search)
         groups = jobs.groups(session, {job.group_id for job in found if job.group_id} - {group_id})
         return views.summaries(runtime, session, found), {each.id: each.name for each in groups}
 
@@ -166,7 +194,6 @@ class Providers(NamedTuple):
     holdings: dict[str, statistics.Holding]
     orphans: Sequence[Orphan]
     workers: Sequence[Worker]
-    notes: list[str]
     now: float
 
 
@@ -174,10 +201,13 @@ def providers(runtime: Runtime) -> Providers:
     now = runtime.now()
     with runtime.db.read() as session:
         orphans = markets.orphans(session)
-        halted = {orphan.provider for orphan in orphans if orphan.label}
+        paused = markets.paused(session, now)
+        stuck = {order.instance.provider for order in orders.stuck(session)}
 
         def health(state: ProviderState) -> str:
-            if state.paused_until > now or state.name in halted:
+            if state.name in stuck:
+                return "failing"
+            if state.name in paused:
                 return "paused"
             if not is_fresh(state, runtime.settings, now):
                 return "failing" if state.scan_note else "stale"
@@ -187,7 +217,6 @@ def providers(runtime: Runtime) -> Providers:
             [(each, health(each)) for each in markets.states(session) if each.private_pool is None],
             statistics.holdings(session),
             orphans,
-            coordination.workers(session, now),
-            views.notes(runtime, session),
+            heartbeat.live_workers(runtime, session),
             now,
         )

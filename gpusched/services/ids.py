@@ -2,10 +2,14 @@
 
 import hashlib
 import re
+import shlex
 
 from gpusched.errors import InputError
 from gpusched.runtime import Runtime
+from gpusched.services.caller import Caller
 from gpusched.store import Session, jobs
+
+MOST_COMPLETIONS = 200
 
 
 class UnknownId(InputError):
@@ -42,6 +46,20 @@ def find_job(runtime: Runtime, prefix: str) -> str:
         if jobs.groups(session, [target := resolve(session, prefix)]):
             raise InputError(f"{target} is a group; name one of its jobs")
     return target
+
+
+def completions(caller: Caller, typed: str) -> list[str]:
+    """Of the newest jobs and their groups. Where there is no database yet, none is made."""
+    settings = caller.settings
+    if settings.database_url is None and not (settings.home / "gpusched.db").exists():
+        return []
+    with caller.runtime.db.read() as session:
+        found = jobs.newest(session, None, (), MOST_COMPLETIONS)
+        groups = jobs.groups(session, {job.group_id for job in found if job.group_id})
+    words = [word for each in groups for word in (each.name, each.id)]
+    words += [word for each in found for word in (each.name, each.id)]
+    # A shell puts the word on the command line as it is.
+    return [w for w in dict.fromkeys(words) if w.startswith(typed) and shlex.quote(w) == w]
 
 
 def was_used(runtime: Runtime, id: str) -> bool:

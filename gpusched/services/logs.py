@@ -11,6 +11,7 @@ from gpusched.store.states import Step
 from gpusched.text import PrintableStream
 
 FOLLOW_S = 60
+MOST_TAIL_CHUNKS = 200
 
 
 class LogReader:
@@ -59,3 +60,8 @@ def read(runtime: Runtime, id: str, *, follow: bool = False) -> Iterator[str]:
 def tail(runtime: Runtime, job_id: str, max_bytes: int) -> bytes:
     """The end of the log as it is stored. Pass it through `printable` before showing it."""
     return runtime.artifacts.tail_log(job_id, max_bytes)
+
+
+def tail_by_attempt(runtime: Runtime, job_id: str, max_bytes: int) -> tuple[dict[int, bytes], bool]:
+    """Likewise, with whether there is more before it."""
+    return runtime.artifacts.tail_by_attempt(job_id, max_bytes, MOST_TAIL_CHUNKS)

@@ -9,7 +9,7 @@ from gpusched.errors import InputError
 from gpusched.lifecycle import control
 from gpusched.periodic import heartbeat
 from gpusched.runtime import Runtime
-from gpusched.services.views import NO_WORKER, moment, usd
+from gpusched.services.views import NO_WORKER, gpu_use, moment, usd
 from gpusched.store import orders
 from gpusched.store.models import Job
 from gpusched.store.orders import Order
@@ -61,6 +61,7 @@ def _view(on_it: Sequence[tuple[Order, Job]], now: float) -> results.Machine:
         "gpu": instance.offer.get("gpu"),
         "gpu_count": count,
         "gpus_in_use": sum(len(o.allocation.gpus or range(count or 0)) for o, _ in live),
+        "gpu_use": gpu_use([order for order, _ in live]),
         "state": state,
         "usd_per_hour": usd(instance.disk_usd_per_hour if is_stopped else instance.usd_per_hour),
         "cost_usd": usd(metering.cost(instance, now).total),

@@ -13,6 +13,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from gpusched.messaging import broker
+from gpusched.periodic import alarms
+from gpusched.remote.run_status import Activity
 from gpusched.runtime import Runtime
 from gpusched.services import spend
 from gpusched.store import Session, coordination, jobs, markets, orders, statistics
@@ -51,6 +53,12 @@ class Metrics(Collector):
                 *_work(session, now),
                 *_money(session, now, runtime.settings.daily_budget_usd),
                 *_providers(session, now),
+                *_activity(session),
+                _gauge(
+                    "alarms",
+                    "Grave alarms, as `status` lists them",
+                    sum(each.is_grave for each in alarms.current(runtime, session)),
+                ),
             ]
         own_queues = sorted({broker.host_queue(worker.host) for worker in workers})
         lengths = _queue_lengths(runtime, [broker.QUEUE, broker.TRANSFER_QUEUE, *own_queues])
@@ -77,7 +85,7 @@ def _work(session: Session, now: float) -> Iterator[Metric]:
 def _money(session: Session, now: float, budget: Decimal | None) -> Iterator[Metric]:
     zeros = dict.fromkeys((state.name for state in markets.states(session) if state.listed_at), 0)
     rates = {name: each.usd_per_hour for name, each in statistics.holdings(session).items()}
-    yield _by("provider", "usd_per_hour", "The rates of open orders", zeros | rates)
+    yield _by("provider", "usd_per_hour", "The rates of open orders and orphans", zeros | rates)
     today = spend.today(session, now)
     yield _by("provider", "spent_today_usd", "Spent since midnight UTC", zeros | today)
     if budget is not None:
@@ -93,8 +101,25 @@ def _providers(session: Session, now: float) -> Iterator[Metric]:
     yield _by(
         "provider", "provider_errors", "Failed scans and listings", errors, CounterMetricFamily
     )
-    paused = {state.name: state.paused_until > now for state in states}
+    halted = markets.paused(session, now)
+    paused = {state.name: state.name in halted for state in states}
     yield _by("provider", "provider_paused", "Whether buying there is paused", paused)
+
+
+def _activity(session: Session) -> Iterable[Metric]:
+    def family(name: str, meaning: str) -> GaugeMetricFamily:
+        return GaugeMetricFamily(f"gpusched_{name}", meaning, labels=["job_id", "provider"])
+
+    quiet = family("job_idle_seconds", "Since a running job's last GPU use or output")
+    use = family("gpu_utilization_ratio", "How busy a running job's GPUs are, from 0 to 1")
+    memory = family("gpu_memory_used_bytes", "The used memory of a running job's GPUs")
+    for job_id, provider, stored in statistics.samples(session):
+        labels, sample = [job_id, provider], Activity(**stored or {})
+        quiet.add_metric(labels, sample.quiet_s)
+        if sample.gpu_percent is not None:
+            use.add_metric(labels, sample.gpu_percent / 100)
+            memory.add_metric(labels, round((sample.memory_used_gb or 0) * 2**30))
+    return quiet, use, memory
 
 
 def _queue_lengths(runtime: Runtime, queues: Iterable[str]) -> dict[str, int]:

@@ -23,6 +23,7 @@ from gpusched.services.submit_local import JobFile, read_specs
 from gpusched.services.views import usd
 from gpusched.settings import MARKETS
 from gpusched.spec import JobSpec
+from gpusched.spec.sweep import sweep_size
 from gpusched.store import Session, markets, prices
 
 if TYPE_CHECKING:
@@ -105,7 +106,7 @@ def _sweep_plan(
     ranker: "Ranker", spec: JobSpec, room: Capacity, now: float
 ) -> results.SweepPlan | None:
     """What a match would rent for the whole sweep, if nothing else were waiting."""
-    count = math.prod(map(len, spec.sweep.values()))
+    count = sweep_size(spec)
     at_once = min(count, spec.max_running or count)
     rankings = (ranker.rank(spec.packed(jobs)) for jobs in (1, *ranker.pack_sizes(spec, at_once)))
     firsts = (

@@ -3,12 +3,14 @@
 import os
 import shutil
 import tempfile
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
 from gpusched.artifacts.store import Artifacts
 from gpusched.errors import InputError
 from gpusched.files import PARTIAL
-from gpusched.lifecycle import engine
+from gpusched.lifecycle import engine, standings
 from gpusched.lifecycle.allocations import checkpoints, runs
 from gpusched.lifecycle.context import open_host
 from gpusched.remote.channel import Traffic
@@ -20,19 +22,36 @@ from gpusched.scheduler.submit_context import SubmitContext
 from gpusched.services import ids
 from gpusched.services.views import moment
 from gpusched.spec import JobSpec
-from gpusched.store import jobs, orders
+from gpusched.spec.sweep import as_folder
+from gpusched.store import curves, jobs, orders
 from gpusched.store.models import Job
 from gpusched.text import native, one_line
 
 MOST_NOTES = 20
+BEST = "best"
 
 
 def fetch(
-    runtime: Runtime, id: str, to: str | os.PathLike[str], *, checkpoint: bool = False
+    runtime: Runtime,
+    id: str,
+    to: str | os.PathLike[str],
+    *,
+    checkpoint: bool = False,
+    under_one_folder: bool = True,
 ) -> Fetched:
+    """A sweep with a goal gets a link to its best run, and by default a folder of its own."""
     target, destination = ids.find(runtime, id), Path(to).absolute()
     with runtime.db.read() as session:
         members = jobs.members(session, [target])
+        groups, values = jobs.groups(session, [target]), curves.last_values(session, [target])
+    if (
+        groups
+        and under_one_folder
+        and "goal" in members[0].spec
+        and "stage" not in members[0].origin
+    ):
+        name = members[0].spec.get("name")
+        destination /= as_folder((name or "")[:80]) or f"sweep-{target[:6]}"
     if len(members) == 1 and members[0].pruned:
         raise InputError(f"{target}'s files were deleted when GPUSCHED_RETENTION ran out")
     if not checkpoint and all(job.status == "pending" for job in members):
@@ -54,6 +73,8 @@ def fetch(
                     notes.append(f"{job.id}'s outputs cannot be read now: {error}")
                     if len(members) == 1:
                         raise InputError(f"{notes[0]}; see `gpusched wait`") from None
+        if groups:
+            notes += _link_best_runs(destination, members, values)
     except shutil.Error as error:  # lists what `copytree` could not copy
         raise InputError(f"cannot copy all the outputs: {one_line(str(error))}") from None
     except OSError as error:
@@ -63,6 +84,27 @@ def fetch(
         "files": list(map(str, fetched)),
         "notes": notes[:MOST_NOTES],
     }
+
+
+def _link_best_runs(
+    destination: Path, members: Sequence[Job], values: standings.Values
+) -> list[str]:
+    """Beside the folders of each sweep that has a goal. Returns notes."""
+    sweeps, notes = defaultdict(list), []
+    for job in members:
+        if "params" in job.origin:
+            sweeps[job.origin.get("stage")].append(job)
+    for sweep in sweeps.values():
+        best, _ = standings.best_first(sweep, values)
+        if best is None or not (folder := destination / best.origin["subfolder"]).is_dir():
+            continue
+        link = folder.with_name(BEST)
+        if link.exists() and not link.is_symlink():
+            notes.append(f"the best run is {folder}; {link} is not a link, so it was left alone")
+            continue
+        link.unlink(missing_ok=True)
+        link.symlink_to(folder.name)
+    return notes
 
 
 def _fetch_so_far(runtime: Runtime, job: Job, destination: Path) -> list[Path]:

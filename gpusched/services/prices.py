@@ -92,7 +92,8 @@ def _current(runtime: Runtime, gpu: str | None) -> results.Prices:
                 row["spot_usd_per_hour"], row["spot_stock"] = price, series.stock
             else:
                 row["on_demand_usd_per_hour"], row["on_demand_stock"] = price, series.stock
-            row["seen_at"] = max(row["seen_at"], moment(series.seen_at))
+            # The older, so that neither price looks newer than it is.
+            row["seen_at"] = min(filter(None, (row["seen_at"], moment(series.seen_at))))
         notes = [s.scan_note for s in markets.states(session) if s.scan_note and s.name in MARKETS]
     return {
         "prices": [rows[key] for key in sorted(rows)],

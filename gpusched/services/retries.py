@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 MOST_NAMED = 3
 MOST_EARLIER_INPUTS = 200
 _FROM_THE_FILE = ("command", "setup", "inputs", "outputs", "env")
+_MAKE_A_SWEEP = ("command", "sweep", "sweep_samples", "sweep_seed")
 _DEPENDENCY_LIST = re.compile(
     r"(requirements|constraints).*\.(txt|in)|environment\.ya?ml|pyproject\.toml|setup\.(py|cfg)|.*\.lock"
 )
@@ -149,7 +150,7 @@ class _Updater:
 
     def _sweep_commands(self, file: str, stage: str | None) -> dict[str, str]:
         fields = self._fields(file, stage)
-        spec = parse_job({name: fields.get(name) for name in ("command", "sweep")})
+        spec = parse_job({name: fields.get(name) for name in _MAKE_A_SWEEP})
         return {each.folder: each.command for each in expand_sweep(spec)}
 
     def _store(self, spec: JobSpec, origin: SubmitContext) -> str | None:

@@ -30,7 +30,7 @@ from gpusched.settings import MARKETS
 from gpusched.spec import JobSpec, Variant, commands, expand_sweep
 from gpusched.spec.pools import PoolConfig
 from gpusched.spec.stages import parse_stages
-from gpusched.spec.sweep import MAX_JOBS
+from gpusched.spec.sweep_values import MAX_JOBS
 from gpusched.store import IntegrityError, Session, jobs, markets, prices, snapshots
 from gpusched.store.models import Group, Job, Json
 from gpusched.store.states import JobStatus
@@ -40,6 +40,7 @@ log = logging.getLogger(__name__)
 
 SNAPSHOTS_TO_COPY_FROM = 10
 _NOT_FOR_PLACEMENT = {"name", "command", "env", "secrets", "inputs", "outputs", "after", "retries"}
+_NOT_FOR_PLACEMENT |= {"metrics", "goal", "early_stop", "max_idle"}
 
 
 class _InputsRetired(Exception):
@@ -56,7 +57,7 @@ class Entry(NamedTuple):
 
     name: str | None
     command: str
-    origin: Mapping[str, str] = {}
+    origin: Mapping[str, Any] = {}
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,11 @@ class Submission:
         if not self.spec.sweep:
             return [Entry(self.spec.name, self.spec.command, {"subfolder": stage} if stage else {})]
         return [
-            Entry(each.name, each.command, {"subfolder": posixpath.join(stage or "", each.folder)})
+            Entry(
+                each.name,
+                each.command,
+                {"subfolder": posixpath.join(stage or "", each.folder), "params": each.values},
+            )
             for each in expand_sweep(self.spec)
         ]
 
@@ -255,7 +260,8 @@ def _queue(
 
 def _rows(submission: Submission, part: Submission, pointer: str | None, now: float) -> list[Json]:
     spec, origin = part.spec, part.origin
-    for_the_group = {"sweep", "group_max_cost", *(() if origin.stage else ["max_running"])}
+    for_the_group = {"sweep", "sweep_samples", "sweep_seed", "group_max_cost"}
+    for_the_group |= set() if origin.stage else {"max_running"}
     stored = spec.model_dump(mode="json", exclude_defaults=True, exclude=for_the_group)
     group_id = submission.id if submission.is_group else None
     shape = _shape(stored, origin, group_id)

@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from gpusched.artifacts.bucket import NotSetUp
+from gpusched.errors import InputError
 from gpusched.placement.budgets import max_runtime_s
 from gpusched.results import Added, Limits
 from gpusched.runtime import Runtime
 from gpusched.scheduler.submit_context import TOOLCHAIN, SubmitContext, store_environment
 from gpusched.services.caller import Caller, writing_in
+from gpusched.services.secrets import missing_secrets
 from gpusched.services.submit import Submission, advice, submission_of, submit
 from gpusched.services.views import usd
 from gpusched.spec import JobSpec, read_job_file
@@ -89,6 +91,14 @@ def send(caller: Caller, submission: Submission, *, advise: bool = True) -> Adde
     limits = _limits(max(specs, key=lambda each: each.price_limit or 0), runtime.now())
     limits["group_max_cost"] = usd(submission.spec.group_max_cost)
     return {"id": submission.id, "jobs": submitted.jobs, "limits": limits, "warnings": warnings}
+
+
+def require_secrets(caller: Caller, submission: Submission) -> None:
+    """For a job that is to run now. One that is only queued gets a warning instead."""
+    with writing_in(caller.settings.home):
+        for part in submission.stages or [submission]:
+            if missing := missing_secrets(caller.runtime, part.spec):
+                raise InputError(missing[0])
 
 
 def _check_store(runtime: Runtime, has_inputs: bool) -> list[str]:

@@ -5,11 +5,12 @@ from pathlib import PurePosixPath
 
 from gpusched.runtime import Runtime
 from gpusched.scheduler.submit_context import SubmitContext
+from gpusched.services.secrets import missing_secrets
 from gpusched.settings import MARKETS
 from gpusched.spec import JobSpec, commands
 from gpusched.spec.job import HOST_IMAGE
 from gpusched.spec.pools import PoolConfig
-from gpusched.spec.sweep import holes_in, unused_keys
+from gpusched.spec.sweep import holes_in, sweep_keys, unused_keys
 from gpusched.store import markets
 
 _RENTAL, _LOCAL, _UNKNOWN = "rental", "local", "unknown"  # beside the types of pool
@@ -24,7 +25,7 @@ _FOR_SCHEDULERS = {
         ("account", "gpu_resource", "include_nodes", "exclude_nodes", "options"), ("slurm", "sge")
     ),
 }
-_SET_FOR_EVERY_JOB = ("JOB_ID", "ATTEMPT", "CHECKPOINT_DIR", "GPU_COUNT")
+_SET_FOR_EVERY_JOB = ("JOB_ID", "ATTEMPT", "CHECKPOINT_DIR", "GPU_COUNT", "METRICS_FILE")
 _LAUNCHERS = ("python", "python3", "bash", "sh", "torchrun", "accelerate", "deepspeed", "uv")
 
 
@@ -32,6 +33,7 @@ def warnings(
     runtime: Runtime, spec: JobSpec, origin: SubmitContext, pool: PoolConfig | None
 ) -> list[str]:
     found = [*_of_fields(spec), *_of_sweep(spec), *_of_sleep(runtime, spec)]
+    found += missing_secrets(runtime, spec)
     if spec.model_fields_set.isdisjoint(_DEPEND_ON_THE_PLACE):  # saves a query for each job
         return found
     places = {str(pool.type)} if pool else {_LOCAL} if origin.slots else _places(runtime, spec)
@@ -122,6 +124,10 @@ def _of_fields(spec: JobSpec) -> Iterator[str]:
 
 
 def _of_sweep(spec: JobSpec) -> Iterator[str]:
+    swept = sweep_keys(spec)
+    for name in ("early_stop", "sweep_samples", "sweep_seed"):
+        if getattr(spec, name) and not swept:
+            yield f"{name}: is ignored, since the job has no sweep"
     for key in unused_keys(spec):
         yield f"sweep: {{{key}}} is not filled in anywhere, so its runs are identical"
     paths = {
@@ -129,8 +135,8 @@ def _of_sweep(spec: JobSpec) -> Iterator[str]:
         "checkpoint": [spec.checkpoint or ""],
         "outputs": [path for rule in spec.outputs for path in (rule.src, rule.dst or "")],
     }
-    found = {"setup": [hole.key for hole in holes_in(spec.setup or "", spec.sweep)]} | {
-        name: [key for key in spec.sweep if any(f"{{{key}}}" in text for text in texts)]
+    found = {"setup": [hole.key for hole in holes_in(spec.setup or "", swept)]} | {
+        name: [key for key in swept if any(f"{{{key}}}" in text for text in texts)]
         for name, texts in paths.items()
     }
     for name, keys in found.items():

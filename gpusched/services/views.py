@@ -4,28 +4,26 @@ from collections import defaultdict
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from decimal import Decimal
+from statistics import fmean
 from typing import cast, overload
 
 from gpusched import results
 from gpusched.artifacts.progress import Progress
 from gpusched.billing import shares
 from gpusched.lifecycle import progress
-from gpusched.lifecycle.allocations import checkpoints
-from gpusched.periodic import heartbeat
-from gpusched.providers import registry
+from gpusched.lifecycle.allocations import activity, checkpoints
+from gpusched.periodic import alarms, heartbeat
+from gpusched.periodic.alarms import NO_WORKER as NO_WORKER
 from gpusched.runtime import Runtime
-from gpusched.scheduler import disk_space
-from gpusched.settings import MARKETS
-from gpusched.store import Session, events, jobs, markets, orders
-from gpusched.store.checkpoints import overdue
+from gpusched.services import spend
+from gpusched.spec import JobSpec
+from gpusched.store import Session, curves, events, jobs, orders
 from gpusched.store.models import Event, Job
 from gpusched.store.orders import Order
 from gpusched.store.states import InstanceState, Step
 from gpusched.text import plain
 
-NO_WORKER = "no worker is up; run `gpusched start`"
 WAITING_ITS_TURN = "waiting for its turn"
-MOST_UNSAVED_NOTES = 20
 _DOING = {
     Step.LAUNCH: "taking",
     Step.AWAIT_READY: "waiting for",
@@ -85,6 +83,7 @@ def order_view(order: Order, now: float) -> results.Order:
         "gpus": allocation.gpus,
         "held_s": round(held_s, 3),
         "run_s": round(allocation.elapsed_s, 3),
+        "gpu_idle_s": activity.gpu_idle_s(order, held_s),
         "cost_usd": usd(cost.total),
         "rent_usd": usd(cost.rent),
         "disk_usd": usd(cost.disk),
@@ -117,6 +116,33 @@ def _running_reason(order: Order, transfer: Progress | None) -> str:
     remarks.append(plain(str(transfer)[:300]) if transfer else None)
     return "; ".join(
         filter(None, [f"{doing} {instance.provider} {instance.offer_id}{price}", *remarks])
+    )
+
+
+def gpu_use(on: Sequence[Order]) -> results.GpuUse | None:
+    """Over the running commands of these orders."""
+    running = [each.allocation for each in on if each.attempt.live and not each.attempt.end_reason]
+    found = [
+        (sample, len(each.gpus or [0]), each.polled_at or 0)
+        for each in running
+        if (sample := activity.latest(each)) and sample.gpu_percent is not None
+    ]
+    if not found:
+        return None
+    samples, counts, times = zip(*found, strict=True)
+    return {
+        "percent": round(fmean((each.gpu_percent for each in samples), counts)),
+        "memory_used_gb": round(sum(each.memory_used_gb for each in samples), 2),
+        "memory_total_gb": round(sum(each.memory_total_gb for each in samples), 2),
+        "at": moment(float(min(times))),
+    }
+
+
+def gpu_use_in_words(use: results.GpuUse | None) -> str | None:
+    return (
+        "{percent}%, {memory_used_gb:.1f} of {memory_total_gb:.0f} GB".format(**use)
+        if use
+        else None
     )
 
 
@@ -169,6 +195,8 @@ def summaries(runtime: Runtime, session: Session, found: Sequence[Job]) -> list[
             "status": job.status,
             "reason": reason(job),
             "exit_code": job.exit_code,
+            "stopped_early": job.stopped_early,
+            "gpu_use": gpu_use(by_job[job.id][-1:]),
             "cost_usd": float(sum(shares.cost(o, now).total for o in by_job[job.id])),
             "created_at": moment(job.created_at),
             "finished_at": moment(job.finished_at),
@@ -189,12 +217,13 @@ def show(runtime: Runtime, session: Session, target: str) -> results.Details:
             "status": overall_status(counts),
             "reason": counts_in_words(counts),
             "exit_code": None,
-            "cost_usd": round(sum(job["cost_usd"] for job in members), 6),
+            # With its removed jobs, as its budget counts them.
+            "cost_usd": float(round(spend.by_group(session, runtime.now(), [target])[target], 6)),
             "max_cost_usd": usd(group.max_cost),
             "counts": counts,
             "jobs": members,
             "orders": [],
-            "warnings": _unsaved_notes(session, runtime.now(), group.id),
+            "warnings": [each.text for each in alarms.of_jobs(session, runtime.now(), group.id)],
         }
     job, now = jobs.get(session, target), runtime.now()
     placed = orders.of_jobs(session, [job.id])
@@ -203,9 +232,21 @@ def show(runtime: Runtime, session: Session, target: str) -> results.Details:
     at_risk_s = checkpoints.work_at_risk_s(job, placed[-1], now) if placed else None
     if placed and (unsaved := checkpoints.unsaved_warning(job, placed[-1], now)):
         warnings.append(unsaved)
+    running = placed[-1] if job.status == "running" and not placed[-1].attempt.end_reason else None
+    if running and running.allocation.idle_since is not None:
+        warnings.append(activity.idle_warning(running))
+    values = curves.last_values(session, [job.id])[job.id]
+    if job.status == "completed" and (placed and placed[-1].allocation.metrics_cursor):
+        warnings += [
+            f"metrics: the job never reported {name}; it is read from lines such as {name}=0.31"
+            for name in JobSpec.model_validate(job.spec).logged_metrics
+            if name not in values
+        ]
     return {
         **summaries(runtime, session, [job])[0],
         "spec": job.spec | ({"env": sorted(job.spec["env"])} if "env" in job.spec else {}),
+        "metrics": values,
+        "polled_at": moment(running.allocation.polled_at) if running else None,
         "has_checkpoint": job.checkpoint is not None,
         "last_save": {"name": save.name, "saved_at": moment(save.saved_at)} if save else None,
         "work_at_risk_s": None if at_risk_s is None else round(at_risk_s, 1),
@@ -227,40 +268,4 @@ def counts_in_words(counts: results.Counts) -> str:
 
 
 def notes(runtime: Runtime, session: Session) -> list[str]:
-    """Problems with the installation, the most serious first."""
-    settings, now = runtime.settings, runtime.now()
-    found = [
-        f"STUCK: job {order.attempt.job_id}: {error}"
-        for order in orders.stuck(session)
-        if (error := order.active.last_error)
-    ]
-    found += [
-        f"ORPHAN: {each.provider} machine {each.machine_id}; see `gpusched reap`"
-        for each in markets.orphans(session)
-    ]
-    if full := disk_space.full_disk(runtime):
-        found.insert(0, f"DISK FULL: {full}")
-    if jobs.anything_to_do(session) and not heartbeat.workers_are_up(runtime, session):
-        found.append(NO_WORKER)
-    found += _unsaved_notes(session, now)
-    states = markets.states(session)
-    for state in states:
-        pause = f"{state.name} is paused: {state.pause_reason}" if state.paused_until > now else ""
-        found += filter(None, [pause, state.scan_note, state.list_note])
-    scanned = {state.name for state in states}
-    keyless = [
-        registry.credential_name(market)
-        for market in MARKETS
-        if settings.uses(market) and market not in {*scanned, *runtime.markets_in_use()}
-    ]
-    if keyless:
-        found.append(f"markets are skipped because their keys are not set: {', '.join(keyless)}")
-    return list(dict.fromkeys(found))
-
-
-def _unsaved_notes(session: Session, now: float, group_id: str | None = None) -> list[str]:
-    return [
-        f"job {job.id}: {warning}"
-        for order, job in overdue(session, now, group_id, MOST_UNSAVED_NOTES)
-        if (warning := checkpoints.unsaved_warning(job, order, now))
-    ]
+    return [each.text for each in alarms.current(runtime, session)]

@@ -103,6 +103,7 @@ class _CoreSettings(BaseSettings):
     checkpoint_quiet: Seconds = 5
     reserve_ahead: Seconds = 3600
     teardown_alarm: Seconds = 300
+    idle_warning: Seconds = 1800
 
     @classmethod
     def settings_customise_sources(

@@ -20,6 +20,7 @@ _BUCKET_URL = re.compile(r"(s3|gs|gcs)://[\w.-]+(/[^/?\0-\x1f]+)*/?")
 _UNSENDABLE = re.compile("[\0\ud800-\udfff]")
 _CONTROL = re.compile("[\0-\x1f\x7f-\x9f\u2028\u2029]")
 _COUNTRY_ALIASES = {"UK": "GB"}
+MAX_METRIC_NAME = 100
 
 
 def text(value: object) -> str:
@@ -189,6 +190,20 @@ def _fraction(value: object) -> float:
     return parse_number(value, "%") / 100 if percent else parse_number(value)
 
 
+def _metric_name(value: object) -> str:
+    name = _line(value)
+    if len(name) > MAX_METRIC_NAME or re.search("[=:]", name):
+        raise InputError(f"{shown(value)} is not a metric's name, such as loss or eval/accuracy")
+    return name
+
+
+def _goal(value: object) -> str:
+    found = re.fullmatch(r"(min|max)(?:imi[sz]e)?[ :]+(.+)", _line(value), re.I)
+    if not found:
+        raise InputError(f'expected "min NAME" or "max NAME", not {shown(value)}')
+    return f"{found[1].lower()} {_metric_name(found[2])}"
+
+
 def _joined(value: object) -> str:
     return _line(",".join(_words(value)))
 
@@ -202,6 +217,9 @@ Joined = Annotated[str, BeforeValidator(_joined)]
 Identifier = Annotated[str, BeforeValidator(_identifier)]
 InsidePath = Annotated[str, BeforeValidator(inside)]
 Landing = Annotated[str, BeforeValidator(_landing)]
+MetricName = Annotated[str, BeforeValidator(_metric_name)]
+Goal = Annotated[str, BeforeValidator(_goal)]
+AsNames = BeforeValidator(_split)
 AsChoice = BeforeValidator(_choice)
 AsPairs = BeforeValidator(pairs)
 AsShortPairs = BeforeValidator(_short_pairs)

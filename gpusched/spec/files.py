@@ -99,11 +99,22 @@ def _toml(text: str) -> Any:
     stages = fields["stages"].values() if isinstance(fields.get("stages"), dict) else ()
     jobs = [job for job in (fields, *stages) if isinstance(job, dict)]
     for job, table in product(jobs, VERBATIM_TABLES):
-        for key, given in job[table].items() if isinstance(job.get(table), dict) else ():
-            for value in given if isinstance(given, list) else [given]:
-                if isinstance(value, datetime | time) or (type(value) is int and value in respelt):
-                    raise InputError(f"{table}: put {shown(key)} in quotes to keep its spelling")
+        for key, value in _leaves("", job.get(table)):
+            is_respelt = type(value) is int and value in respelt
+            if key and (is_respelt or isinstance(value, datetime | time)):
+                raise InputError(f"{table}: put {shown(key)} in quotes to keep its spelling")
     return _as_typed(fields)
+
+
+def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from _leaves(f"{key}.{name}" if key else name, item)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _leaves(key, item)
+    else:
+        yield key, value
 
 
 def _yaml(text: str) -> Any:

@@ -19,11 +19,13 @@ from pydantic import (
 
 from gpusched.errors import InputError
 from gpusched.spec import fields as f
-from gpusched.spec.sweep import Sweep, check_sweep
+from gpusched.spec.sweep import check_sweep
+from gpusched.spec.sweep_values import Sweep
 from gpusched.spec.units import parse_moment
 
 DEFAULT_IMAGE = "pytorch/pytorch:2.7.1-cuda12.8-cudnn9-runtime"
 HOST_IMAGE = "host"  # a virtual machine's own system, without a container
+MAX_METRICS = 32
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class PathRule:
     dst: f.Landing | None = None
     exclude: f.Patterns = ()
     job: f.Line | None = None  # `src` is then among the outputs of that job, group or stage
+    best: bool = False  # of a sweep's runs, only the best
 
     @property
     def is_export(self) -> bool:
@@ -48,14 +51,16 @@ def _rules(value: object) -> list[Any]:
 
 
 def _from_inside(rule: PathRule) -> PathRule:
-    if rule.job:
-        raise InputError("job is for an entry of inputs")
+    if rule.job or rule.best:
+        raise InputError(f"{'job' if rule.job else 'best'} is for an entry of inputs")
     return PathRule(f.inside(rule.src), rule.dst, rule.exclude)
 
 
 def _to_inside(rule: PathRule) -> PathRule:
+    if rule.best and not rule.job:
+        raise InputError("best needs job, the sweep whose best run it takes")
     src = f.inside(rule.src) if rule.job else rule.src
-    return PathRule(src, rule.dst and f.inside(rule.dst), rule.exclude, rule.job)
+    return PathRule(src, rule.dst and f.inside(rule.dst), rule.exclude, rule.job, rule.best)
 
 
 Inputs = Annotated[
@@ -171,6 +176,7 @@ class JobSpec(_Table):
     max_price_per_gpu: f.Rate | None = None
     max_cost: f.Total | None = None
     max_runtime: f.Period | None = None
+    max_idle: f.Period | None = None
     deadline: Annotated[float, BeforeValidator(parse_moment)] | None = None
     priority: Annotated[Literal["low", "normal", "high", "urgent"], f.AsChoice] = "normal"
 
@@ -197,7 +203,13 @@ class JobSpec(_Table):
     secrets: f.Identifiers = ()
     after: f.Words = ()
 
+    metrics: Annotated[f.Several[f.MetricName], f.AsNames, Field(max_length=MAX_METRICS)] = ()
+    goal: f.Goal | None = None
+    early_stop: bool = False
+
     sweep: Sweep = {}
+    sweep_samples: Annotated[f.Count, Field(ge=1)] | None = None
+    sweep_seed: f.Count = 0
     max_running: Annotated[f.Count, Field(ge=1)] | None = None
     group_max_cost: f.Total | None = None
 
@@ -216,6 +228,20 @@ class JobSpec(_Table):
     @property
     def job_inputs(self) -> list[PathRule]:
         return [rule for rule in self.inputs if rule.job]
+
+    @property
+    def goal_metric(self) -> str | None:
+        return self.goal and self.goal.partition(" ")[2]
+
+    @property
+    def goal_sign(self) -> int:
+        """A value of the goal times this is a score, of which the lowest is the best."""
+        return -1 if (self.goal or "").startswith("max") else 1
+
+    @property
+    def logged_metrics(self) -> tuple[str, ...]:
+        """The names to look for in the log, the goal's first."""
+        return tuple(dict.fromkeys(filter(None, (self.goal_metric, *self.metrics))))
 
     @property
     def price_limit(self) -> Decimal | None:
@@ -272,8 +298,10 @@ class JobSpec(_Table):
             raise InputError(f"secrets: {both[0]} is in env too; keep one")
         if self.regions and set(self.regions) <= set(self.placement.blocked_countries):
             raise InputError("regions: all are in placement.blocked_countries; unblock one")
+        if self.early_stop and not self.goal:
+            raise InputError('early_stop: needs a goal to judge runs by, such as "min loss"')
         if self.sweep:
-            check_sweep(self.command, self.sweep)
+            check_sweep(self)
         return self
 
 

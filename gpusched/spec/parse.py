@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import re
 import time
 from collections.abc import Mapping
 from datetime import UTC, datetime
@@ -39,6 +40,9 @@ _ELSEWHERE = {
     "workdir": "inputs",
     "environment": "env",
     "country": "regions",
+    "num_samples": "sweep_samples",
+    "samples": "sweep_samples",
+    "seed": "sweep_seed",
     "depends_on": "after",
 }
 
@@ -57,10 +61,27 @@ def parse_job(fields: Mapping[str, Any]) -> JobSpec:
     if spec.image.startswith("-") or " " in spec.image:
         raise InputError(f"image: {shown(spec.image)} is not a name such as ghcr.io/me/mine:1")
     _refuse_strays(spec)
+    spec = _with_gpu_count(spec)
     texts = (spec.command, spec.setup or "", *spec.env.values())
     if sum(len(text.encode()) for text in texts) > MAX_TEXT_BYTES:
         raise InputError("command, setup and env are over 1 MB together; send files as inputs")
     return spec
+
+
+def _with_gpu_count(spec: JobSpec) -> JobSpec:
+    """Reads a count after a GPU's name, as in Slurm's `gpu:a100:4` and SkyPilot's `A100:4`."""
+    found = [re.fullmatch(r"(?:gpu:)?(.+?) ?: ?(\d{1,4})", name, re.I | re.A) for name in spec.gpu]
+    counts = {int(each[2]) for each in found if each}
+    if not counts:
+        return spec
+    if "gpu_count" in spec.model_fields_set:
+        counts.add(spec.gpu_count)
+    if len(counts) > 1 or not 0 < min(counts) <= 4096:
+        given = " and ".join(map(str, sorted(counts)))
+        raise InputError(f"gpu: asks for {given} GPUs; give one count from 1, here or in gpu_count")
+    names = (each[1] if each else name for name, each in zip(spec.gpu, found, strict=True))
+    named = tuple(dict.fromkeys(name for name in names if name.lower() != "gpu"))
+    return spec.model_copy(update={"gpu": named, "gpu_count": min(counts)})
 
 
 def _refuse_strays(spec: JobSpec) -> None:

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 Quoting = Literal["bare", "single", "double", "unsure"]
 
 _TOKEN = re.compile(
-    r"""\\\{|\{[\w-]+\}|\$\(\(|\$[({'\[]|\(\(|<<|(?<![^\s;&|()])\#|\bcase\b|[\\'"`()\n]"""
+    r"""\\\{|\{[\w.-]+\}|\$\(\(|\$[({'\[]|\(\(|<<|(?<![^\s;&|()])\#|\bcase\b|[\\'"`()\n]"""
 )
 _PLAIN_VARIABLE = re.compile(r"[\w:=+?#%/.,@*-]*\}")
 _BEYOND_QUOTES = ("`", "${", "$((", "$[")

@@ -9,7 +9,7 @@ from gpusched.errors import InputError
 from gpusched.spec.fields import pairs, respelled
 from gpusched.spec.job import JobSpec, PathRule
 from gpusched.spec.parse import parse_job
-from gpusched.spec.sweep import sweep_lists
+from gpusched.spec.sweep_values import is_list_of_tables, sweep_lists
 from gpusched.spec.units import shown
 
 MAX_STAGES = 100
@@ -27,9 +27,13 @@ def merged(given: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
     given, over = respelled(given), respelled(over)
     fields = given | over
     for table, read in _TABLES.items():
-        if table in given and table in over:
+        if table in given and table in over and not is_list_of_tables(over[table]):
             try:
-                fields[table] = {**read(given[table]), **read(over[table])}
+                changes = read(over[table])
+                if is_list_of_tables(given[table]):
+                    fields[table] = [{**read(each), **changes} for each in given[table]]
+                else:
+                    fields[table] = {**read(given[table]), **changes}
             except InputError as error:
                 raise InputError(f"{table}: {error}") from None
     return fields
@@ -91,6 +95,8 @@ def _in_order(stages: dict[str, JobSpec]) -> dict[str, JobSpec]:
 
 def require_output(rule: PathRule, parent: JobSpec, where: str = "") -> None:
     """Raises InputError unless the input lies in one of the parent's outputs, or holds one."""
+    if rule.best and not parent.goal:
+        raise InputError(f"{where}inputs: {rule.job} has no goal, so none of its runs is the best")
     declared = [each.src if each.is_export else each.dst or each.src for each in parent.outputs]
 
     def overlaps(path: str) -> bool:

@@ -54,8 +54,10 @@ def set_quota(
     session.execute(update(Quota).where(Quota.name == name).values(**stated))
 
 
-def announce_worker(session: Session, host: str, pid: int, alive_until: float) -> None:
-    session.merge(Worker(host=host, pid=pid, alive_until=alive_until))
+def announce_worker(
+    session: Session, host: str, pid: int, alive_until: float, secrets: list[str] | None = None
+) -> None:
+    session.merge(Worker(host=host, pid=pid, alive_until=alive_until, secrets=secrets))
 
 
 def workers(session: Session, now: float) -> Sequence[Worker]:

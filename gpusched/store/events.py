@@ -9,7 +9,7 @@ from gpusched.store.models import Event
 
 NOTIFIED = frozenset(
     {"alert", "started", "preempted", "completed", "failed", "budget", "late", "stuck", "orphan"}
-    | {"unsaved", "parked"}
+    | {"unsaved", "parked", "idle", "alarm"}
 )
 _INSERT = insert(Event)
 

@@ -103,3 +103,11 @@ def awaiting_bills(session: Session, closed_after: float) -> Sequence[Instance]:
     return session.scalars(
         select(Instance).where(Instance.closed_at > closed_after, *unbilled)
     ).all()
+
+
+def billing(session: Session) -> Sequence[tuple[str, str | None, Decimal]]:
+    """The provider, the machine's id and the rate of each rental that is not confirmed gone."""
+    rate = Instance.rent_usd_per_hour + Instance.disk_usd_per_hour
+    query = select(Instance.provider, Instance.machine_id, rate).order_by(Instance.created_at)
+    is_up = (Instance.closed_at.is_(None), Instance.rental, Instance.machine_id.is_not(None))
+    return session.execute(query.where(*is_up)).all()

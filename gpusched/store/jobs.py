@@ -156,9 +156,16 @@ def members(session: Session, ids: Collection[str], *statuses: str) -> Sequence[
     return session.scalars(query.where(Job.status.in_(statuses)) if statuses else query).all()
 
 
-def counts(session: Session, ids: Collection[str] | None = None) -> dict[str, int]:
+def _listed(ids: Collection[str] | None, search: str) -> ColumnElement[bool]:
+    listed = ~Job.removed if ids is None else among(ids)
+    return listed & Job.name.icontains(search, autoescape=True) if search else listed
+
+
+def counts(
+    session: Session, ids: Collection[str] | None = None, search: str = ""
+) -> dict[str, int]:
     query = select(Job.status, func.count()).group_by(Job.status)
-    found = dict(session.execute(query.where(~Job.removed if ids is None else among(ids))).all())
+    found = dict(session.execute(query.where(_listed(ids, search))).all())
     return {status: found.get(status, 0) for status in ("pending", "running", *ENDED)}
 
 
@@ -168,8 +175,9 @@ def newest(
     statuses: Collection[str],
     limit: int | None,
     offset: int = 0,
+    search: str = "",
 ) -> Sequence[Job]:
-    query = select(Job).where(~Job.removed if ids is None else among(ids))
+    query = select(Job).where(_listed(ids, search))
     if statuses:
         query = query.where(Job.status.in_(statuses))
     return session.scalars(query.order_by(Job.seq.desc()).limit(limit).offset(offset)).all()

@@ -37,6 +37,12 @@ def active_specs(session: Session) -> list[tuple[Json, bool]]:
     return [(spec, status == "pending") for spec, status in rows]
 
 
+def paused(session: Session, now: float) -> set[str]:
+    """The providers at which nothing is bought: for a while, or until an orphan is gone."""
+    halted = {orphan.provider for orphan in orphans(session) if orphan.label}
+    return halted | {state.name for state in states(session) if state.paused_until > now}
+
+
 def orphans(session: Session, provider: str | None = None) -> Sequence[Orphan]:
     query = _ORPHANS.where(Orphan.provider == provider) if provider else _ORPHANS
     return session.scalars(query).all()

@@ -127,6 +127,7 @@ class Job(Base):
     runtime_s: Mapped[float] = mapped_column(default=0)  # over finished attempts
     saved_work_s: Mapped[float] = mapped_column(default=0)  # running time in the checkpoint
     warned_late: Mapped[bool] = mapped_column(default=False)
+    stopped_early: Mapped[bool] = mapped_column(default=False, server_default=false())
 
     inputs: Mapped[str | None]  # these four point into the artifact store
     checkpoint: Mapped[str | None]
@@ -149,6 +150,20 @@ class Dependency(Base):
     __tablename__ = "dependencies"
     job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id"), primary_key=True)
     parent_id: Mapped[str] = mapped_column(ForeignKey("jobs.id"), primary_key=True, index=True)
+
+
+class Curve(Base):
+    """The values of one of a job's metrics. gpusched/metrics/curves.py keeps them bounded."""
+
+    __tablename__ = "curves"
+    job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id"), primary_key=True)
+    name: Mapped[str] = mapped_column(primary_key=True)
+    attempt_id: Mapped[str]  # the one that wrote the last point
+    from_file: Mapped[bool]
+    axis: Mapped[str]
+    last_step: Mapped[float]
+    last_value: Mapped[float | None]  # None: not a finite number
+    points: Mapped[list[Any]] = mapped_column(JSON, deferred=True)
 
 
 class Leased:
@@ -303,6 +318,11 @@ class Allocation(Leased, Base):
     exit_code: Mapped[int | None]
     exited_cleanly: Mapped[bool] = mapped_column(default=False)
 
+    polled_at: Mapped[float | None]
+    activity: Mapped[Json | None]  # what the runner last measured of its GPUs and its output
+    idle_since: Mapped[float | None]  # set once it has been idle for long enough to warn
+    metrics_cursor: Mapped[Json | None]  # how far its metrics have been read
+
     checkpoint_due_at: Mapped[float | None]
     checkpoint_overdue_at: Mapped[float | None]  # with nothing stored by then, users are warned
     checkpoint_problem: Mapped[str | None]  # why the last try stored nothing
@@ -429,6 +449,7 @@ class Worker(Base):
     host: Mapped[str] = mapped_column(primary_key=True)
     pid: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
     alive_until: Mapped[float]
+    secrets: Mapped[list[str] | None]  # the names of those that it has
 
 
 class PriceSeries(Base):
@@ -452,6 +473,7 @@ class PricePoint(Base):
     series_id: Mapped[int] = mapped_column(ForeignKey("price_series.id"), primary_key=True)
     at: Mapped[int] = mapped_column(BigInteger, primary_key=True)
     usd_per_hour: Mapped[Decimal | None]
+    unseen: Mapped[bool | None]  # the price was not looked at from here on, and is the last known
 
 
 class Alert(Base):

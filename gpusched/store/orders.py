@@ -200,6 +200,14 @@ def stuck(session: Session) -> list[Order]:
     return find(session, ORDERS.where(OPEN, Instance.alarmed_at.is_not(None)))
 
 
+def idle(session: Session, group_id: str | None, limit: int) -> list[tuple[Order, Job]]:
+    """The running jobs that users have been warned of, the longest idle first."""
+    query = WITH_JOBS.where(OPEN, Attempt.live, Attempt.end_reason.is_(None))
+    query = query.where(Allocation.idle_since.is_not(None)).order_by(Allocation.idle_since)
+    query = query.where(Attempt.group_id == group_id) if group_id else query
+    return find_with_jobs(session, query.limit(limit))
+
+
 def with_access(session: Session) -> list[Order]:
     return find(session, ORDERS.where(OPEN, Instance.access.is_not(None)))
 

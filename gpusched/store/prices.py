@@ -1,7 +1,10 @@
 """Price history and alerts."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
+from itertools import groupby
+from operator import itemgetter
 
 from sqlalchemy import delete, func, select, text, update
 from sqlalchemy.orm import Session, aliased
@@ -29,8 +32,12 @@ def record(
     lowest: Mapping[SeriesKey, tuple[Decimal, int]],
     looked_for: Callable[[str, int, str], bool],
     now: float,
+    life_s: float = math.inf,
 ) -> None:
-    """Store one scan's lowest price and stock per series. Only changes add a point."""
+    """Store one scan's lowest price and stock per series.
+
+    A point is added for a change, and around a stretch of over `life_s` without a look.
+    """
     known = {(each.gpu, each.gpu_count, each.kind): each for each in series(session, provider)}
     for gpu, count, kind in lowest.keys() - known.keys():
         new = PriceSeries(provider=provider, gpu=gpu, gpu_count=count, kind=kind, stock=0)
@@ -41,19 +48,32 @@ def record(
         # A narrow scan says nothing about the GPUs that it did not ask for.
         if key in lowest or looked_for(*key):
             price, each.stock = lowest.get(key, (None, 0))
+            has_gap = now - each.seen_at > max(life_s, 2) and each.usd_per_hour is not None
+            if has_gap:
+                at, last = int(each.seen_at) + 1, each.usd_per_hour
+                session.merge(PricePoint(series_id=each.id, at=at, usd_per_hour=last, unseen=True))
             each.seen_at = now
-            if price != each.usd_per_hour:
+            if has_gap or price != each.usd_per_hour:
                 each.usd_per_hour = price
                 session.merge(PricePoint(series_id=each.id, at=int(now), usd_per_hour=price))
 
 
-def history(session: Session, series_id: int, since: float) -> list[tuple[float, Decimal | None]]:
-    """The steps since then, beginning with the price that stood at that time."""
+def history(
+    session: Session, series_id: int, since: float, *, with_gaps: bool = False
+) -> list[tuple[float, Decimal | None]]:
+    """The changes since then, beginning with the price that stood at that time.
+
+    None is out of stock. A price that nobody looked at is the last known, or None `with_gaps`.
+    """
     mine = PricePoint.series_id == series_id
     standing = session.scalar(select(func.max(PricePoint.at)).where(mine, PricePoint.at <= since))
-    query = select(PricePoint.at, PricePoint.usd_per_hour).order_by(PricePoint.at)
-    rows = session.execute(query.where(mine, PricePoint.at >= (standing or 0)))
-    return [(max(float(at), since), price) for at, price in rows]
+    query = select(PricePoint.at, PricePoint.usd_per_hour, PricePoint.unseen)
+    query = query.where(mine, PricePoint.at >= (standing or 0)).order_by(PricePoint.at)
+    steps = (
+        (max(float(at), since), None if unseen and with_gaps else price)
+        for at, price, unseen in session.execute(query)
+    )
+    return [next(run) for _, run in groupby(steps, itemgetter(1))]
 
 
 def roll_up(session: Session, series_id: int, now: float) -> None:

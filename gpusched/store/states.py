@@ -51,6 +51,7 @@ class EndReason(StrEnum):
     """Why an attempt ended."""
 
     COMPLETED = auto()
+    STOPPED_EARLY = auto()  # behind the other runs of its sweep
     FAILED = auto()  # the command failed; the only reason that uses up a retry
     CANCELLED = auto()
     TIMEOUT = auto()

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from sqlalchemy import ColumnElement, func, select
 from sqlalchemy.orm import Session, defer, selectinload
 
-from gpusched.store.models import Allocation, Attempt, Charge, Group, Instance, Job
-from gpusched.store.orders import HELD, OPEN, ORDERS, Order, find, shown_step
+from gpusched.store.models import Allocation, Attempt, Charge, Group, Instance, Job, Json, Orphan
+from gpusched.store.orders import HELD, JOINED, OPEN, ORDERS, Order, find, shown_step
 from gpusched.store.spending import total
 
 _HAS_JOBS = select(Job.id).where(Job.group_id == Group.id, ~Job.removed).exists()
@@ -55,10 +55,21 @@ def counts_by_group(session: Session, group_ids: Collection[str]) -> dict[str | 
 
 
 def holdings(session: Session) -> dict[str, Holding]:
-    """Each provider's open instances, and their rates."""
+    """Each provider's open instances, and the rates of those and of its orphans."""
     rate = total(Instance.rent_usd_per_hour + Instance.disk_usd_per_hour)
     query = select(Instance.provider, func.count(), rate).where(HELD).group_by(Instance.provider)
-    return {name: Holding(count, usd) for name, count, usd in session.execute(query)}
+    held = {name: Holding(count, usd) for name, count, usd in session.execute(query)}
+    for orphan in session.scalars(select(Orphan).where(Orphan.usd_per_hour > 0)):
+        count, usd = held.get(orphan.provider, Holding())
+        held[orphan.provider] = Holding(count, usd + (orphan.usd_per_hour or 0))
+    return held
+
+
+def samples(session: Session) -> Sequence[tuple[str, str, Json | None]]:
+    """For each running command that has been sampled: its job's id, its provider and the sample."""
+    query = select(Attempt.job_id, Instance.provider, Allocation.activity).select_from(JOINED)
+    is_running = (OPEN, Attempt.live, Attempt.end_reason.is_(None))
+    return session.execute(query.where(*is_running, Allocation.activity.is_not(None))).all()
 
 
 def orders_by_step(session: Session) -> dict[str, int]:

@@ -14,20 +14,20 @@ from gpusched.errors import ServiceError
 from gpusched.runtime import Runtime
 from gpusched.services.metrics import Metrics
 from gpusched.web import formats, pages
-from gpusched.web.listening import is_loopback
+from gpusched.web.listening import is_loopback, split_logins
 
 log = logging.getLogger(__name__)
 
 HEADERS = {
     "Content-Security-Policy": (
-        "default-src 'none'; style-src 'self'; img-src 'self'; form-action 'self'; "
+        "default-src 'none'; style-src 'self'; script-src 'self'; connect-src 'self'; "
+        "img-src 'self'; form-action 'self'; "
         "base-uri 'none'; frame-ancestors 'none'"
     ),
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "no-referrer",
     "Cross-Origin-Resource-Policy": "same-origin",
 }
-LIVE_REFRESH_S = 5
 
 
 def make_app(runtime: Runtime, address: str) -> Flask:
@@ -53,8 +53,6 @@ def make_app(runtime: Runtime, address: str) -> Flask:
     def add_headers(response: Response) -> Response:
         response.headers.update(HEADERS)
         response.headers.setdefault("Cache-Control", "no-store")
-        if "live" in request.args:
-            response.headers["Refresh"] = str(LIVE_REFRESH_S)
         return response
 
     @app.get("/healthz")
@@ -88,7 +86,8 @@ def _has_logged_in(logins: str) -> bool:
     if given is None or given.type != "basic":
         return False
     login = f"{given.username}:{given.password}".encode()
-    return any(hmac.compare_digest(login, each.encode()) for each in logins.split(","))
+    known = [spelling for each in split_logins(logins) for spelling in (each, each.rstrip())]
+    return any(hmac.compare_digest(login.lstrip(), each.encode()) for each in known)
 
 
 def _error_page(error: HTTPException) -> Response:

@@ -1,15 +1,25 @@
 """Template filters: amounts, times and users' text."""
 
 import json
+import math
+import time
 from collections.abc import Callable
 from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any
 
+from gpusched.services.views import gpu_use_in_words
 from gpusched.spec.commands import readable
 from gpusched.text import printable
 
 NOTHING = "\N{EN DASH}"
+_DOING = {
+    "launch_job": "taking the machine",
+    "await_ready": "waiting for the machine",
+    "probe_network": "checking the machine",
+    "monitor_order": "running the job, or moving its files",
+    "settle_cost": "ending the machine, or keeping it for a next job",
+}
 
 
 def usd(amount: float | Decimal | None) -> str:
@@ -19,7 +29,10 @@ def usd(amount: float | Decimal | None) -> str:
 
 
 def hourly(amount: float | Decimal | None) -> str:
-    return NOTHING if amount is None else f"${amount:,.3f}".removesuffix("0") + "/h"
+    """Rounded up, so that it would do as a limit."""
+    if amount is None:
+        return NOTHING
+    return f"${math.ceil(round(float(amount) * 1000, 6)) / 1000:,.3f}".removesuffix("0") + "/h"
 
 
 def duration(seconds: float) -> str:
@@ -35,6 +48,15 @@ def clock(at: float | str | None) -> str:
         return NOTHING
     moment = datetime.fromisoformat(at) if isinstance(at, str) else datetime.fromtimestamp(at, UTC)
     return moment.strftime("%Y-%m-%d %H:%M:%S")
+
+
+def age(at: float | str) -> str:
+    then = datetime.fromisoformat(at).timestamp() if isinstance(at, str) else at
+    return duration(max(time.time() - then, 0))
+
+
+def value(number: float | None) -> str:
+    return "NaN" if number is None else f"{number:.4g}"
 
 
 def text(value: object) -> str:
@@ -54,6 +76,10 @@ FILTERS: dict[str, Callable[[Any], str]] = {
     "hourly": hourly,
     "duration": duration,
     "clock": clock,
+    "age": age,
+    "value": value,
+    "gpu_use": lambda use: gpu_use_in_words(use) or NOTHING,
+    "doing": _DOING.__getitem__,
     "text": text,
     "field": field,
     "number": "{:,}".format,

@@ -18,8 +18,13 @@ def is_loopback(host: str) -> bool:
         return False
 
 
+def split_logins(logins: str) -> list[str]:
+    """A space after a comma is no part of the next name."""
+    return [each.lstrip() for each in logins.split(",")]
+
+
 def require_login(address: str, logins: str | None, variable: str) -> None:
-    if logins and not all(all(each.partition(":")) for each in logins.split(",")):
+    if logins and not all(all(each.partition(":")) for each in split_logins(logins)):
         raise InputError(f"{variable}: write it as user:password, with commas only between logins")
     if not is_loopback(address) and not logins:
         raise InputError(

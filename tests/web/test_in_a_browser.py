@@ -105,7 +105,12 @@ def test_machines_show_what_they_are_doing(page, run):
     page.click("nav >> text=Machines")
 
     row = page.inner_text("#machines tbody tr")
-    assert machine["id"] in row and "busy" in row and "1 of 1× RTX 4090" in row and "$0.40/h" in row
+    assert (
+        machine["id"] in row
+        and "busy" in row
+        and "1 of 1\N{MULTIPLICATION SIGN} RTX 4090" in row
+        and "$0.40/h" in row
+    )
     page.click("#machines tbody a")
     assert page.inner_text("h1") == "long running"
 

@@ -78,16 +78,18 @@ def _reconnecting(ctx: StepContext, patience_s: float) -> KeepTrying:
 
 def _patience_s(ctx: StepContext) -> float:
     """How long the last fetch may go on failing."""
-    succeeded = ctx.attempt.end_reason == EndReason.COMPLETED
+    succeeded = ctx.attempt.end_reason in (EndReason.COMPLETED, EndReason.STOPPED_EARLY)
     return ctx.settings.output_grace if succeeded else ctx.settings.last_fetch
 
 
 def fetch_after_end(ctx: StepContext) -> Transition | None:
     """Fetch what an ended order left behind. Returns the next try, if one is needed."""
     attempt, allocation, settings = ctx.attempt, ctx.allocation, ctx.settings
-    if attempt.stop_reason == EndReason.MOVED and attempt.end_reason != EndReason.MOVED:
-        with ctx.commit():  # the command ended first, so there is no move to hurry the fetch for
-            if attempt.stop_reason == EndReason.MOVED:
+    asked = attempt.stop_reason
+    # Neither is a reason to hurry the fetch: the second is a move that the command's end overtook.
+    if asked == EndReason.STOPPED_EARLY or asked == EndReason.MOVED != attempt.end_reason:
+        with ctx.commit():
+            if attempt.stop_reason == asked:
                 attempt.stop_reason = attempt.stop_detail = attempt.stop_asked_at = None
     only_checks = not (ctx.spec.checkpoint or runs.stores_outputs(ctx))
     if not only_checks and not ctx.take_transfer_slot():

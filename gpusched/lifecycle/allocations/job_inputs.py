@@ -6,11 +6,12 @@ from collections.abc import Iterator, Sequence
 from gpusched.artifacts import trees
 from gpusched.artifacts.trees import Entry, is_within, joined
 from gpusched.errors import InputError
+from gpusched.lifecycle import standings
 from gpusched.lifecycle.allocations.runs import outputs_of
 from gpusched.lifecycle.context import StepContext
 from gpusched.remote.outputs import excluding
 from gpusched.spec import PathRule
-from gpusched.store import jobs
+from gpusched.store import curves, jobs
 from gpusched.store.models import Job
 
 MOST_KEPT_FILES = 1000
@@ -26,6 +27,7 @@ def entries(ctx: StepContext) -> list[Entry]:
     found: list[Entry] = []
     for rule in ctx.spec.job_inputs:
         named = [each for each in parents if _is_named(each, rule, ctx.job)]
+        named = [_best(ctx, rule, named)] if rule.best else named
         taken = [entry for parent in named for entry in _taken(ctx, rule, parent)]
         if not taken:
             raise InputError(f"inputs: {rule.job} has no stored output {rule.src!r}")
@@ -33,6 +35,14 @@ def entries(ctx: StepContext) -> list[Entry]:
     if clash := trees.below_non_folder(found):
         raise InputError(f"inputs: {clash!r} would land inside a file or link; change a dst")
     return found
+
+
+def _best(ctx: StepContext, rule: PathRule, runs: Sequence[Job]) -> Job:
+    with ctx.runtime.db.read() as session:
+        values = curves.last_values(session, {run.group_id or run.id for run in runs})
+    if (best := standings.best_first(runs, values)[0]) is None:
+        raise InputError(f"inputs: no run of {rule.job} has reported its goal, so none is the best")
+    return best
 
 
 def _is_named(parent: Job, rule: PathRule, child: Job) -> bool:
@@ -45,7 +55,7 @@ def _taken(ctx: StepContext, rule: PathRule, parent: Job) -> Iterator[Entry]:
     if parent.pruned:
         raise InputError(f"inputs: the outputs of {parent.id} have been deleted")
     manifest = ctx.runtime.artifacts.read_manifest(parent.outputs) if parent.outputs else []
-    folder = "" if rule.job == parent.id else parent.origin.get("subfolder", "")
+    folder = "" if rule.job == parent.id or rule.best else parent.origin.get("subfolder", "")
     if rule.job == parent.origin.get("stage"):
         folder = folder.partition("/")[2]
     landing, excludes = rule.dst or rule.src, excluding(".", rule.exclude)

@@ -1,7 +1,7 @@
 """Collects a running job's log into the artifact store."""
 
 from gpusched.errors import ServiceError
-from gpusched.lifecycle.allocations import masking
+from gpusched.lifecycle.allocations import masking, metrics
 from gpusched.lifecycle.context import StepContext
 from gpusched.remote.host import RunStatus
 from gpusched.settings import job_secrets
@@ -21,6 +21,8 @@ def append(ctx: StepContext, report: RunStatus) -> bool:
     """As `store`, but raises ServiceError."""
     attempt, allocation, most = ctx.attempt, ctx.allocation, ctx.settings.max_log_gb * 1e9
     if not report.log or allocation.log_offset >= PAST_ANY_LOG:
+        if report.phase == "exited":
+            metrics.read_log(ctx, b"", report)  # the last line may have no line break
         return False
     log = report.log
     if ctx.spec.secrets:
@@ -31,4 +33,5 @@ def append(ctx: StepContext, report: RunStatus) -> bool:
     text = log + notice if is_full else log
     ctx.runtime.artifacts.append_log(attempt.job_id, attempt.number, allocation.log_offset, text)
     allocation.log_offset = PAST_ANY_LOG if is_full else allocation.log_offset + len(log)
+    metrics.read_log(ctx, log, report)
     return report.more_log and not is_full

@@ -5,13 +5,16 @@ from contextlib import suppress
 from gpusched.errors import ServiceError
 from gpusched.lifecycle import time_limits
 from gpusched.lifecycle.allocations import (
+    activity,
     agent,
     checkpoints,
     cleaning,
     collect,
+    early_stopping,
     exit_watch,
     hold,
     logs,
+    metrics,
     staging,
     stopping,
     uploads,
@@ -107,7 +110,7 @@ def _unreachable(ctx: StepContext, error: RemoteError) -> Transition:
         if report := uploads.delivered_exit(ctx):
             return stopping.after_exit(ctx, report)
     allocation.unreachable_since = allocation.unreachable_since or ctx.now()
-    if attempt.stop_reason:
+    if attempt.stop_reason not in (None, EndReason.STOPPED_EARLY):  # whose outputs are wanted
         return ctx.end_as_asked(reachable=False)
     silent_s = ctx.now() - allocation.unreachable_since
     if silent_s > ctx.settings.unreachable_timeout:
@@ -121,7 +124,10 @@ def _poll(ctx: StepContext, machine: Machine | None) -> Transition:
     attempt, allocation = ctx.attempt, ctx.allocation
     stored_log = allocation.log_offset
     report = ctx.host.poll(stored_log, time_limits.runner_limit_s(ctx))
+    if report.metrics_bytes:
+        metrics.read_file(ctx, report)
     more_log = logs.store(ctx, report)
+    activity.record(ctx, report)
     if ctx.access.scheduled and report.phase in ("running", "exited") and not allocation.elapsed_s:
         # The wait in the cluster's queue was no run time.
         allocation.started_at = ctx.now() - report.elapsed_s
@@ -142,6 +148,8 @@ def _poll(ctx: StepContext, machine: Machine | None) -> Transition:
         return preemption.check(ctx) or ctx.end(
             EndReason.LOST, "the command died and left no exit code"
         )
+    if report.phase == "running" and not more_log:
+        early_stopping.review(ctx)
     if attempt.stop_reason:
         return (
             stopping.stop(ctx, stored_log)
@@ -196,6 +204,8 @@ def _next_poll_s(ctx: StepContext) -> float:
     waits = [max(settings.poll_interval, min(age_s * POLL_SHARE, settings.max_look_interval))]
     if ctx.spec.checkpoint and allocation.elapsed_s:
         waits.append((allocation.checkpoint_due_at or now) - now)
+    if allocation.idle_since is None and (sampled := activity.latest(allocation)):
+        waits.append(max(settings.idle_warning - sampled.quiet_s, settings.poll_interval))
     if allocation.progress:
         waits.append(settings.poll_interval)
     if bidding.is_bidding(ctx):

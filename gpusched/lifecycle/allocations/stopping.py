@@ -1,10 +1,13 @@
 """Stops a running command, and decides what the exit of a command means."""
 
+from contextlib import suppress
+
 from gpusched.billing.budgets import exhausted_message
 from gpusched.lifecycle import time_limits
-from gpusched.lifecycle.allocations import agent, collect
+from gpusched.lifecycle.allocations import activity, agent, collect, runs
 from gpusched.lifecycle.context import StepContext
 from gpusched.lifecycle.transitions import Transition
+from gpusched.remote.errors import RemoteError
 from gpusched.remote.host import RunStatus
 from gpusched.store.states import AllocationState, EndReason
 
@@ -19,6 +22,12 @@ def after_exit(ctx: StepContext, report: RunStatus) -> Transition:
         return ctx.end(EndReason.LOST, "the command was stopped on the machine")
     if report.cause == "time":
         return end_out_of_time(ctx)
+    if report.cause == "idle":
+        if allocation.parks:  # or the machine would not wait for its results to be fetched
+            with suppress(RemoteError):
+                ctx.host.postpone_self_destruct(runs.describe(ctx).self_destruct_after_s)
+        quiet = activity.in_words(allocation, ctx.spec.max_idle or 0)
+        return ctx.end(EndReason.FAILED, f"stopped at max_idle, after {quiet}")
     if report.cause == "deleted":
         return ctx.end(EndReason.FAILED, "the command deleted gpusched's own folder on the machine")
     if report.has_succeeded:
@@ -41,7 +50,8 @@ def stop(ctx: StepContext, stored_log: int) -> Transition:
     attempt, allocation, settings = ctx.attempt, ctx.allocation, ctx.settings
     if allocation.stop_sent_at is None:
         # A command that SIGTERM simply kills leaves files that cannot be trusted afterwards.
-        worth_saving = ctx.spec.checkpoint and attempt.stop_reason != EndReason.CANCELLED
+        is_final = attempt.stop_reason in (EndReason.CANCELLED, EndReason.STOPPED_EARLY)
+        worth_saving = ctx.spec.checkpoint and not is_final
         if worth_saving and ctx.now() < (attempt.stop_asked_at or 0) + settings.last_fetch / 2:
             if waiting := _save_first(ctx, stored_log):
                 return waiting

@@ -5,7 +5,15 @@ from dataclasses import replace
 
 from gpusched.billing import metering
 from gpusched.errors import ServiceError
-from gpusched.lifecycle.allocations import agent, checkpoints, logs, results, runs
+from gpusched.lifecycle.allocations import (
+    activity,
+    agent,
+    checkpoints,
+    logs,
+    metrics,
+    results,
+    runs,
+)
 from gpusched.lifecycle.context import StepContext, brief
 from gpusched.lifecycle.transitions import Transition
 from gpusched.remote.agent.client import AgentClient
@@ -13,7 +21,7 @@ from gpusched.remote.agent.inbox import Report
 from gpusched.remote.agent.messages import Record, Status
 from gpusched.remote.errors import InvalidResponse, RemoteError
 from gpusched.remote.host import PulledCheckpoint, PulledOutputs
-from gpusched.remote.run_status import MAX_LOG_BYTES, RunStatus, parse_status
+from gpusched.remote.run_status import MAX_LOG_BYTES, RunStatus, parse_activity, parse_status
 from gpusched.store.states import EndReason
 
 _SELF_DESTRUCT_S = 1.5  # from the result's date, which has whole seconds, to the machine's end
@@ -95,7 +103,7 @@ def _adopt_log(ctx: StepContext, record: Record) -> None:
     allocation, inbox = ctx.allocation, agent.inbox(ctx)
     while log := inbox.read_log(offset := allocation.log_offset, record, MAX_LOG_BYTES):
         more = len(log) == MAX_LOG_BYTES and offset + len(log) < record.log_bytes
-        logs.append(ctx, RunStatus("exited", log=log, more_log=more))
+        logs.append(ctx, RunStatus("exited", elapsed_s=record.elapsed_s, log=log, more_log=more))
         if allocation.log_offset == offset:
             return
 
@@ -104,7 +112,12 @@ def _take_in(ctx: StepContext, record: Record) -> RunStatus:
     """Returns how the command ended, as far as the record knows."""
     allocation = ctx.allocation
     agent.meter(ctx, record)
+    sampled = parse_activity(record.activity.encode(errors="replace"))
+    report = RunStatus("exited", elapsed_s=record.elapsed_s, activity=sampled)
+    if record.metrics_bytes > metrics.Cursor.of(ctx).file_offset:
+        metrics.take_file(ctx, *agent.inbox(ctx).read_metrics(), report)
     _adopt_log(ctx, record)
+    activity.record(ctx, report)
     elapsed_s = min(record.elapsed_s, ctx.now() - (allocation.started_at or 0))
     allocation.elapsed_s = max(allocation.elapsed_s, elapsed_s, 0.001)
     return _exit_of(record)

@@ -14,6 +14,7 @@ from gpusched.lifecycle.instances import image_login, preemption, status, teardo
 from gpusched.lifecycle.instances.identify import came_in_time, has_image, looks_like
 from gpusched.lifecycle.transitions import Transition
 from gpusched.placement.offer import MICRO
+from gpusched.providers import registry
 from gpusched.providers.base import (
     AuthError,
     CreateResult,
@@ -66,7 +67,8 @@ def launch_job(ctx: StepContext) -> Transition:
     except InsufficientFunds:
         return ctx.end(EndReason.NO_FUNDS, preemption.pause_for_funds(ctx))
     except AuthError as error:
-        return ctx.end(EndReason.OFFER_GONE, ctx.pause_provider(str(error)))
+        refusal = registry.explained(ctx.instance.provider, error)
+        return ctx.end(EndReason.OFFER_GONE, ctx.pause_provider(refusal))
     except OfferUnavailable as error:
         return ctx.end(EndReason.OFFER_GONE, str(error))
     except InvalidRequest as error:

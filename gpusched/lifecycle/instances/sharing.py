@@ -15,7 +15,7 @@ from gpusched.store.steps import StepMessage
 # The endings that say nothing against the machine.
 JOBS_OWN = frozenset(
     {EndReason.COMPLETED, EndReason.FAILED, EndReason.OUTPUTS_LOST, EndReason.CANCELLED}
-    | {EndReason.TIMEOUT, EndReason.BUDGET, EndReason.INVALID}
+    | {EndReason.TIMEOUT, EndReason.BUDGET, EndReason.INVALID, EndReason.STOPPED_EARLY}
 )
 _UP = (InstanceState.READY, InstanceState.PARKED)
 

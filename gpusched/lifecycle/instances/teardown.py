@@ -12,6 +12,7 @@ from gpusched.providers.base import Declined, Provider, ProviderError, RateLimit
 from gpusched.remote.errors import RemoteError
 from gpusched.store import Session, events, instances, orders, steps
 from gpusched.store.budgets import forget_days
+from gpusched.store.models import Instance
 from gpusched.store.orders import Order
 from gpusched.store.states import InstanceState
 from gpusched.store.steps import StepMessage
@@ -97,8 +98,7 @@ def _not_gone_yet(ctx: StepContext, cause: ProviderError | str) -> Transition:
     is_overdue = trying_s > settings.teardown_alarm or isinstance(cause, WrongAccount)
     if is_overdue and now - (instance.alarmed_at or 0) > STUCK_REMINDER_S:
         instance.alarmed_at = now
-        billing = f", billing up to ${instance.usd_per_hour:.3f}/h" if instance.rental else ""
-        ctx.note("stuck", f"teardown of {instance.machine_id} is stuck{billing}: {cause}")
+        ctx.note("stuck", stuck_warning(instance, cause))
     if not instance.rental and attempt.live and trying_s > settings.unreachable_timeout:
         ctx.note("abandoned", f"{instance.provider} cannot confirm the end; the job goes on")
         with ctx.commit(lock_queue=True) as session:
@@ -107,6 +107,16 @@ def _not_gone_yet(ctx: StepContext, cause: ProviderError | str) -> Transition:
         ctx.runtime.ask_for_match()
     error = cause if isinstance(cause, RateLimited) else f"ending the machine: {cause}"
     return ctx.retry(error, longest_s=settings.poll_interval * (1 if attempt.live else 6))
+
+
+def stuck_warning(instance: Instance, cause: Exception | str) -> str:
+    problem = f"teardown of {instance.provider} machine {instance.machine_id} is stuck"
+    if not instance.rental:
+        return f"{problem}. Check that the pool can be reached. The last try: {cause}"
+    return (
+        f"{problem}, billing up to ${instance.usd_per_hour:.3f}/h. gpusched keeps trying; to stop"
+        f" the bill now, delete the machine in the provider's console. The last try: {cause}"
+    )
 
 
 def _close(ctx: StepContext) -> None:

@@ -33,7 +33,7 @@ from gpusched.remote.checkpoints.pull import pull_checkpoint
 from gpusched.remote.errors import InvalidResponse, RemoteError
 from gpusched.remote.outputs import pull_outputs
 from gpusched.remote.run import Output, Run
-from gpusched.remote.run_status import RunStatus, parse_status
+from gpusched.remote.run_status import MAX_METRICS_BYTES, RunStatus, parse_status
 from gpusched.text import one_line
 
 _NAP_S = 0.2
@@ -188,6 +188,8 @@ class Delivery:
             record = self._record
             if record.exit or time.monotonic() >= self._log_due_at:
                 self._upload_log(tries)
+                self._upload_metrics(tries)
+            record.activity = one_line(read_or_empty(Path("run/activity")))
             record.elapsed_s, record.sent = self._elapsed_s(), self._sender.sent
             data = json.dumps(asdict(record)).encode()
             self._sender.put(
@@ -212,6 +214,20 @@ class Delivery:
                 self._sender.put(partial(_log_url, number), chunks, end - start, tries=tries)
                 self._record.log_bytes = end
                 self._log_due_at = time.monotonic() + (end - start) / _IDLE_LOG_BYTES_PER_S
+
+    def _upload_metrics(self, tries: int | None) -> None:
+        """The end of the file, after a line that says where it begins."""
+        path = Path("run/metrics")
+        if not path.is_file() or (size := path.stat().st_size) == self._record.metrics_bytes:
+            return
+        with path.open("rb") as file:
+            start = file.seek(max(size - MAX_METRICS_BYTES, 0))
+            data = b"%d\n" % start + file.read(size - start)
+        self._sender.put(lambda urls: urls.metrics, lambda: [data], len(data), tries=tries)
+        self._record.metrics_bytes = size
+        self._log_due_at = (
+            max(self._log_due_at, time.monotonic()) + len(data) / _IDLE_LOG_BYTES_PER_S
+        )
 
     def _hold_off_dead_man(self) -> None:
         """For as long as uploads work. If they do not, the machine parks."""

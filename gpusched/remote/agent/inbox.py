@@ -25,6 +25,7 @@ from gpusched.remote.errors import InvalidResponse
 from gpusched.remote.listing import MAX_LISTING_BYTES, check_size, is_safe
 from gpusched.remote.outputs import PulledOutputs, excluding
 from gpusched.remote.run import Output
+from gpusched.remote.run_status import MAX_METRICS_BYTES
 from gpusched.remote.source import discarded_on_failure
 
 PREFIX = "uploads"
@@ -58,8 +59,8 @@ class Inbox:
 
         parts = urls(*range(OUTPUT_PARTS)) if outputs else [""] * OUTPUT_PARTS
         parts += urls(*range(OUTPUT_PARTS, OUTPUT_PARTS + CHECKPOINT_PARTS * checkpoints))
-        record, result, *log = urls("record", "result", *(f"log-{at}" for at in LOG_STARTS))
-        return Urls(record, result, log, parts)
+        record, result, metrics = urls("record", "result", "metrics")
+        return Urls(record, result, urls(*(f"log-{at}" for at in LOG_STARTS)), parts, metrics)
 
     def clear(self) -> None:
         self._bucket.delete_all(self._prefix)
@@ -93,6 +94,15 @@ class Inbox:
                     break
                 data += b"".join(self._bucket.stream(key, at - start, max(end - at, 0)))
         return data
+
+    def read_metrics(self) -> tuple[int, bytes]:
+        """The end of the job's metrics file, and its offset. Nothing if it is malformed."""
+        with suppress(Missing):
+            stored = self._bucket.read_small(f"{self._prefix}/metrics", MAX_METRICS_BYTES + 20)
+            start, _, data = stored.partition(b"\n")
+            if start.isdigit() and len(start) < 16:
+                return int(start), data
+        return 0, b""
 
     def adopt_checkpoint(
         self, record: Record, job_id: str, previous: str | None

@@ -21,6 +21,7 @@ class Urls:
     result: str
     log: list[str]
     parts: list[str]
+    metrics: str = ""
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,9 @@ class Record:
     outputs_refused: list[str] = field(default_factory=list)
     exit: str = ""  # the runner's record
     elapsed_s: float = 0
+    activity: str = ""  # the runner's
     log_bytes: int = 0
+    metrics_bytes: int = 0  # the file's size when its end was last uploaded
     sent: int = 0
     received: int = 0
 

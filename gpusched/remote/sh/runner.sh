@@ -27,6 +27,8 @@ check_orders() {
         cause=deleted grace_s=0
     elif [ -n "$limit_s" ] && [ $((now - began)) -ge $((limit_s * 100)) ]; then
         cause=time
+    elif [ -e run/idle ]; then
+        cause=idle
     fi
     [ -n "$cause" ]
 }
@@ -113,6 +115,8 @@ watch() {
             [ -z "$self_destruct" ] || dead_man_switch
             return
         fi
+        clock
+        track_activity
         birth "$job"
         [ -z "$born" ] || birth "${copier:-$job}"
         if check_orders || [ -z "$born" ]; then kill -USR1 $$; fi
@@ -270,4 +274,6 @@ printf '%-63s\n' "$code ${cause:--} $killed $clear $((now - began))" 1<>run/exit
 [ -n "$self_destruct" ] || exec mv run/exit exit
 mv run/exit exit
 trap - TERM
+# The user asked not to pay for an idle machine, and one that parks loses nothing by it.
+[ "$cause" != idle ] || [ -z "$park" ] || [ "$self_destruct_after_s" -lt 10 ] || self_destruct_after_s=10
 dead_man_switch
