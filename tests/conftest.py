@@ -1,5 +1,8 @@
+import json
 import os
 import signal
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest import mock
 
 import pytest
@@ -121,3 +124,29 @@ def make_stack(request, tmp_path):
 @pytest.fixture(params=["embedded", "production"])
 def production(request):
     return request.param == "production"
+
+
+@pytest.fixture
+def inbox():
+    """Receives Apprise's JSON. While `answering` is clear it takes calls and hangs."""
+    received, answering = [], threading.Event()
+    answering.set()
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            received.extend(body["message"].splitlines())
+            answering.wait()
+            self.send_response(200)
+            self.end_headers()
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        server.received, server.answering = received, answering
+        server.url = f"json://127.0.0.1:{server.server_port}/?rto=600"
+        yield server
+        answering.set()
+        server.shutdown()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING, Final, cast
 
 from gpusched.cli.common import dollars, rate, say, span, table
 
@@ -33,7 +33,7 @@ def limits_line(added: results.Added) -> str:
 def job_table(jobs: Sequence[results.JobSummary | results.Details]) -> None:
     from gpusched.services.views import gpu_use_in_words
 
-    uses = [None if "jobs" in job else gpu_use_in_words(job["gpu_use"]) for job in jobs]
+    uses = [gpu_use_in_words(cast("results.GpuUse | None", job.get("gpu_use"))) for job in jobs]
     shown = slice(any(uses))  # the column is left out while it would be empty
     table(
         ("ID", "NAME", "STATUS", "COST", *["GPU USE"][shown], "REASON"),

@@ -9,9 +9,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from decimal import Decimal
 
-from gpusched.billing import budgets
+from gpusched.billing import budgets, shares
 from gpusched.placement.plan import Assignment, Line
 from gpusched.runtime import Runtime
 from gpusched.scheduler import deadlines, new_orders, queue
@@ -52,6 +53,7 @@ def apply(
     for together in _by_machine(plan.assignments):
         if any(each.job.id not in waiting for each in together):
             continue
+        together = [_after_idle_cost(session, each, left, now) for each in together]
         changes = [
             change
             for each in together
@@ -84,6 +86,30 @@ def _by_machine(assignments: Sequence[Assignment[Job]]) -> Iterable[list[Assignm
     for each in assignments:
         found[(each.lead or each.job).id].append(each)
     return found.values()
+
+
+def _after_idle_cost(
+    session: Session, assignment: Assignment[Job], left: dict[Key, Decimal], now: float
+) -> Assignment[Job]:
+    """An idle machine has gone on costing its last order, which may share a budget with the job.
+
+    That cost is taken from `left`, and from the job's reservation if it would no longer fit.
+    """
+    job, funding = assignment.job, assignment.funding
+    if not (assignment.warm and left and funding.usd and funding.seconds):
+        return assignment
+    last, *_ = orders.lock_on_instances(session, [assignment.warm.id])
+    if last.instance.state != InstanceState.IDLE:
+        return assignment
+    more_usd = max(shares.spent(last, now) - last.attempt.committed_usd, Decimal(0))
+    for key, usd in budgets.changes(last.attempt.job_id, last.attempt.group_id, more_usd, now):
+        left |= {key: left[key] - usd} if key in left else {}
+    wanted = budgets.changes(job.id, job.group_id, assignment.reserved_usd, now)
+    lacking = max((usd - left[key] for key, usd in wanted if key in left), default=Decimal(0))
+    if not 0 < lacking <= min(more_usd, funding.usd / 2):
+        return assignment
+    seconds = funding.seconds * float(1 - lacking / funding.usd)
+    return replace(assignment, funding=replace(funding, seconds=seconds, usd=funding.usd - lacking))
 
 
 def _can_afford(left: Mapping[Key, Decimal], changes: Sequence[tuple[Key, Decimal]]) -> bool:

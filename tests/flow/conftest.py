@@ -1,6 +1,3 @@
-import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import pairwise
 
 import pytest
@@ -47,7 +44,12 @@ class World:
                 order["end_detail"] for order in job["orders"]
             ]
         mine = {order["machine_id"] for order in job["orders"]}
-        assert not [rental for rental in self.ledger.live() if rental.id in mine]
+        if kept := {rental.id for rental in self.ledger.live() if rental.id in mine}:
+            # It was cleaned for another job, so its end comes later.
+            up = {each["machine_id"]: each for each in self.client.machines()["machines"]}
+            for machine_id in kept & {rental.id for rental in self.ledger.live()}:
+                assert job["id"] not in up[machine_id]["jobs"]
+                assert len(self.client.status()["jobs"]) > 1 or job["spec"].get("keep_warm")
         return job
 
     def reason(self, job_id, words):
@@ -79,32 +81,6 @@ def make_world(markets, make_stack):
 @pytest.fixture
 def world(make_world):
     return make_world()
-
-
-@pytest.fixture
-def inbox():
-    """Receives Apprise's JSON. While `answering` is clear it takes calls and hangs."""
-    received, answering = [], threading.Event()
-    answering.set()
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            received.extend(body["message"].splitlines())
-            answering.wait()
-            self.send_response(200)
-            self.end_headers()
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        server.received, server.answering = received, answering
-        server.url = f"json://127.0.0.1:{server.server_port}/?rto=600"
-        yield server
-        answering.set()
-        server.shutdown()
 
 
 def one_after_another(rentals):

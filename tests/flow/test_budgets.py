@@ -112,7 +112,7 @@ def test_an_order_across_midnight_counts_in_each_utc_day(make_world):
     midnight = (runtime.now() // 86400 - 3) * 86400
     with runtime.db.write() as session:
         ((instance, attempt, _),) = orders.lock(session, [order["id"]])
-        instance.held_from = midnight - 3 * 3600
+        instance.held_from = attempt.created_at = midnight - 3 * 3600
         instance.held_until = instance.closed_at = midnight + 3600
         attempt.charges = [Charge(instance_id=instance.id, kind="rent", usd=Decimal(8))]
         attempt.committed_usd = Decimal(8)

@@ -21,7 +21,7 @@ def test_a_preempted_job_comes_back_to_the_same_path_and_environment(make_world)
     world.ends(job_id, "completed")
     first, second = [line for line in world.stack.log(job_id).splitlines() if "/work" in line]
     assert first == second
-    assert first.endswith(f"/job-{job_id}/work 2 yes 2.7.1")
+    assert first.endswith("/job/work 2 yes 2.7.1")
 
 
 def test_a_command_that_deletes_the_runners_folder_fails_once(make_world):

@@ -18,6 +18,8 @@ COMMANDS = [
     ("queue", None, r.GroupDetails),
     ("status", "status", r.Status),
     ("show", "show", r.Details),
+    ("results", "results", r.Results),
+    (None, "curves", r.Curves),
     ("wait", None, r.Waited),
     (None, "wait", list[r.Details]),
     ("logs", None, r.Log),

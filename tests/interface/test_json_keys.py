@@ -21,10 +21,10 @@ TYPES |= {"show": JobDetails, "show group": GroupDetails}
 TYPES |= {"logs": Log, "wait command": Waited, "doctor --rent": Trials}
 # Keys that the scenario below does not produce. Only the types are compared with the list.
 NOT_PRODUCED = re.compile(
-    r"^doctor --rent|^end_machine|(machines\[]|plan|orphans\[]|outlook\[]|last_save|transfer)\."
+    r"^doctor --rent|^end_machine|(machines\[]|plan|orphans\[]|outlook\[]|last_save|transfer|gpu_use)\."
     r"|\.(why|trial|distance_km|rtt_source)$|(estimate|placement)\.rtt_ms$"
 )
-FREE_FORM = ("spec", "machine")  # a job's own fields, and what the machine said of itself
+FREE_FORM = ("spec", "machine", "metrics")  # a job's own names, and what the machine said of itself
 AVAILABILITY = "trace,tick_s,start_s,end_s,instances\na,600,0,36000,1\n"
 PRICES = "time,provider,gpu,kind,usd_per_hour\n" + "".join(
     f"2026-01-0{day}T00:00:00Z,vast,H100,on_demand,2\n" for day in (1, 5)
@@ -53,9 +53,18 @@ def results(stack, sandbox):
     yield "doctor", client.doctor()
 
     stack.start()
-    yield "add", (job := client.add(command="echo 1 | tee out", max_price=1, outputs=["out"]))
+    yield (
+        "add",
+        (
+            job := client.add(
+                command="echo loss=1 | tee out", max_price=1, outputs=["out"], metrics="loss"
+            )
+        ),
+    )
     yield "wait", client.wait(job["id"], timeout=60)
     yield "show", client.show(job["id"])
+    yield "results", client.results(job["id"])
+    yield "curves", client.curves(job["id"])
     yield "logs", stack.json("logs", job["id"])
     yield "wait command", stack.json("wait", job["id"])
     yield "fetch", client.fetch(job["id"], stack.work)

@@ -38,6 +38,8 @@ def check_flower(stack, port, keys):
 
         for step in ORDER_STEPS:
             until(lambda s=step: any(job_id in row for row in tasks(s)[0]), what=step)
+        until(lambda: any("closed (completed)" in row for row in tasks("settle_cost")[0]))
+        assert len(tasks("gpusched.reconcile")[0]) < 12
         seen = [tasks("gpusched.launch")[1]]
         for task_id in (job_id, unheard):
             assert page.goto(f"/task/{task_id}").ok

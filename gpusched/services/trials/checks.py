@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Literal, NamedTuple
 
-from gpusched.billing import metering
+from gpusched.billing import metering, shares
 from gpusched.billing.bills import BILL_SETTLES_S
 from gpusched.lifecycle.context import ACCESS
 from gpusched.lifecycle.instances import trial
@@ -180,7 +180,7 @@ def _bill(seen: Evidence) -> Verdict:
         return Verdict("unavailable", f"{provider.name} shows bills only in its console")
     if instance.closed_at is None:
         return seen.not_run("the rental has not ended yet")
-    machine_id, booked = instance.machine_id or "", metering.cost(instance, now).total
+    machine_id, booked = instance.machine_id or "", shares.cost(seen.order, now).total
     bills = retry_rate_limited(lambda: provider.billed([machine_id], instance.created_at))
     if (billed := bills.get(machine_id)) is None:
         return Verdict("pending", f"booked ${booked:.4f}, and no bill is shown yet; {LATER}")
