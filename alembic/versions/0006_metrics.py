@@ -25,6 +25,7 @@ def upgrade() -> None:
         "jobs", sa.Column("stopped_early", sa.Boolean(), nullable=False, server_default=sa.false())
     )
     for column in (
+        sa.Column("max_idle_s", sa.Double()),
         sa.Column("polled_at", sa.Double()),
         sa.Column("activity", sa.JSON(none_as_null=True)),
         sa.Column("idle_since", sa.Double()),

@@ -111,7 +111,8 @@ def compare(first_seed):
                 pairs = zip(savings, regrets, strict=True)
                 good = sum(s >= LEAST_SAVING and r <= MOST_REGRET for s, r in pairs)
                 print(
-                    f"{goal}, {at_once} at once, {rule.__name__}: saves {statistics.mean(savings):.0%}"
+                    f"{goal}, {at_once} at once, {rule.__name__}:"
+                    f" saves {statistics.mean(savings):.0%}"
                     f" ({min(savings):.0%} to {max(savings):.0%}); worst pick {max(regrets):.1%}"
                     f" from the best; {good} of {SEEDS} seeds meet both targets"
                 )

@@ -16,7 +16,7 @@ _LARGEST = 1e100  # beyond it a run has diverged, and a chart's arithmetic would
 _STEP_KEYS = ("step", "global_step", "iter", "iteration")
 # The name may be quoted, and the value quoted or wrapped, as in `tensor(0.31)`.
 _THEN = r"""["']? ?[=: ] {0,20}["']?(?:[\w.]{1,20}\(\[?)?"""
-_NUMBER = r"([-+]?(?:\d{1,30}(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?|nan|[-+]?inf(?:inity)?)"
+_NUMBER = r"([-+]?(?:\d{1,30}(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?|[-+]?(?:nan|inf|infinity)\b)"
 _ENDS = r"(?![a-z_]*\d|[a-z]{3}|\.\d)"
 _BEGINS = r"(?<![\w/.-])"
 _OF_ANOTHER_SET = "".join(

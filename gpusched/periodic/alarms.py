@@ -28,6 +28,7 @@ class Alarm(NamedTuple):
     job_id: str | None = None
     # Set where `announce` sends the notification. The others are sent by the step that finds them.
     key: str | None = None
+    is_hint: bool = False  # nothing is wrong, so the dashboard has it on one page only
 
 
 def current(runtime: Runtime, session: Session) -> list[Alarm]:
@@ -106,7 +107,7 @@ def _of_providers(runtime: Runtime, session: Session) -> Iterator[Alarm]:
     known = {*(state.name for state in states), *runtime.markets_in_use()}
     keyless = [m for m in MARKETS if runtime.settings.uses(m) and m not in known]
     if names := ", ".join(map(registry.credential_name, keyless)):
-        yield Alarm(f"markets are skipped because their keys are not set: {names}")
+        yield Alarm(f"markets are skipped because their keys are not set: {names}", is_hint=True)
 
 
 def announce(runtime: Runtime) -> bool:

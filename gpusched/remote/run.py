@@ -24,6 +24,8 @@ _LONGEST_S = 10**9
 _RESTORE_LOCALE = """\
 if [ -n "${GPUSCHED_LC_ALL+set}" ]; then LC_ALL=$GPUSCHED_LC_ALL; else unset LC_ALL; fi
 unset GPUSCHED_LC_ALL"""
+LONGEST_SAMPLE_S = 10
+IDLE_PARK_S = 15  # how long a machine that can park waits for a worker after a stop at max_idle
 PLACE_TRIES = 10  # a second apart, while an earlier attempt holds the work folder's path
 
 
@@ -46,7 +48,7 @@ class Run:
     limit_s: float | None = None
     stop_grace_s: float = 30
     max_idle_s: float | None = None
-    sample_s: float = 10  # between two looks at its GPUs and its output
+    sample_s: float = LONGEST_SAMPLE_S  # between two looks at its GPUs and its output
     uses_gpus: bool = True
     job_id: str | None = None  # names a work folder that has the same path on every attempt
     attempt: int = 1
@@ -111,6 +113,7 @@ def control_files(
         limit_s="" if run.limit_s is None else whole_seconds(run.limit_s),
         grace_s=whole_seconds(run.stop_grace_s),
         max_idle_s="" if run.max_idle_s is None else whole_seconds(run.max_idle_s),
+        idle_park_s=min(IDLE_PARK_S, whole_seconds(run.self_destruct_after_s)),
         sample_s=whole_seconds(min(run.sample_s, (run.max_idle_s or math.inf) / 4)),
         gpus={**run.env, **access.env}.get("CUDA_VISIBLE_DEVICES", "") if run.uses_gpus else "none",
         scheduled="1" if access.scheduled else "",

@@ -107,7 +107,8 @@ def awaiting_bills(session: Session, closed_after: float) -> Sequence[Instance]:
 
 def billing(session: Session) -> Sequence[tuple[str, str | None, Decimal]]:
     """The provider, the machine's id and the rate of each rental that is not confirmed gone."""
-    rate = Instance.rent_usd_per_hour + Instance.disk_usd_per_hour
-    query = select(Instance.provider, Instance.machine_id, rate).order_by(Instance.created_at)
+    rates = Instance.rent_usd_per_hour, Instance.disk_usd_per_hour
+    query = select(Instance.provider, Instance.machine_id, *rates).order_by(Instance.created_at)
     is_up = (Instance.closed_at.is_(None), Instance.rental, Instance.machine_id.is_not(None))
-    return session.execute(query.where(*is_up)).all()
+    found = session.execute(query.where(*is_up))
+    return [(provider, id, rent + disk) for provider, id, rent, disk in found]

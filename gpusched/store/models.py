@@ -318,6 +318,7 @@ class Allocation(Leased, Base):
     exit_code: Mapped[int | None]
     exited_cleanly: Mapped[bool] = mapped_column(default=False)
 
+    max_idle_s: Mapped[float | None]  # as its runner was told
     polled_at: Mapped[float | None]
     activity: Mapped[Json | None]  # what the runner last measured of its GPUs and its output
     idle_since: Mapped[float | None]  # set once it has been idle for long enough to warn

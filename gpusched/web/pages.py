@@ -50,7 +50,8 @@ def alarms() -> Sequence[dashboard.Alarm]:
 
 @blueprint.before_request
 def find_alarms() -> None:
-    g.alarms = dashboard.current_alarms(current_runtime())
+    found, has_hints = dashboard.current_alarms(current_runtime()), request.path == "/providers"
+    g.alarms = [each for each in found if has_hints or not each.is_hint]
 
 
 def _job_list(group_id: str | None) -> dict[str, Any]:

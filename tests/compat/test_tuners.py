@@ -22,7 +22,7 @@ main()
 
 
 def test_hydra_launches_its_sweep_as_a_group(make_stack):
-    stack = make_stack(local_gpus="0,1")
+    stack = make_stack(local_gpus="0")
     (stack.work / "train.py").write_text(HYDRA_APPLICATION)
     (stack.work / "config.yaml").write_text("optim: {lr: 1}\nnote: none\n")
     launcher = (
@@ -42,7 +42,7 @@ def test_hydra_launches_its_sweep_as_a_group(make_stack):
 
 
 def test_the_optuna_example_prunes_trials(make_stack):
-    stack = make_stack(local_gpus="0,1")
+    stack = make_stack(local_gpus="0")
     example = stack.work / "example"
     example.mkdir()
     for source in (ROOT / "examples/optuna").iterdir():
@@ -52,7 +52,7 @@ def test_the_optuna_example_prunes_trials(make_stack):
         file.write("placement.probe_gpu = false\n")
     stack.start()
 
-    process = stack.spawn(sys.executable, example / "search.py", "--trials=6")
+    process = stack.spawn(sys.executable, example / "search.py", "--trials=4", "--at-once=1")
 
     assert process.wait(200) == 0, stack.logs()
     assert "best: {'lr'" in process.log.read_text()

@@ -22,11 +22,12 @@ def points(stack, job_id, name):
 
 def test_curves_survive_a_preemption_without_doubled_steps(world):
     world.vast.add("0.30", spot="0.20"), world.vast.add("0.31", spot="0.21")
-    report = """echo "step $n loss=$GPUSCHED_ATTEMPT.$n"
-        echo "{\\"step\\": $n, \\"acc\\": $GPUSCHED_ATTEMPT, \\"note\\": \\"x\\"}" >> $GPUSCHED_METRICS_FILE"""
+    report = """file=$GPUSCHED_METRICS_FILE; echo "step $n loss=$GPUSCHED_ATTEMPT.$n"
+        echo "{\\"step\\": $n, \\"acc\\": $GPUSCHED_ATTEMPT, \\"note\\": \\"x\\"}" >> $file"""
     steps = "$([ $GPUSCHED_ATTEMPT = 1 ] && echo 1 2 3 4 || echo 3 4 5)"
     job_id, rental = world.running(
-        f"touch saved/model.pt; for n in {steps}; do {report}; done; {world.held}; printf 'step 6 loss=nan'",
+        f"echo 1 > saved/model; for n in {steps}; do {report}; done;"
+        f" {world.held}; printf 'step 6 loss=nan'",
         metrics=["loss", "absent"],
         checkpoint="saved",
         checkpoint_every=0.5,

@@ -21,10 +21,10 @@ TYPES |= {"show": JobDetails, "show group": GroupDetails}
 TYPES |= {"logs": Log, "wait command": Waited, "doctor --rent": Trials}
 # Keys that the scenario below does not produce. Only the types are compared with the list.
 NOT_PRODUCED = re.compile(
-    r"^doctor --rent|^end_machine|(machines\[]|plan|orphans\[]|outlook\[]|last_save|transfer|gpu_use)\."
-    r"|\.(why|trial|distance_km|rtt_source)$|(estimate|placement)\.rtt_ms$"
+    r"^doctor --rent|^end_machine|(machines\[]|plan|orphans\[]|outlook\[]|last_save|transfer)\."
+    r"|gpu_use\.|\.(why|trial|distance_km|rtt_source)$|(estimate|placement)\.rtt_ms$"
 )
-FREE_FORM = ("spec", "machine", "metrics")  # a job's own names, and what the machine said of itself
+FREE_FORM = ("spec", "machine", "metrics")  # their keys come from the job or its machine
 AVAILABILITY = "trace,tick_s,start_s,end_s,instances\na,600,0,36000,1\n"
 PRICES = "time,provider,gpu,kind,usd_per_hour\n" + "".join(
     f"2026-01-0{day}T00:00:00Z,vast,H100,on_demand,2\n" for day in (1, 5)

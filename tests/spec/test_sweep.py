@@ -80,7 +80,7 @@ def test_folders_are_safe_and_distinct():
         ({"a": range(1000), "v": ["x" * 300_000]}, "over 200 MB"),
         ({"a": []}, "no values"),
         ({"a b": [1]}, "not a key"),
-        ({"a": [[1]]}, "sweep.a: expected text"),
+        ({"a": [[1]]}, "sweep: a: expected text"),
         ({"a": ["\0"]}, "NUL"),
     ],
 )

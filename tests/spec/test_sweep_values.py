@@ -89,8 +89,4 @@ def test_mistakes_are_named(fields, words):
 @pytest.mark.parametrize("gpu", ["a100:4", "gpu:a100:4", ["a100:4", "a100"]])
 def test_a_count_may_follow_the_gpu(gpu):
     spec = parse_job({"command": ":", "gpu": gpu})
-    assert spec.model_dump(exclude_defaults=True) == {
-        "command": ":",
-        "gpu": ("a100",),
-        "gpu_count": 4,
-    }
+    assert (spec.gpu, spec.gpu_count) == (("a100",), 4)

@@ -96,12 +96,12 @@ def test_every_page_and_status_have_the_alarms_with_machine_cost_and_remedy(make
 
     status = stack.client.status()
 
-    stuck, orphan, _, unwatched, *_ = status["notes"]
+    stuck, orphan, _, unwatched, _ = status["notes"]
     assert all(each in stuck for each in ("vast machine m-17", "$0.500/h", "provider's console"))
     assert all(each in orphan for each in ("vast machine m-9", "$1.200/h", "gpusched reap"))
     assert all(each in unwatched for each in ("vast machine m-17", "$0.500/h", "gpusched start"))
     for path in (*PAGES, f"/jobs/{status['jobs'][0]['id']}"):
-        assert all(note in words(web.get(path)) for note in status["notes"]), path
+        assert all(note in words(web.get(path)) for note in status["notes"][:4]), path
     assert "Spending now $1.70/h" in words(web.get("/spend"))
     assert "vast failing" in words(web.get("/providers"))
     assert samples(web.get("/metrics").text)["provider_paused vast"] == 1

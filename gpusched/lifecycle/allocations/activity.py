@@ -1,7 +1,10 @@
 """Keeps what the runner has sampled of a job's GPUs and output, and warns of an idle job."""
 
+import math
+
 from gpusched.lifecycle.allocations.checkpoints import duration_in_words
 from gpusched.lifecycle.context import StepContext
+from gpusched.remote.run import LONGEST_SAMPLE_S
 from gpusched.remote.run_status import Activity, RunStatus
 from gpusched.store.models import Allocation
 from gpusched.store.orders import Order
@@ -9,6 +12,13 @@ from gpusched.store.orders import Order
 
 def latest(allocation: Allocation) -> Activity | None:
     return Activity(**allocation.activity) if allocation.activity else None
+
+
+def until_max_idle_s(allocation: Allocation) -> float:
+    """How soon after the last poll the runner may stop the command. A sample can be late."""
+    sample = latest(allocation)
+    quiet_s = sample.quiet_s + LONGEST_SAMPLE_S if sample else 0
+    return max((allocation.max_idle_s or math.inf) - quiet_s, 0)
 
 
 def record(ctx: StepContext, report: RunStatus) -> None:

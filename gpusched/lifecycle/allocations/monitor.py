@@ -206,6 +206,8 @@ def _next_poll_s(ctx: StepContext) -> float:
         waits.append((allocation.checkpoint_due_at or now) - now)
     if allocation.idle_since is None and (sampled := activity.latest(allocation)):
         waits.append(max(settings.idle_warning - sampled.quiet_s, settings.poll_interval))
+    if allocation.max_idle_s is not None:  # or a preemption could be taken for its parking
+        waits.append(max(activity.until_max_idle_s(allocation), settings.poll_interval))
     if allocation.progress:
         waits.append(settings.poll_interval)
     if bidding.is_bidding(ctx):

@@ -10,7 +10,7 @@ from shlex import join, quote
 from gpusched.lifecycle import time_limits
 from gpusched.lifecycle.context import StepContext
 from gpusched.providers import activation
-from gpusched.remote.run import Output, Run
+from gpusched.remote.run import LONGEST_SAMPLE_S, Output, Run
 from gpusched.settings import job_secrets
 from gpusched.spec import JobSpec
 from gpusched.store import jobs
@@ -56,7 +56,7 @@ def describe(ctx: StepContext) -> Run:
         limit_s=time_limits.runner_limit_s(ctx),
         stop_grace_s=settings.stop_grace,
         max_idle_s=spec.max_idle,
-        sample_s=min(settings.poll_interval, 10),
+        sample_s=min(settings.poll_interval, LONGEST_SAMPLE_S),
         uses_gpus=spec.gpu_count > 0,
         job_id=ctx.attempt.job_id,
         attempt=ctx.attempt.number,

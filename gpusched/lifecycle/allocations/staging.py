@@ -57,6 +57,7 @@ def stage_and_start(ctx: StepContext) -> Transition:
         if not attempt.stop_reason:
             allocation.state, allocation.parks = AllocationState.RUNNING, bool(run.park)
             allocation.started_at, attempt.base_work_s = ctx.now(), job.saved_work_s
+            allocation.max_idle_s = run.max_idle_s
             allocation.checkpoint_due_at = allocation.started_at + ctx.spec.checkpoint_every
     if attempt.stop_reason:
         return ctx.end_as_asked()

@@ -6,13 +6,14 @@ the job's newest work.
 
 from gpusched.billing import metering
 from gpusched.errors import ServiceError
-from gpusched.lifecycle.allocations import agent, checkpoints, logs, uploads
+from gpusched.lifecycle.allocations import activity, agent, checkpoints, logs, uploads
 from gpusched.lifecycle.allocations.checkpoints import duration_in_words
 from gpusched.lifecycle.context import StepContext
 from gpusched.lifecycle.instances import status
 from gpusched.lifecycle.transitions import Transition
 from gpusched.providers.base import OfferUnavailable, ProviderError
 from gpusched.remote.errors import RemoteError
+from gpusched.remote.run import IDLE_PARK_S
 from gpusched.settings import Settings
 from gpusched.store.orders import Order
 from gpusched.store.states import AllocationState, EndReason, InstanceState
@@ -22,7 +23,10 @@ DEADLINE_SHARE = 0.1  # of the time that is left, which a job may spend waiting 
 
 
 def may_be_parked(order: Order, settings: Settings, now: float) -> bool:
-    """A machine parks only when no worker has seen its command run for the dead-man grace."""
+    """A machine parks only when no worker has seen its command run for the dead-man grace.
+
+    After a stop at max_idle it waits for less.
+    """
     allocation = order.allocation
     unseen_s = now - (allocation.started_at or now) - allocation.elapsed_s
     has_results = allocation.state not in (
@@ -31,7 +35,10 @@ def may_be_parked(order: Order, settings: Settings, now: float) -> bool:
         AllocationState.DONE,
     )
     is_wanted = order.attempt.live and order.attempt.stop_reason != EndReason.CANCELLED
-    return allocation.parks and has_results and is_wanted and unseen_s >= settings.dead_man_grace
+    least_s = settings.dead_man_grace
+    if allocation.max_idle_s is not None:
+        least_s = min(least_s, IDLE_PARK_S + activity.until_max_idle_s(allocation))
+    return allocation.parks and has_results and is_wanted and unseen_s >= least_s
 
 
 def resume_if_parked(ctx: StepContext) -> Transition | None:

@@ -1,6 +1,7 @@
 # Runs one order's command at most once. Started in the order's folder.
 # Set above: label, attempt, place, place_tries, limit_s, grace_s, scheduled, reset_signals,
-# machine (the folder of its machine's first order), park, self_destruct and self_destruct_after_s.
+# machine (the folder of its machine's first order), park, self_destruct, self_destruct_after_s and
+# idle_park_s.
 
 trap 'woken=1' HUP USR1
 trap 'woken=1 evicted=1' TERM USR2
@@ -275,5 +276,5 @@ printf '%-63s\n' "$code ${cause:--} $killed $clear $((now - began))" 1<>run/exit
 mv run/exit exit
 trap - TERM
 # The user asked not to pay for an idle machine, and one that parks loses nothing by it.
-[ "$cause" != idle ] || [ -z "$park" ] || [ "$self_destruct_after_s" -lt 10 ] || self_destruct_after_s=10
+[ "$cause" != idle ] || [ -z "$park" ] || self_destruct_after_s=$idle_park_s
 dead_man_switch
