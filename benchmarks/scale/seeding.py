@@ -14,6 +14,7 @@ from gpusched.providers.runpod import scripts
 from gpusched.remote.access import Access, SshTarget
 from gpusched.scheduler import match, scan
 from gpusched.store import orders
+from gpusched.store.models import Curve
 from gpusched.store.states import AllocationState, InstanceState
 
 JOB_S = 20 * 3600
@@ -26,7 +27,7 @@ def fill(rig, live, waiting, chance):
     runtime = rig.runtime
     hosts = [rig.market.add("0.30", stock=2 * live) for _ in range(CENTRES)]
     for shape in range(SHAPES):
-        fields = {"disk_gb": 20 + shape}
+        fields = {"disk_gb": 20 + shape, "metrics": "loss"}
         if shape % 5 == 0:
             # Far enough off for the whole queue to make it, so that each of them is planned for.
             due_s = 2 * JOB_S * (1 + waiting / live) + 60 * shape
@@ -44,10 +45,21 @@ def fill(rig, live, waiting, chance):
         amounts.append((order.attempt, _age(rig, order, rental, chance)))
     with runtime.db.write() as session:
         session.add_all(row for order in made for row in order)
+        session.add_all(filter(None, map(_curve, made)))
         budgets.commit(session, amounts, runtime.now())
     rig.rows("VACUUM ANALYZE")
     redis.Redis.from_url(rig.redis.url).flushall()
     return made
+
+
+def _curve(order):
+    """As long as the order's curve would be by now, after thinning."""
+    reports = order.allocation.log_offset // simulated.LINE_BYTES
+    steps = range(0, reports, max(reports // 400, 1))
+    points = [(step, round(1 / (step + 1), 6), step * simulated.REPORT_S) for step in steps]
+    ids = {"job_id": order.attempt.job_id, "attempt_id": order.id, "name": "loss"}
+    last = dict(zip(("last_step", "last_value"), points[-1], strict=False)) if points else None
+    return last and Curve(**ids, **last, from_file=False, axis="step", points=points)
 
 
 def _rent(rig, instance, host):
@@ -78,6 +90,7 @@ def _age(rig, order, rental, chance):
     allocation.state = AllocationState.STAGING
     allocation.state = AllocationState.RUNNING
     allocation.started_at, allocation.elapsed_s = began, age_s
+    allocation.log_offset = int(age_s / simulated.REPORT_S) * simulated.LINE_BYTES
     gap_s = min(max(age_s * monitor.POLL_SHARE, settings.poll_interval), settings.max_look_interval)
     allocation.next_run_at = now + chance.uniform(0, gap_s)
     ahead_s = chance.uniform(0.5, 1) * settings.reserve_ahead

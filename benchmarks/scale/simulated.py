@@ -15,6 +15,14 @@ from gpusched.lifecycle import context
 from gpusched.remote import probes
 from gpusched.remote.cache import Survey
 from gpusched.remote.host import RunStatus
+from gpusched.remote.run_status import Activity
+
+
+def log_line(step):
+    return f"step {step:06} loss={1 / (step + 1):.6f}\n".encode()
+
+
+REPORT_S, LINE_BYTES = 10, len(log_line(0))
 
 
 def begin(folder, label, started_at, length_s):
@@ -22,7 +30,7 @@ def begin(folder, label, started_at, length_s):
 
 
 class SimulatedHost:
-    """Runs `sleep N`, and nothing else."""
+    """Runs `sleep N`, which uses its GPU and prints a loss every ten seconds."""
 
     def __init__(self, folder, access, label, *_):
         self.folder, self.label = folder, label
@@ -40,7 +48,9 @@ class SimulatedHost:
     def poll(self, log_offset, limit_s):
         started_at, length_s = json.loads((self.folder / self.label).read_text())
         if (elapsed_s := time.time() - started_at) < length_s:
-            return RunStatus("running", elapsed_s=elapsed_s)
+            steps = range(log_offset // LINE_BYTES, int(elapsed_s / REPORT_S))
+            log, sample = b"".join(map(log_line, steps)), Activity(0, 0, elapsed_s, 95, 20, 24)
+            return RunStatus("running", elapsed_s=elapsed_s, log=log, activity=sample)
         return RunStatus("exited", 0, elapsed_s=length_s)
 
     def await_exit(self, timeout_s):

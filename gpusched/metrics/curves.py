@@ -31,7 +31,7 @@ class Series:
 
     def resume(self, saved_work_s: float) -> None:
         """Forget the work that a new attempt repeats, unless its step numbers will show which."""
-        if self.axis == REPORT or not saved_work_s:
+        if self.axis == REPORT:
             self.points = [point for point in self.points if point.work_s < saved_work_s]
 
     def add(self, reading: Reading, work_s: float) -> None:

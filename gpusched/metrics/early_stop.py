@@ -6,6 +6,7 @@ decides the same, and the run that leads at a step is never stopped.
 
 import math
 from collections.abc import Sequence
+from statistics import median
 from typing import NamedTuple
 
 Scores = Sequence[tuple[float, float]]  # steps and scores; a score that is no number is infinite
@@ -13,8 +14,10 @@ Scores = Sequence[tuple[float, float]]  # steps and scores; a score that is no n
 LEAST_PEERS = 2
 LEAST_REPORTS = 3
 WARM_UP = 0.1  # of a whole run
-MARGIN = 0.01  # a smaller difference is a tie
-KEPT_SHARE = 0.5
+KEPT_SHARE = 0.25  # of the peers, the best so many set the bar
+# A run is level with the bar if it is within either of these.
+MARGIN_OF_VALUE, MARGIN_OF_PROGRESS = 0.01, 0.2
+FIRST_DROP = 0.02  # of a run; what any run gains in it is no measure of progress
 # Until some run has ended, nobody knows what share of a run a step is.
 LEAST_REPORTS_UNSURE = 5
 LAG_UNSURE = 0.5
@@ -49,7 +52,14 @@ def bar_missed(own: Scores, peers: Sequence[Peer]) -> float | None:
     bar = ranked[int(len(ranked) * KEPT_SHARE)]
     has_diverged = all(score == math.inf for _, score in own[-LEAST_REPORTS:])
     reached = math.inf if has_diverged else _best_by(own, step)
-    return bar if reached > bar + MARGIN * abs(bar) else None
+    return bar if reached > bar + _margin(bar, peers) else None
+
+
+def _margin(bar: float, peers: Sequence[Peer]) -> float:
+    spans = ((peer.scores, peer.scores[0][0], peer.scores[-1][0]) for peer in peers)
+    starts = [_best_by(scores, a + FIRST_DROP * (b - a)) for scores, a, b in spans]
+    progress = median([each for each in starts if each < math.inf] or [bar]) - bar
+    return max(MARGIN_OF_VALUE * abs(bar), MARGIN_OF_PROGRESS * progress)
 
 
 def standing(status: str, stopped_early: bool, score: float | None) -> tuple[int, float]:

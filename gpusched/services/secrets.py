@@ -24,8 +24,9 @@ def missing_secrets(runtime: Runtime, spec: JobSpec) -> list[str]:
         variable = SECRET_PREFIX + name
         value = f'"${name}"' if name in os.environ else "..."
         remedy = f"run `export {variable}={value}`, or put it in .env"
-        if lacking := [w for w in workers if w.secrets is not None and name not in w.secrets]:
-            worker = f"the worker on {lacking[0].host} (process {lacking[0].pid})"
+        # One that has it is enough, since the others may serve only their own hosts.
+        if workers and all(w.secrets is not None and name not in w.secrets for w in workers):
+            worker = f"the worker on {workers[0].host} (process {workers[0].pid})"
             remedy = "restart it" if name in job_secrets() else f"{remedy}, and restart it"
             messages.append(f"{field}: {worker} has no {variable}; {remedy}")
         elif not workers and name not in job_secrets():

@@ -41,7 +41,7 @@ def colour(provider: str) -> str:
 
 @blueprint.app_template_global()
 def alarms() -> Sequence[dashboard.Alarm]:
-    """Every page begins with these. An error page may be shown to anyone, so it has none."""
+    """Every page begins with these, unless the login or the database has failed."""
     if "alarms" not in g:
         return []
     found: Sequence[dashboard.Alarm] = g.alarms

@@ -188,7 +188,8 @@ def test_work_goes_on_when_the_clock_is_set_back(markets, make_stack, production
     world.rounds("list", market="runpod"), world.rounds("search", market="runpod")
     world.let_go()
 
-    jobs = [world.ends(job_id, "completed", "completed") for job_id in (first, second)]
+    # The second goes first: until its machine is gone, this process would meter by its own clock.
+    jobs = [world.ends(job_id, "completed", "completed") for job_id in (second, first)]
     assert stack.logs().count("the clock was set back") == 1
     assert_booked_as_billed(world, {"cost_usd": sum(job["cost_usd"] for job in jobs)}, within_s=3)
 
