@@ -34,7 +34,7 @@ def main(python):
         print(job["status"], [order["end_reason"] for order in job["orders"]], curve["points"])
         (url,) = until(lambda: re.findall(r"http://\S+", web.log.read_text()))
         with chromium() as browser:
-            page = browser.new_page(viewport={"width": 1100, "height": 720})
+            page = browser.new_page(viewport={"width": 1100, "height": 540})
             page.goto(f"{url}/jobs/{run.id}")
             page.screenshot(path=PICTURE)
 

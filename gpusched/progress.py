@@ -26,14 +26,17 @@ def showing_transfers(runtime: Runtime) -> Iterator[None]:
     done, on_terminal = threading.Event(), sys.stderr.isatty()
 
     def show() -> None:
-        wait_s, has_drawn = 1.0, False
+        wait_s, has_drawn, told, told_at = 1.0, False, "", 0.0
         while not done.wait(wait_s):
             if (transfer := runtime.artifacts.tracker.read()) and on_terminal:
                 print(f"\r{transfer}\x1b[K", end="", file=sys.stderr, flush=True)
                 has_drawn = True
-            elif transfer:
+            elif transfer and (
+                transfer.what != told or time.monotonic() - told_at > TRANSFER_LINE_EVERY_S
+            ):
+                told, told_at = transfer.what, time.monotonic()
                 tell(str(transfer))
-            wait_s = TRANSFER_LINE_EVERY_S if transfer and not on_terminal else 0.25
+            wait_s = 0.25
         if has_drawn:
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)
 

@@ -205,10 +205,10 @@ def providers(runtime: Runtime) -> Providers:
         stuck = {order.instance.provider for order in orders.stuck(session)}
 
         def health(state: ProviderState) -> str:
-            if state.name in stuck:
-                return "failing"
             if state.name in paused:
                 return "paused"
+            if state.name in stuck:
+                return "failing"
             if not is_fresh(state, runtime.settings, now):
                 return "failing" if state.scan_note else "stale"
             return "failing" if state.list_note else "healthy"

@@ -11,6 +11,7 @@ from werkzeug import Response
 from gpusched.errors import InputError
 from gpusched.services import dashboard, ids, jobs, machines
 from gpusched.settings import MARKETS
+from gpusched.text import plain
 from gpusched.web import job_parts, price_charts
 from gpusched.web.arguments import ROWS_A_PAGE, choice, current_runtime, page_of, words
 from gpusched.web.charts import DAY_S, Frame
@@ -146,7 +147,7 @@ def machine_list() -> str:
 
 @blueprint.get("/prices")
 def prices() -> str:
-    span, gpu = choice("span", list(SPANS)) or "24h", words("gpu")
+    span, gpu = choice("span", list(SPANS)) or "24h", plain(request.args.get("gpu", "")[:200])
     known = dashboard.machines(current_runtime())
     found = dashboard.of_gpu(known, gpu) if gpu else known
     page = page_of(CHARTS_A_PAGE, len(found))

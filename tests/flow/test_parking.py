@@ -121,7 +121,7 @@ def test_an_outbid_machine_gives_up_its_newest_save(make_world):
     job_id, rental = world.running(command, checkpoint="saved", kind="spot")
     world.process.kill()
     world.let_go()
-    until(lambda: list(world.markets.home(rental).glob(".gpusched/job-*/work/saved/n.json")))
+    until(lambda: list(world.markets.home(rental).glob(".gpusched/job*/work/saved/n.json")))
     world.vast.preempt(rental)
     world.vast.free_gpu(rental)
     until(lambda: time.time() > rental.stopped_at + 1)

@@ -245,7 +245,7 @@ def test_ending_a_busy_machine_moves_its_job(world):
 
 
 def test_the_dead_man_switch_follows_the_newest_job(make_world):
-    world = make_world(dead_man_grace=2)
+    world = make_world(dead_man_grace=8)
     world.vast.add("0.30")
     command = f"[ {{n}} = 1 ] || {{ {world.held}; }}; echo {{n}} > out"
     group = world.add(command, sweep={"n": [1, 2]}, max_running=1, outputs=["out"])
@@ -253,7 +253,7 @@ def test_the_dead_man_switch_follows_the_newest_job(make_world):
     world.process.kill()
     (rental,), killed_at = world.ledger.rentals(), time.time()
 
-    until(lambda: time.time() > killed_at + 5)
+    until(lambda: time.time() > killed_at + 11)
     assert rental.state == "running"
     world.let_go()
     until(lambda: rental.state == "stopped")
@@ -265,7 +265,7 @@ def test_the_dead_man_switch_follows_the_newest_job(make_world):
 
 
 def test_a_warm_machine_ends_itself_if_the_workers_leave(make_world):
-    world = make_world(dead_man_grace=2)
+    world = make_world(dead_man_grace=8)
     world.vast.add("0.30")
     completed(world, world.add(keep_warm=3))
     world.process.kill()

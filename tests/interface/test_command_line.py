@@ -226,7 +226,7 @@ def test_the_life_of_a_job_with_no_worker(here, command):
     assert command("cancel", job_id)[1] == f"cancelled {job_id}\n"
     assert command("wait", job_id)[0] == 1
     assert "group_max_cost: " in command("retry", job_id, "--group-max-cost", "1")[2]
-    assert json.loads(command("retry", job_id, "--json")[1]) == {"retried": [job_id]}
+    assert json.loads(command("retry", job_id, "--json")[1]) == {"retried": [job_id], "notes": []}
     assert json.loads(command("status", "--json")[1])["counts"]["pending"] == 1
     assert command("remove", job_id)[0] == 0
     assert command("show", job_id)[0] == 2

@@ -42,8 +42,9 @@ def test_a_list_of_commands_is_one_job_with_a_readable_name_however_it_is_given(
     ]
 
 
-def test_fields_that_would_be_ignored_are_warned_of(here):
+def test_fields_that_would_be_ignored_are_warned_of(here, monkeypatch):
     stack = here()
+    monkeypatch.setenv("GPUSCHED_SECRET_LOGIN", "user:password")
     (stack.home / "config.toml").write_text(POOLS)
     (stack.work / "a").write_text("a")
     warned = [

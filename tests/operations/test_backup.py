@@ -61,7 +61,9 @@ def test_an_old_backup_keeps_results_repeats_later_work_and_ends_nothing_unasked
     dear = vast.add("3.00", gpu="H100 SXM", vram_gb=80)
 
     def add(name, command="true", **fields):
-        return stack.add(f"echo {name} >> '{ran}'; {command}", max_price=0.35, **fields)
+        return stack.add(
+            f"echo {name} >> '{ran}'; {command}", max_price=0.35, reuse=False, **fields
+        )
 
     finished = add("finished", "echo kept | tee result", outputs=["result"])
     running = add("running", after_gate(gate))

@@ -87,7 +87,9 @@ def test_the_dockerfile_copies_all_that_the_package_is_built_from():
     wheel = project["tool"]["hatch"]["build"]["targets"]["wheel"]
 
     needed = {*wheel["packages"], *wheel["force-include"], project["project"]["readme"]}
-    assert sources == set(let_in) == {*needed, "pyproject.toml", "constraints.txt"}
+    links = [each for each in (ROOT / "gpusched").rglob("*") if each.is_symlink()]
+    linked = {str(each.resolve().relative_to(ROOT.resolve())) for each in links}
+    assert sources == set(let_in) == {*needed, *linked, "pyproject.toml", "constraints.txt"}
     assert re.search(r"(?m)^USER [1-9]", dockerfile.rpartition("FROM ")[2])
 
 

@@ -37,6 +37,7 @@ def test_a_rolling_restart_under_load_loses_nothing(markets, vast, make_stack, t
     old, ran, sent = [stack.worker(), stack.worker()], tmp_path / "ran", []
     stack.beat()
     fields = {"command": f"echo $GPUSCHED_JOB_ID >> '{ran}'; sleep 0.5", "max_price": 0.35}
+    fields["reuse"] = False  # so that every job has a purchase for the restart to interrupt
     until(lambda: len(worker_pids(stack)) == 2, what=stack.logs)
 
     for leaving in old:

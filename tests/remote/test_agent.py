@@ -41,7 +41,7 @@ class Machine:
         self.order, self.store, self.pointer, self.adopted = order, order.artifacts, restore, 0
         self.client, self.inbox = AgentClient(order.host), Inbox(self.store, order.label)
         self.run = run = Run(command=command or "until [ -e end ]; do sleep 0.1; done", **fields)
-        files = [e for e in staging.layout(run, self.store, inputs, restore) if e.size]
+        files = [e for e in staging.layout(run, self.store, inputs, restore).entries if e.size]
         blobs = [entry.blob for entry in files]
         urls = self.store.bucket.sign("GET", blobs, 600)
         plan = Uploads(

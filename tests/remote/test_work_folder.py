@@ -77,4 +77,4 @@ def test_deleting_the_runners_files_ends_the_run(orders, where, what, then):
     assert (look.cause, look.killed) == ("deleted", True)
     assert (order.folder / "armed").exists()
     order.host.end(clean=True)
-    assert os.listdir(order.folder.parent) == [order.label]
+    assert set(os.listdir(order.folder.parent)) - {"holds"} == {order.label}

@@ -138,10 +138,10 @@ def test_a_job_that_was_refused_has_a_page(make_stack, dashboard):
 
 
 def test_a_line_breaks_while_sold_out_and_keeps_a_dip_narrower_than_a_pixel():
-    frame = Frame(width=274, start=0, end=1000, low=0, high=2, tick_usd=1)
+    frame = Frame(start=0, end=6000, low=0, high=2, tick=1)
     one, half = Decimal(1), Decimal("0.5")
     steps = [(0, one), (200, None), (400, one), (600, half), (601, one)]
-    assert frame.path(steps, until=900) == "M50 103.0H70M90 103.0H110V149.5H110V103.0H140.0"
+    assert frame.path(steps, until=900) == "M0 103.0H20M40 103.0H60V149.5H60V103.0H90.0"
 
 
 def test_a_removed_group_is_not_listed(make_stack, dashboard):

@@ -10,6 +10,7 @@ from gpusched.lifecycle import control
 from gpusched.scheduler import scan
 from gpusched.scheduler.offer_queries import current_wants, unfinished_specs
 from gpusched.store import events, orders, prices
+from gpusched.store.markets import state
 from gpusched.store.models import Orphan
 from tests.support.waiting import until
 from tests.web.records import samples, store_order
@@ -89,10 +90,12 @@ def test_every_page_and_status_have_the_alarms_with_machine_cost_and_remedy(make
     stuck = {"state": "terminating", "alarmed_at": 1, "last_error": "vast answered HTTP 500"}
     store_order(stack, runtime.now() - 60, rate="0.5", machine_id="m-17", **stuck)
     with runtime.db.write() as session:
+        state(session, "vast").scanned_at = runtime.now()
+    assert "vast failing" in words(web.get("/providers"))
+    with runtime.db.write() as session:
         session.add(
             Orphan(provider="vast", machine_id="m-9", label="x", usd_per_hour=Decimal("1.2"))
         )
-        scan.markets.state(session, "vast").listed_at = runtime.now()
 
     status = stack.client.status()
 
@@ -100,10 +103,9 @@ def test_every_page_and_status_have_the_alarms_with_machine_cost_and_remedy(make
     assert all(each in stuck for each in ("vast machine m-17", "$0.500/h", "provider's console"))
     assert all(each in orphan for each in ("vast machine m-9", "$1.200/h", "gpusched reap"))
     assert all(each in unwatched for each in ("vast machine m-17", "$0.500/h", "gpusched start"))
-    for path in (*PAGES, f"/jobs/{status['jobs'][0]['id']}"):
+    for path in (*PAGES, f"/jobs/{stack.add()}"):
         assert all(note in words(web.get(path)) for note in status["notes"][:4]), path
     assert "Spending now $1.70/h" in words(web.get("/spend"))
-    assert "vast failing" in words(web.get("/providers"))
     assert samples(web.get("/metrics").text)["provider_paused vast"] == 1
 
 
