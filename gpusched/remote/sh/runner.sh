@@ -29,7 +29,7 @@ check_orders() {
     elif [ -n "$limit_s" ] && [ $((now - began)) -ge $((limit_s * 100)) ]; then
         cause=time
     elif [ -e run/idle ]; then
-        cause=idle
+        cause=idle grace_s=$((grace_s < 15 ? grace_s : 15)) # it has hung, so it is not saving
     fi
     [ -n "$cause" ]
 }
