@@ -22,7 +22,7 @@ from gpusched.runtime import Runtime
 from gpusched.scheduler.offer_cache import OFFER
 from gpusched.scheduler.submit_context import SubmitContext
 from gpusched.spec import JobSpec
-from gpusched.store import Session, events, jobs, markets, steps
+from gpusched.store import Session, curves, events, jobs, markets, steps
 from gpusched.store.leases import Lease
 from gpusched.store.models import Curve, Instance, Job
 from gpusched.store.orders import Order
@@ -160,8 +160,7 @@ class StepContext:
                 for at, kind, message in self._events:
                     events.record(session, at, kind, message, self.job.id, self.order.id)
                 markets.remember(session, self._observations)
-                for curve in self.curves.values() if self.attempt.live else ():
-                    session.merge(curve)
+                curves.save(session, self.curves.values() if self.attempt.live else ())
                 yield session
         except ServiceError as error:
             raise NotSaved(error) from None

@@ -2,14 +2,40 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from typing import Any
 
-from sqlalchemy import delete, select
+from sqlalchemy import bindparam, delete, select
+from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session, undefer
 
 from gpusched.store.jobs import among
 from gpusched.store.models import Curve, Job
 
 _WHOLE = select(Curve).options(undefer(Curve.points))
+_INSERTS: dict[str, Any] = {"sqlite": sqlite.insert(Curve), "postgresql": postgresql.insert(Curve)}
+# Every poll of a job with metrics runs these two, so they are built once and bypass the ORM.
+_COLUMNS = Curve.__table__.columns
+_OF_JOB = select(*_COLUMNS).where(Curve.job_id == bindparam("id"))
+_SAVE = {
+    name: insert.on_conflict_do_update(
+        index_elements=["job_id", "name"],
+        set_={each.name: insert.excluded[each.name] for each in _COLUMNS if not each.primary_key},
+    )
+    for name, insert in _INSERTS.items()
+}
+
+
+def of_job(session: Session, job_id: str) -> dict[str, Curve]:
+    rows = session.connection().execute(_OF_JOB, {"id": job_id}).mappings()
+    return {row["name"]: Curve(**row) for row in rows}
+
+
+def save(session: Session, changed: Collection[Curve]) -> None:
+    if rows := [
+        {column.name: getattr(each, column.name) for column in _COLUMNS} for each in changed
+    ]:
+        connection = session.connection()
+        connection.execute(_SAVE[connection.dialect.name], rows)
 
 
 def of_jobs(session: Session, job_ids: Collection[str], name: str | None = None) -> Sequence[Curve]:

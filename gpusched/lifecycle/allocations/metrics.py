@@ -60,10 +60,10 @@ def take_file(ctx: StepContext, start: int, data: bytes, report: RunStatus) -> N
     _add(ctx, cursor, found, report, from_file=True)
 
 
-def loaded(ctx: StepContext) -> dict[str, Curve]:
+def _loaded(ctx: StepContext) -> dict[str, Curve]:
     """The job's curves, with this step's changes."""
     with ctx.runtime.db.read() as session:
-        return {each.name: each for each in curves.of_jobs(session, [ctx.job.id])} | ctx.curves
+        return curves.of_job(session, ctx.job.id) | ctx.curves
 
 
 def _add(
@@ -74,7 +74,7 @@ def _add(
     growing: dict[str, Series] = {}
     for each in found:
         if each.name not in growing:
-            stored = loaded(ctx) if stored is None else stored
+            stored = _loaded(ctx) if stored is None else stored
             if (series := _opened(ctx, stored, growing, each, from_file)) is None:
                 continue
             growing[each.name], series.epoch = series, cursor.epochs.get(each.name)
