@@ -15,6 +15,7 @@ from gpusched.messaging.broker import QUEUE, TRANSFER_QUEUE
 from gpusched.sandbox.faults import Quota
 
 SIZES = {"live": 10_000, "waiting": 50_000, "seconds": 600, "losses": 120, "quota": 180}
+SIZES["metrics"] = 1  # 0 makes the jobs silent
 CALM_S = 20  # without losses, at the start and at the end
 ALLOWED_GROWTH = {
     "worker MB": 20,
@@ -45,11 +46,11 @@ _WITH_DEADLINES = """
 """
 
 
-def run(live, waiting, seconds, losses, quota):
+def run(live, waiting, seconds, losses, quota, metrics):
     chance = random.Random(1)
     spare = live // 50  # so that as many run, and as many wait, at every moment
     with installation(max_concurrent_jobs=live + spare, daily_budget_usd=10**6) as rig:
-        orders = seeding.fill(rig, live + spare, waiting + 2 * spare, chance)
+        orders = seeding.fill(rig, live + spare, waiting + 2 * spare, chance, metrics)
         rig.market.quota = Quota(quota)
         lasting = [i for i, _, run in orders if run.elapsed_s < seeding.JOB_S - 2 * seconds]
         doomed = [rig.market.rentals[o.machine_id] for o in chance.sample(lasting, losses)]

@@ -22,12 +22,14 @@ SHAPES = 100
 CENTRES = 40
 
 
-def fill(rig, live, waiting, chance):
+def fill(rig, live, waiting, chance, metrics):
     """Real jobs and real matches. The orders are then rented directly, and given an age."""
     runtime = rig.runtime
+    if metrics:
+        (rig.simulated / simulated.WITH_METRICS).touch()
     hosts = [rig.market.add("0.30", stock=2 * live) for _ in range(CENTRES)]
     for shape in range(SHAPES):
-        fields = {"disk_gb": 20 + shape, "metrics": "loss"}
+        fields = {"disk_gb": 20 + shape, "metrics": "loss" if metrics else None}
         if shape % 5 == 0:
             # Far enough off for the whole queue to make it, so that each of them is planned for.
             due_s = 2 * JOB_S * (1 + waiting / live) + 60 * shape
@@ -45,7 +47,7 @@ def fill(rig, live, waiting, chance):
         amounts.append((order.attempt, _age(rig, order, rental, chance)))
     with runtime.db.write() as session:
         session.add_all(row for order in made for row in order)
-        session.add_all(filter(None, map(_curve, made)))
+        session.add_all(filter(None, map(_curve, made)) if metrics else ())
         budgets.commit(session, amounts, runtime.now())
     rig.rows("VACUUM ANALYZE")
     redis.Redis.from_url(rig.redis.url).flushall()

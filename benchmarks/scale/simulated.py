@@ -23,6 +23,7 @@ def log_line(step):
 
 
 REPORT_S, LINE_BYTES = 10, len(log_line(0))
+WITH_METRICS = "with metrics"  # a file that switches the jobs' output and samples on
 
 
 def begin(folder, label, started_at, length_s):
@@ -30,7 +31,7 @@ def begin(folder, label, started_at, length_s):
 
 
 class SimulatedHost:
-    """Runs `sleep N`, which uses its GPU and prints a loss every ten seconds."""
+    """Runs `sleep N`, which can use its GPU and print a loss every ten seconds."""
 
     def __init__(self, folder, access, label, *_):
         self.folder, self.label = folder, label
@@ -48,6 +49,8 @@ class SimulatedHost:
     def poll(self, log_offset, limit_s):
         started_at, length_s = json.loads((self.folder / self.label).read_text())
         if (elapsed_s := time.time() - started_at) < length_s:
+            if not (self.folder / WITH_METRICS).exists():
+                return RunStatus("running", elapsed_s=elapsed_s)
             steps = range(log_offset // LINE_BYTES, int(elapsed_s / REPORT_S))
             log, sample = b"".join(map(log_line, steps)), Activity(0, 0, elapsed_s, 95, 20, 24)
             return RunStatus("running", elapsed_s=elapsed_s, log=log, activity=sample)
