@@ -123,7 +123,7 @@ def gpu_use(on: Sequence[Order]) -> results.GpuUse | None:
     """Over the running commands of these orders."""
     running = [each.allocation for each in on if each.attempt.live and not each.attempt.end_reason]
     found = [
-        (sample, len(each.gpus or [0]), each.polled_at or 0)
+        (sample, shares.weight(each.gpus), each.polled_at or 0)
         for each in running
         if (sample := activity.latest(each)) and sample.gpu_percent is not None
     ]

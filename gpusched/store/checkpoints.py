@@ -6,12 +6,11 @@ from sqlalchemy import Select, func, update
 from sqlalchemy.orm import Session
 
 from gpusched.store.models import Allocation, Attempt, Job
-from gpusched.store.orders import OPEN, WITH_JOBS, Order, find_with_jobs
+from gpusched.store.orders import UNENDED, WITH_JOBS, Order, find_with_jobs
 
 
 def _overdue(now: float) -> Select[*tuple[Any, ...]]:
-    running = (OPEN, Attempt.live, Attempt.end_reason.is_(None))
-    return WITH_JOBS.where(*running, Allocation.checkpoint_overdue_at <= now)
+    return WITH_JOBS.where(UNENDED, Allocation.checkpoint_overdue_at <= now)
 
 
 def overdue(

@@ -60,6 +60,7 @@ class NewOrder(NamedTuple):
 
 HELD = Instance.closed_at.is_(None)  # of an instance
 OPEN = HELD & Allocation.left_at.is_(None)  # of an order
+UNENDED = OPEN & Attempt.live & Attempt.end_reason.is_(None)  # its attempt has not ended
 JOINED = join(Instance, Allocation).join(Attempt)
 WITH_HOLDER = join(Instance, Allocation, Allocation.id == Instance.holder_id).join(Attempt)
 ORDERS = select(Instance, Attempt, Allocation).select_from(JOINED)
@@ -202,7 +203,7 @@ def stuck(session: Session) -> list[Order]:
 
 def idle(session: Session, group_id: str | None, limit: int) -> list[tuple[Order, Job]]:
     """The running jobs that users have been warned of, the longest idle first."""
-    query = WITH_JOBS.where(OPEN, Attempt.live, Attempt.end_reason.is_(None))
+    query = WITH_JOBS.where(UNENDED)
     query = query.where(Allocation.idle_since.is_not(None)).order_by(Allocation.idle_since)
     query = query.where(Attempt.group_id == group_id) if group_id else query
     return find_with_jobs(session, query.limit(limit))

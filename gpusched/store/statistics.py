@@ -9,7 +9,7 @@ from sqlalchemy import ColumnElement, func, select
 from sqlalchemy.orm import Session, defer, selectinload
 
 from gpusched.store.models import Allocation, Attempt, Charge, Group, Instance, Job, Json, Orphan
-from gpusched.store.orders import HELD, JOINED, OPEN, ORDERS, Order, find, shown_step
+from gpusched.store.orders import HELD, JOINED, OPEN, ORDERS, UNENDED, Order, find, shown_step
 from gpusched.store.spending import total
 
 _HAS_JOBS = select(Job.id).where(Job.group_id == Group.id, ~Job.removed).exists()
@@ -68,8 +68,7 @@ def holdings(session: Session) -> dict[str, Holding]:
 def samples(session: Session) -> Sequence[tuple[str, str, Json | None]]:
     """For each running command that has been sampled: its job's id, its provider and the sample."""
     query = select(Attempt.job_id, Instance.provider, Allocation.activity).select_from(JOINED)
-    is_running = (OPEN, Attempt.live, Attempt.end_reason.is_(None))
-    return session.execute(query.where(*is_running, Allocation.activity.is_not(None))).all()
+    return session.execute(query.where(UNENDED, Allocation.activity.is_not(None))).all()
 
 
 def orders_by_step(session: Session) -> dict[str, int]:
