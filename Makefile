@@ -11,7 +11,7 @@ finetune: .venv/installed .venv-finetune/installed
 	$(BIN)/python -m benchmarks.frameworks .venv-finetune/bin/python
 
 test: .venv/installed-dev .venv-vastai/installed servers
-	GPUSCHED_TEST_VASTAI=$(CURDIR)/.venv-vastai/bin/vastai $(BIN)/pytest -q -n 4 --dist loadgroup
+	GPUSCHED_TEST_VASTAI=$(CURDIR)/.venv-vastai/bin/vastai $(BIN)/pytest -q -n 3 --dist loadgroup
 
 quick: .venv/installed-dev
 	$(BIN)/pytest -q -n 2 -rfE --quick

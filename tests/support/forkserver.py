@@ -1,7 +1,7 @@
-"""Starts `python -m workers ROLE` by forking a process that has done its imports.
+"""Starts `python -m MODULE` by forking a process that has done its imports.
 
-Importing costs a worker more CPU than most tests' jobs do. Workers that `gpusched` commands start
-do not come from here, so the tests of those commands cover a start from nothing.
+Importing costs a worker or a command more CPU than most tests' jobs do. What a command starts does
+not come from here, and nor does `Stack.spawn`, so their tests cover a start from nothing.
 """
 
 import gc
@@ -17,6 +17,7 @@ import sys
 from contextlib import suppress
 
 PACKAGES = ("lifecycle", "scheduler", "periodic", "providers", "remote", "placement", "messaging")
+PACKAGES += ("services", "client", "cli")
 LIBRARIES = (
     "celery.app.amqp",
     "celery.app.control",
@@ -29,7 +30,6 @@ LIBRARIES = (
     "celery.worker.strategy",
     "cryptography.hazmat.primitives.serialization",
     "fsspec",
-    "gpusched.services.submit",
     "kombu.transport.redis",
     "psycopg",
     "sqlalchemy.dialects.postgresql",
@@ -38,7 +38,7 @@ LIBRARIES = (
 
 
 class Forked:
-    """The part of `subprocess.Popen` that tests use on a worker."""
+    """The part of `subprocess.Popen` that tests use."""
 
     def __init__(self, status):
         self._status, self.returncode = status, None
@@ -50,7 +50,7 @@ class Forked:
             try:
                 self.returncode = int(self._status.recv(32))
             except (TimeoutError, BlockingIOError):
-                raise subprocess.TimeoutExpired("worker", timeout) from None
+                raise subprocess.TimeoutExpired("a forked process", timeout) from None
             self._status.close()
         return self.returncode
 
@@ -86,17 +86,19 @@ class ForkServer:
         if self._process:
             self._process.wait()
 
-    def fork(self, role, env, cwd, log):
+    def fork(self, argv, env, cwd, stdout, stderr):
         if not self._process:
-            argv = [sys.executable, "-PXutf8", __file__]
+            own = [sys.executable, "-PXutf8", __file__]
             self._process = subprocess.Popen(
-                argv, stdin=self._theirs, env=self._env, start_new_session=True
+                own, stdin=self._theirs, env=self._env, start_new_session=True
             )
             self._theirs.close()
         ours, theirs = _socket_pair()
         with theirs:
-            request = json.dumps([role, env, str(cwd)]).encode()
-            socket.send_fds(self._requests, [request], [theirs.fileno(), log.fileno()])
+            request = json.dumps([argv, env, str(cwd)]).encode()
+            socket.send_fds(
+                self._requests, [request], [f.fileno() for f in (theirs, stdout, stderr)]
+            )
         return Forked(ours)
 
 
@@ -116,19 +118,19 @@ def _preload():
 
 
 def _serve(requests):
-    """Returns only in a new worker, whose parent reports its pid and then its exit code."""
+    """Returns only in a new process, whose parent reports its pid and then its exit code."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while True:
-        request, descriptors, *_ = socket.recv_fds(requests, 1 << 18, 2)
+        request, descriptors, *_ = socket.recv_fds(requests, 1 << 18, 3)
         if not request:
             os._exit(0)
-        status, log = descriptors
+        status, stdout, stderr = descriptors
         if not os.fork():
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             requests.close()
             os.open(os.devnull, os.O_RDONLY)  # takes its place as standard input
             os.set_inheritable(0, True)
-            os.dup2(log, 1), os.dup2(log, 2), os.close(log)
+            os.dup2(stdout, 1), os.dup2(stderr, 2), os.close(stdout), os.close(stderr)
             if not (pid := os.fork()):
                 os.close(status)
                 return json.loads(request)
@@ -137,19 +139,21 @@ def _serve(requests):
                 os.write(status, b"%d" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
             finally:
                 os._exit(0)
-        os.close(status), os.close(log)
+        os.close(status), os.close(stdout), os.close(stderr)
 
 
 def main():
-    gc.disable()  # the worker turns it on
+    gc.disable()
     _preload()
-    role, env, cwd = _serve(socket.socket(fileno=0))
+    gc.freeze()
+    gc.enable()
+    (module, *arguments), env, cwd = _serve(socket.socket(fileno=0))
     os.setsid()
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)
-    sys.argv[1:] = [role]
-    runpy.run_module("workers", run_name="__main__")
+    sys.argv[1:] = arguments
+    runpy.run_module(module, run_name="__main__")
 
 
 if __name__ == "__main__":

@@ -34,6 +34,8 @@ QUICK = {
     "stop_grace": 2,
     "checkpoint_quiet": 0.2,
 }
+COMMAND_S = 150
+READ_AT_START = ("PYTHON", "LANG", "LC_", "TZ", "TMPDIR")
 MARK = "TEST_STACK_FOLDER"
 # A local job gets its caller's variables, and these would do for it what the product must do.
 CHANGE_A_JOB = ("PYTHON", "CUDA_", "NVIDIA_", "CONDA_", "MAMBA_", "VIRTUAL_ENV", "BASH_")
@@ -124,14 +126,30 @@ class Stack:
 
     def cli(self, *arguments, code=0, **options):
         """Run a command to its end, and check its exit code unless that is None."""
-        done = subprocess.run(
-            ["gpusched", *map(str, arguments)],
-            **{"env": self.env, "cwd": self.work, "timeout": 150, **options},
-            capture_output=True,
-            text=True,
-        )
+        argv = ["gpusched", *map(str, arguments)]
+        if options or not self._can_fork():
+            options = {"env": self.env, "cwd": self.work, "timeout": COMMAND_S, **options}
+            done = subprocess.run(argv, **options, capture_output=True, text=True)
+        else:
+            done = self._run_forked(argv)
         assert code in (None, done.returncode), f"{done.stdout}{done.stderr}{self.logs()}"
         return done
+
+    def _can_fork(self, env=None):
+        """Some variables take effect only when Python starts."""
+        ours, usual = self.env | (env or {}), isolated_environment()
+        changed = (name for name, _ in ours.items() ^ usual.items())
+        return self.fork_server and not any(name.startswith(READ_AT_START) for name in changed)
+
+    def _run_forked(self, argv):
+        with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
+            process = self.fork_server.fork(argv, self.env, self.work, stdout, stderr)
+            try:
+                process.wait(COMMAND_S)
+            finally:
+                process.kill()
+            stdout.seek(0), stderr.seek(0)
+            return subprocess.CompletedProcess(argv, process.wait(), stdout.read(), stderr.read())
 
     def json(self, *arguments, **options):
         return json.loads(self.cli(*arguments, "--json", **options).stdout)
@@ -157,10 +175,12 @@ class Stack:
 
     def _start_role(self, role, env=None):
         self.client  # noqa: B018  (migrates)
-        if self.fork_server is None or "PYTHONPATH" in self.env | (env or {}):
+        if not self._can_fork(env):
             return self.spawn(*module_command("workers", role), env=env)
         with self._new_log() as log:
-            process = self.fork_server.fork(role, self.env | (env or {}), self.work, log)
+            process = self.fork_server.fork(
+                ["workers", role], self.env | (env or {}), self.work, log, log
+            )
         return self._keep(process, log)
 
     def worker(self, env=None):
