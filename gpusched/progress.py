@@ -9,8 +9,8 @@ from contextlib import ExitStack, contextmanager
 from gpusched.results import Counts, Details
 from gpusched.runtime import Runtime
 from gpusched.services import jobs
-from gpusched.services.views import NO_WORKER, WAITING_ITS_TURN, counts_in_words
 from gpusched.text import printable
+from gpusched.wording import NO_WORKER, WAITING_ITS_TURN, counts_in_words
 
 STALLED_AFTER_S = 2
 TRANSFER_LINE_EVERY_S = 5

@@ -17,7 +17,7 @@ def upgrade() -> None:
         sa.Column("axis", sa.Text(), nullable=False),
         sa.Column("last_step", sa.Double(), nullable=False),
         sa.Column("last_value", sa.Double()),
-        sa.Column("points", sa.JSON(), nullable=False),
+        sa.Column("points", sa.LargeBinary(), nullable=False),
         sa.ForeignKeyConstraint(["job_id"], ["jobs.id"], name="fk_curves_job_id"),
         sa.PrimaryKeyConstraint("job_id", "name", name="pk_curves"),
     )

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import math
 import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -12,6 +11,7 @@ import click
 
 from gpusched.errors import GpuschedError
 from gpusched.text import plain, printable
+from gpusched.wording import rounded_up
 
 if TYPE_CHECKING:
     from gpusched.client import Client
@@ -97,8 +97,7 @@ def dollars(amount: float | None) -> str | None:
 
 
 def rate(amount: float | None) -> str | None:
-    """Rounded up, so that it would do as a limit."""
-    return None if amount is None else f"${math.ceil(round(amount * 1000, 6)) / 1000:.3f}/h"
+    return None if amount is None else f"${rounded_up(amount):.3f}/h"
 
 
 def span(seconds: float) -> str:

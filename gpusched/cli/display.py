@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Final, cast
 
 from gpusched.cli.common import dollars, rate, say, span, table
+from gpusched.wording import gpu_use_in_words, metric_of
 
 if TYPE_CHECKING:
     from gpusched import results
@@ -31,7 +32,6 @@ def limits_line(added: results.Added) -> str:
 
 
 def job_table(jobs: Sequence[results.JobSummary | results.Details]) -> None:
-    from gpusched.services.views import gpu_use_in_words
 
     uses = [gpu_use_in_words(cast("results.GpuUse | None", job.get("gpu_use"))) for job in jobs]
     shown = slice(any(uses))  # the column is left out while it would be empty
@@ -51,7 +51,7 @@ def number(value: float | None) -> str:
 def best_run(view: results.Results) -> str | None:
     if not view["best"]:
         return None
-    best, name = view["jobs"][0], (view["goal"] or "").partition(" ")[2]
+    best, name = view["jobs"][0], metric_of(view["goal"])
     return f"best run: {best['name']} ({best['id']}), with {name} {number(best['metrics'][name])}"
 
 

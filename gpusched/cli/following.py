@@ -4,14 +4,15 @@ import time
 
 import click
 
+from gpusched.artifacts.progress import Progress
 from gpusched.cli.common import remark
 from gpusched.errors import ServiceError
 from gpusched.progress import TRANSFER_LINE_EVERY_S, wait_with_progress
-from gpusched.results import Added, Details, Event, JobDetails
+from gpusched.results import Added, Details, Event, JobDetails, Transfer
 from gpusched.runtime import Runtime
 from gpusched.services import jobs
 from gpusched.services.logs import LogReader
-from gpusched.services.views import NO_WORKER, WAITING_ITS_TURN, transfer_in_words
+from gpusched.wording import NO_WORKER, WAITING_ITS_TURN
 
 QUIET_EVENTS = ("queued", "completed", "failed", "cancelled")  # the final summary shows those
 
@@ -51,7 +52,7 @@ class Follower:
         self._show_events(fresh[starts:])
         if job["transfer"] and time.monotonic() - self._transfer_shown_at > TRANSFER_LINE_EVERY_S:
             self._transfer_shown_at = time.monotonic()
-            self._say_once(transfer_in_words(job["transfer"]))
+            self._say_once(_transfer_in_words(job["transfer"]))
         if job["status"] == "pending" and job["reason"] not in (NO_WORKER, WAITING_ITS_TURN):
             self._say_once(f"waiting: {job['reason']}")
 
@@ -65,6 +66,10 @@ class Follower:
         if text != self._last_said:
             _tell(text)
             self._last_said = text
+
+
+def _transfer_in_words(view: Transfer) -> str:
+    return str(Progress(view["what"], view["bytes"], view["total_bytes"], view["bytes_per_s"]))
 
 
 def _tell(text: str) -> None:

@@ -24,6 +24,7 @@ from gpusched.cli.common import (
 )
 from gpusched.cli.job_flags import Fields, JobCommand
 from gpusched.errors import ServiceError
+from gpusched.wording import NO_WORKER, counts_in_words, metric_of
 
 if TYPE_CHECKING:
     from gpusched import results
@@ -66,7 +67,6 @@ def status(
     as_json: bool,
 ) -> None:
     """List jobs, why they wait, and what is wrong with any provider."""
-    from gpusched.services.views import counts_in_words
 
     if limit is None and not everything:
         limit = JSON_ROWS if as_json else TABLE_ROWS
@@ -111,7 +111,7 @@ def show(id: str, as_json: bool) -> None:
     job = ours.show(id)
     report(job, as_json, display.details)
     if not as_json and "jobs" not in job and job["metrics"]:
-        goal = job["spec"].get("goal", "").partition(" ")[2]
+        goal = metric_of(job["spec"].get("goal"))
         curves = sorted(ours.curves(job["id"])["curves"], key=lambda each: each["name"] != goal)
         for curve in curves[:MOST_CHARTS]:
             sweeps.draw([curve])
@@ -137,7 +137,6 @@ def logs(id: str, follow: bool, as_json: bool) -> None:
 @json_option
 def wait(ids: tuple[str, ...], timeout: str | None, as_json: bool) -> int:
     """Wait for jobs or groups to end. Exits with 0 only if all succeeded."""
-    from gpusched.services.views import NO_WORKER
     from gpusched.spec.units import named_duration
 
     timeout_s = None if timeout is None else named_duration("timeout", timeout)

@@ -20,6 +20,7 @@ from gpusched.cli.common import (
     table,
 )
 from gpusched.text import as_text
+from gpusched.wording import gpu_use_in_words
 
 if TYPE_CHECKING:
     from gpusched import results
@@ -30,7 +31,6 @@ if TYPE_CHECKING:
 @click.pass_context
 def machines(ctx: click.Context, as_json: bool) -> None:
     """List the rentals that are up, and what each is doing."""
-    from gpusched.services.views import gpu_use_in_words
 
     def row(each: results.Machine) -> tuple[object, ...]:
         gpus = (

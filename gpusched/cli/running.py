@@ -26,6 +26,7 @@ from gpusched.cli.common import (
 from gpusched.cli.job_flags import Fields, JobCommand
 from gpusched.errors import GpuschedError, InputError
 from gpusched.text import as_text
+from gpusched.wording import counts_in_words
 
 if TYPE_CHECKING:
     from gpusched import results
@@ -140,7 +141,6 @@ def _rehearsal(file: str | None, fields: Fields) -> Iterator[Caller]:
 
 def _detach(caller: Caller, target: str) -> int:
     from gpusched.services import jobs
-    from gpusched.services.views import counts_in_words
 
     status = jobs.status(caller.runtime, [target], ["running"])
     remark(f"\ndetached; the jobs keep running ({counts_in_words(status['counts'])})")

@@ -19,6 +19,7 @@ from gpusched.cli.common import (
     table,
     write_csv,
 )
+from gpusched.wording import columns
 
 if TYPE_CHECKING:
     from gpusched.results import Curve, Results, Run
@@ -60,7 +61,7 @@ def results(id: str, as_csv: bool, as_json: bool) -> None:
 
     runtime = new_caller().runtime
     found = sweeps.results(runtime, id)
-    params, metrics = sweeps.columns(found)
+    params, metrics = columns(found)
 
     def as_table(view: Results) -> None:
         def row(run: Run) -> list[object]:

@@ -13,9 +13,10 @@ from celery.result import AsyncResult
 
 from gpusched.errors import InputError, JobFailed
 from gpusched.results import Details
-from gpusched.services import ids, jobs, submit_local, views
+from gpusched.services import ids, jobs, submit_local
 from gpusched.services.caller import Caller
 from gpusched.services.ids import job_id_for
+from gpusched.wording import overall_status
 
 _STATES = {
     "pending": states.PENDING,
@@ -83,9 +84,7 @@ class JobResult(AsyncResult):  # type: ignore[misc]
     def state(self) -> str:
         if not self._is_stored():
             return str(states.PENDING)
-        return str(
-            _STATES[views.overall_status(jobs.counts(_caller().runtime, [job_id_for(self.id)]))]
-        )
+        return str(_STATES[overall_status(jobs.counts(_caller().runtime, [job_id_for(self.id)]))])
 
     status = state
 

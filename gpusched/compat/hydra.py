@@ -24,6 +24,7 @@ from gpusched.spec import PathRule, commands, read_job_file
 from gpusched.spec.fields import inside
 from gpusched.spec.sweep import run_name
 from gpusched.text import printable
+from gpusched.wording import metric_of
 
 log = logging.getLogger("gpusched")
 
@@ -64,7 +65,7 @@ def launch(
         {run["id"]: run for run in view["jobs"]},
         {j["id"]: j["reason"] for j in ended["jobs"]},
     )
-    goal = (view["goal"] or "").partition(" ")[2]
+    goal = metric_of(view["goal"])
     return [
         _returned(runs[job["id"]], reasons[job["id"]], goal, overrides, each, home)
         for job, overrides, each in zip(added["jobs"], job_overrides, configs, strict=True)

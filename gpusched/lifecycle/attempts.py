@@ -7,7 +7,7 @@ from gpusched.placement.budgets import OWN, max_runtime_s
 from gpusched.scheduler import queue
 from gpusched.spec import JobSpec
 from gpusched.store import Session, events, jobs, steps
-from gpusched.store.models import Job
+from gpusched.store.models import Attempt, Job
 from gpusched.store.orders import Order
 from gpusched.store.states import AllocationState, EndReason, JobStatus
 from gpusched.store.steps import StepMessage
@@ -27,6 +27,19 @@ def is_last(job: Job, order: Order, spec: JobSpec) -> bool:
         or (end == EndReason.BUDGET and order.attempt.funded_by == OWN)
         or is_spent_trial
     )
+
+
+def lose_outputs(attempt: Attempt, spec: JobSpec, cause: str) -> bool:
+    """Keep an attempt whose outputs cannot be fetched from completing. False if it would not."""
+    if attempt.end_reason == EndReason.COMPLETED:
+        what = "the command succeeded"
+    elif attempt.end_reason == EndReason.STOPPED_EARLY and spec.outputs:
+        what = "the run was stopped early"
+    else:
+        return False
+    attempt.end_reason = EndReason.OUTPUTS_LOST
+    attempt.end_detail = f"outputs lost: {what}, but {cause}"
+    return True
 
 
 def release(session: Session, order: Order, now: float, max_losses: int) -> None:

@@ -1,7 +1,6 @@
 """Adds readings to a curve, so that no step occurs twice and the curve stays small."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from gpusched.metrics.reading import Reading
 
@@ -9,10 +8,9 @@ MOST_POINTS = 600
 STEP, EPOCH, REPORT = "step", "epoch", "report"
 
 
-class Point(NamedTuple):
-    step: float  # on its curve's axis
-    value: float | None
-    work_s: float  # about how long the job had run, counting the work in its checkpoint
+# The step on its curve's axis, the value, and about how long the job had run by then, counting the
+# work in its checkpoint. It is a plain tuple, since every poll loads hundreds.
+Point = tuple[float, float | None, float]
 
 
 @dataclass
@@ -32,31 +30,31 @@ class Series:
     def resume(self, saved_work_s: float) -> None:
         """Forget the work that a new attempt repeats, unless its step numbers will show which."""
         if self.axis == REPORT:
-            self.points = [point for point in self.points if point.work_s < saved_work_s]
+            self.points = [point for point in self.points if point[2] < saved_work_s]
 
     def add(self, reading: Reading, work_s: float) -> None:
         """A step that comes again replaces its earlier value, and all that followed it."""
         points, epoch_before, self.epoch = self.points, self.epoch, reading.epoch
         is_new_epoch = epoch_before is not None and (reading.epoch or 0) > epoch_before
-        if self.axis == STEP and points and is_new_epoch and (reading.step or 0) <= points[-1].step:
+        if self.axis == STEP and points and is_new_epoch and (reading.step or 0) <= points[-1][0]:
             # The job counts its steps anew in each epoch.
-            self.axis, points[:] = EPOCH, [points[-1]._replace(step=epoch_before or 0)]
+            self.axis, points[:] = EPOCH, [(epoch_before or 0, *points[-1][1:])]
         if self.axis == REPORT:
-            step: float | None = points[-1].step + 1 if points else 1
+            step: float | None = points[-1][0] + 1 if points else 1
         else:
             step = reading.step if self.axis == STEP else reading.epoch
         if step is None:
             return
         step = round(step, 9)
-        while points and points[-1].step >= step:
+        while points and points[-1][0] >= step:
             points.pop()
-        points.append(Point(step, reading.value, round(work_s, 2)))
+        points.append((step, reading.value, round(work_s, 2)))
         if len(points) > MOST_POINTS:
             self._thin()
 
     def _thin(self) -> None:
         """Keeps the first point, and the last in each of so many equal stretches of the axis."""
         first, *others = self.points
-        width = (others[-1].step - first.step) / (MOST_POINTS // 2)
-        kept = {(point.step - first.step) // width: point for point in others}
+        width = (others[-1][0] - first[0]) / (MOST_POINTS // 2)
+        kept = {(point[0] - first[0]) // width: point for point in others}
         self.points = [first, *kept.values()]

@@ -15,8 +15,8 @@ from gpusched.scheduler.scan import BEAT_DUTY
 from gpusched.settings import MARKETS
 from gpusched.store import Session, coordination, events, instances, jobs, markets, orders
 from gpusched.store.checkpoints import overdue
+from gpusched.wording import NO_WORKER
 
-NO_WORKER = "no worker is up; run `gpusched start`"
 MOST_JOBS, MOST_MACHINES = 20, 3
 REMINDER_S = 6 * 3600
 _POLLS_PER_ROUND = 3

@@ -9,13 +9,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from gpusched.billing.budgets import exhausted_message
-from gpusched.lifecycle import control, transitions
+from gpusched.lifecycle import attempts, control, transitions
 from gpusched.lifecycle.context import provider_of
 from gpusched.lifecycle.instances import parking
 from gpusched.periodic import heartbeat
 from gpusched.providers.base import Provider, ProviderError
 from gpusched.runtime import Runtime
 from gpusched.scheduler import disk_space
+from gpusched.spec import JobSpec
 from gpusched.store import Session, events, jobs, orders, steps
 from gpusched.store.database import NotWritable
 from gpusched.store.orders import Order
@@ -155,17 +156,15 @@ def record_notes(runtime: Runtime) -> None:
             runtime.send_steps(messages)
 
 
-def _record_reason(order: Order, end: str, at: float) -> None:
+def _record_reason(session: Session, order: Order, end: str, at: float) -> None:
     _, attempt, allocation = order
     if attempt.end_reason is None:
         attempt.end_reason, attempt.ended_at = end, at
         is_spent = end == EndReason.BUDGET
         attempt.end_detail = exhausted_message(attempt) if is_spent else attempt.stop_detail or _WHY
-    elif (
-        attempt.end_reason == EndReason.COMPLETED and allocation.state == AllocationState.COLLECTING
-    ):
-        attempt.end_reason = EndReason.OUTPUTS_LOST
-        attempt.end_detail = f"outputs lost: the command succeeded, but {_WHY}"
+    elif allocation.state == AllocationState.COLLECTING:
+        spec = JobSpec.model_validate(jobs.get(session, attempt.job_id).spec)
+        attempts.lose_outputs(attempt, spec, _WHY)
 
 
 def _record_end(
@@ -177,13 +176,13 @@ def _record_end(
         return []
     instance, attempt, _ = order = found[0]
     at = min(at, now)
-    _record_reason(order, end, at)
+    _record_reason(session, order, end, at)
     instance.terminate_sent_at = instance.teardown_began_at = at
     steps.revoke_leases(order)
     if instance.machine_id is not None:  # otherwise the launch or the reaper must find it first
         for other in orders.lock_beside(session, order):
             steps.suspend(other.allocation)
-            _record_reason(other, _due_ending(runtime, other, now) or EndReason.LOST, at)
+            _record_reason(session, other, _due_ending(runtime, other, now) or EndReason.LOST, at)
             transitions.finish_allocation(other)
         transitions.enter(order, InstanceState.TERMINATING, now)
     message = f"the machine was ended directly, since {_WHY}"

@@ -18,6 +18,7 @@ from gpusched.services import spend, views
 from gpusched.spec import JobSpec
 from gpusched.store import Session, curves, jobs, markets, orders, prices, statistics
 from gpusched.store.models import Group, Job, Orphan, PriceSeries, ProviderState, Worker
+from gpusched.wording import counts_in_words, overall_status
 
 LINES_SHOWN, LINES_CHARTED = 5, 200  # a line is the waiting jobs that have the same requirements
 
@@ -163,8 +164,8 @@ def _group_rows(session: Session, now: float, found: Sequence[Group]) -> list[Gr
         GroupRow(
             group.id,
             group.name,
-            views.overall_status(counts[group.id]),
-            views.counts_in_words(counts[group.id]),
+            overall_status(counts[group.id]),
+            counts_in_words(counts[group.id]),
             spent[group.id],
             group.max_cost,
             group.max_running,

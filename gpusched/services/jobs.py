@@ -11,6 +11,7 @@ from gpusched.runtime import Runtime
 from gpusched.services import views
 from gpusched.services.ids import find, resolve
 from gpusched.store import jobs
+from gpusched.wording import counts_in_words
 
 STATUSES = ("pending", "running", *jobs.ENDED)
 
@@ -63,7 +64,7 @@ def wait(
                 on_progress(found)
             if not found["pending"] and not found["running"]:
                 return [show(runtime, target) for target in targets]
-            state = views.counts_in_words(found)
+            state = counts_in_words(found)
         except ServiceError as error:  # the jobs outlast a restart of the database
             state = str(error)
         waited_s = time.monotonic() - began

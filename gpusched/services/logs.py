@@ -5,10 +5,11 @@ from collections.abc import Iterator
 
 from gpusched.artifacts.store import LogCursor
 from gpusched.runtime import Runtime
-from gpusched.services import ids, views
+from gpusched.services import ids
 from gpusched.store import jobs, orders, steps
 from gpusched.store.states import Step
 from gpusched.text import PrintableStream
+from gpusched.wording import overall_status
 
 FOLLOW_S = 60
 MOST_TAIL_CHUNKS = 200
@@ -49,7 +50,7 @@ class LogReader:
 
     def _has_ended(self) -> bool:
         with self._runtime.db.read() as session:
-            return views.overall_status(jobs.counts(session, [self._job_id])) in jobs.ENDED
+            return overall_status(jobs.counts(session, [self._job_id])) in jobs.ENDED
 
 
 def read(runtime: Runtime, id: str, *, follow: bool = False) -> Iterator[str]:

@@ -9,11 +9,12 @@ from gpusched.errors import InputError
 from gpusched.lifecycle import control
 from gpusched.periodic import heartbeat
 from gpusched.runtime import Runtime
-from gpusched.services.views import NO_WORKER, gpu_use, moment, usd
+from gpusched.services.views import gpu_use, moment, usd
 from gpusched.store import orders
 from gpusched.store.models import Job
 from gpusched.store.orders import Order
 from gpusched.store.states import AllocationState, InstanceState
+from gpusched.wording import NO_WORKER
 
 _STARTING = "starting"
 _STATES = {

@@ -61,11 +61,3 @@ def _curves(session: Session, job_ids: Sequence[str], name: str | None) -> list[
     ]
     places = {job_id: place for place, job_id in enumerate(job_ids)}
     return sorted(found, key=lambda curve: places[curve["job_id"]])
-
-
-def columns(view: Results) -> tuple[list[str], list[str]]:
-    """The names of the parameters, and those of the metrics with the goal's first."""
-    params = dict.fromkeys(name for run in view["jobs"] for name in run["params"])
-    metrics = dict.fromkeys(name for run in view["jobs"] for name in run["metrics"])
-    goal = (view["goal"] or "").partition(" ")[2]
-    return list(params), sorted(metrics, key=lambda name: name != goal)

@@ -13,7 +13,6 @@ from gpusched.billing import shares
 from gpusched.lifecycle import progress
 from gpusched.lifecycle.allocations import activity, checkpoints
 from gpusched.periodic import alarms, heartbeat
-from gpusched.periodic.alarms import NO_WORKER as NO_WORKER
 from gpusched.runtime import Runtime
 from gpusched.services import spend
 from gpusched.spec import JobSpec
@@ -22,8 +21,8 @@ from gpusched.store.models import Event, Job
 from gpusched.store.orders import Order
 from gpusched.store.states import InstanceState, Step
 from gpusched.text import plain
+from gpusched.wording import NO_WORKER, WAITING_ITS_TURN, counts_in_words, overall_status
 
-WAITING_ITS_TURN = "waiting for its turn"
 _DOING = {
     Step.LAUNCH: "taking",
     Step.AWAIT_READY: "waiting for",
@@ -138,14 +137,6 @@ def gpu_use(on: Sequence[Order]) -> results.GpuUse | None:
     }
 
 
-def gpu_use_in_words(use: results.GpuUse | None) -> str | None:
-    return (
-        "{percent}%, {memory_used_gb:.1f} of {memory_total_gb:.0f} GB".format(**use)
-        if use
-        else None
-    )
-
-
 def _transfer_view(transfer: Progress | None) -> results.Transfer | None:
     if transfer is None:
         return None
@@ -156,10 +147,6 @@ def _transfer_view(transfer: Progress | None) -> results.Transfer | None:
         "bytes_per_s": transfer.bytes_per_s,
         "seconds_left": transfer.seconds_left,
     }
-
-
-def transfer_in_words(view: results.Transfer) -> str:
-    return str(Progress(view["what"], view["bytes"], view["total_bytes"], view["bytes_per_s"]))
 
 
 def summaries(runtime: Runtime, session: Session, found: Sequence[Job]) -> list[results.JobSummary]:
@@ -255,16 +242,6 @@ def show(runtime: Runtime, session: Session, target: str) -> results.Details:
         "orders": [order_view(order, now) for order in placed],
         "events": [event_view(event) for event in history],
     }
-
-
-def overall_status(counts: results.Counts) -> str:
-    """A group's status, from its jobs' counts. With all its jobs removed, it is cancelled."""
-    ranked = ("running", "pending", "failed", "cancelled", "completed")
-    return next((status for status in ranked if counts[status]), "cancelled")
-
-
-def counts_in_words(counts: results.Counts) -> str:
-    return ", ".join(f"{count} {status}" for status, count in counts.items() if count) or "no jobs"
 
 
 def notes(runtime: Runtime, session: Session) -> list[str]:

@@ -9,11 +9,12 @@ from gpusched.lifecycle.context import open_host
 from gpusched.periodic import heartbeat
 from gpusched.runtime import Runtime
 from gpusched.scheduler import disk_space
-from gpusched.services import ids, views
+from gpusched.services import ids
 from gpusched.services.caller import Caller
 from gpusched.services.jobs import show, wait
 from gpusched.settings import worker_environment
 from gpusched.store import jobs, orders
+from gpusched.wording import NO_WORKER
 
 
 def embedded(caller: Caller) -> AbstractContextManager[None]:
@@ -51,7 +52,7 @@ def ensure_teardown(caller: Caller, id: str) -> str | None:
     if not unclosed or not _needed(runtime) or disk_space.full_disk(runtime):
         return None
     if caller.settings.broker_url is not None:
-        return views.NO_WORKER
+        return NO_WORKER
     with embedded(caller):
         try:
             wait(runtime, [target], runtime.wind_down_s)

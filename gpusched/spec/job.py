@@ -22,6 +22,7 @@ from gpusched.spec import fields as f
 from gpusched.spec.sweep import check_sweep
 from gpusched.spec.sweep_values import Sweep
 from gpusched.spec.units import parse_moment
+from gpusched.wording import metric_of
 
 DEFAULT_IMAGE = "pytorch/pytorch:2.7.1-cuda12.8-cudnn9-runtime"
 HOST_IMAGE = "host"  # a virtual machine's own system, without a container
@@ -231,7 +232,7 @@ class JobSpec(_Table):
 
     @property
     def goal_metric(self) -> str | None:
-        return self.goal and self.goal.partition(" ")[2]
+        return metric_of(self.goal) or None
 
     @property
     def goal_sign(self) -> int:

@@ -1,6 +1,7 @@
 """Connections, transactions and the database's clock."""
 
 import logging
+import math
 import os
 import shutil
 import sqlite3
@@ -14,7 +15,13 @@ from typing import Any
 
 from sqlalchemy import Connection, Engine, NullPool, create_engine, event, make_url, text
 from sqlalchemy.dialects import postgresql, sqlite
-from sqlalchemy.exc import ArgumentError, DBAPIError, InterfaceError, OperationalError
+from sqlalchemy.exc import (
+    ArgumentError,
+    DBAPIError,
+    InterfaceError,
+    InvalidatePoolError,
+    OperationalError,
+)
 from sqlalchemy.exc import TimeoutError as PoolTimeout
 from sqlalchemy.orm import Session
 
@@ -26,6 +33,7 @@ log = logging.getLogger(__name__)
 
 CLOCK_SYNC_S = 30
 CLOCK_SYNC_FOR_WRITES_S = 1
+PING_AFTER_IDLE_S = 0.25
 RESERVE_BYTES = 6_000_000  # SQLite lets its log grow to 4 MB
 _SPARE_BYTES = "SELECT freelist_count * page_size FROM pragma_freelist_count, pragma_page_size"
 _RESERVE = f"""
@@ -203,7 +211,6 @@ def _postgres(url: str, lease_s: float) -> Engine:
         url,
         pool_size=8,
         max_overflow=12,
-        pool_pre_ping=True,
         hide_parameters=True,
         connect_args={"connect_timeout": 5, "keepalives_idle": 10, "tcp_user_timeout": 30_000},
     )
@@ -214,5 +221,18 @@ def _postgres(url: str, lease_s: float) -> Engine:
         connection.execute(f"SET idle_in_transaction_session_timeout = {int(lease_s * 1000)}")
         connection.execute("SET statement_timeout = 120000")
         connection.commit()
+
+    @event.listens_for(engine, "checkin")
+    def note_use(_connection: Any, record: Any) -> None:
+        record.info["used_at"] = time.monotonic()
+
+    @event.listens_for(engine, "checkout")
+    def ping(connection: Any, record: Any, _proxy: Any) -> None:
+        """As `pool_pre_ping`, but without the round trip for a connection that has just worked."""
+        if time.monotonic() - record.info.get("used_at", math.inf) > PING_AFTER_IDLE_S:
+            try:
+                engine.dialect.do_ping(connection)
+            except engine.dialect.loaded_dbapi.Error as error:
+                raise InvalidatePoolError from error
 
     return engine

@@ -1,5 +1,7 @@
 """The schema. Times are Unix seconds on the database's clock; money is whole micro-dollars."""
 
+import math
+import struct
 from decimal import Decimal
 from enum import StrEnum
 from typing import Any, ClassVar
@@ -14,6 +16,7 @@ from sqlalchemy import (
     ForeignKey,
     Index,
     Integer,
+    LargeBinary,
     MetaData,
     Text,
     TypeDecorator,
@@ -38,6 +41,22 @@ class MicroDollars(TypeDecorator[Decimal]):
 
     def process_result_value(self, value: int | None, dialect: Dialect) -> Decimal | None:
         return None if value is None else Decimal(value).scaleb(-6)
+
+
+class Points(TypeDecorator[list[Any]]):
+    """A curve's points as little-endian doubles, which are far quicker to convert than JSON."""
+
+    impl = LargeBinary
+    cache_ok = True
+    _POINT = struct.Struct("<3d")
+
+    def process_bind_param(self, value: list[Any] | None, dialect: Dialect) -> bytes:
+        pack = self._POINT.pack
+        return b"".join([pack(x, math.nan if y is None else y, at) for x, y, at in value or ()])
+
+    def process_result_value(self, value: bytes | None, dialect: Dialect) -> list[Any]:
+        points = self._POINT.iter_unpack(value or b"")
+        return [each if each[1] == each[1] else (each[0], None, each[2]) for each in points]
 
 
 def _partial(name: str, *columns: str, where: str, unique: bool = False) -> Index:
@@ -163,7 +182,7 @@ class Curve(Base):
     axis: Mapped[str]
     last_step: Mapped[float]
     last_value: Mapped[float | None]  # None: not a finite number
-    points: Mapped[list[Any]] = mapped_column(JSON, deferred=True)
+    points: Mapped[list[Any]] = mapped_column(Points, deferred=True)
 
 
 class Leased:

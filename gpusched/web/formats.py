@@ -1,16 +1,15 @@
 """Template filters: amounts, times and users' text."""
 
 import json
-import math
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any
 
-from gpusched.services.views import gpu_use_in_words
 from gpusched.spec.commands import readable
 from gpusched.text import printable
+from gpusched.wording import gpu_use_in_words, rounded_up
 
 NOTHING = "\N{EN DASH}"
 _DOING = {
@@ -29,10 +28,9 @@ def usd(amount: float | Decimal | None) -> str:
 
 
 def hourly(amount: float | Decimal | None) -> str:
-    """Rounded up, so that it would do as a limit."""
     if amount is None:
         return NOTHING
-    return f"${math.ceil(round(float(amount) * 1000, 6)) / 1000:,.3f}".removesuffix("0") + "/h"
+    return f"${rounded_up(amount):,.3f}".removesuffix("0") + "/h"
 
 
 def duration(seconds: float) -> str:

@@ -10,6 +10,7 @@ from gpusched.services import dashboard, logs, sweeps
 from gpusched.text import printable
 from gpusched.web import curve_charts
 from gpusched.web.arguments import ROWS_A_PAGE, choice, page_of
+from gpusched.wording import columns
 
 LOG_READ_BYTES, LOG_SHOWN_CHARACTERS = 2_000_000, 64_000
 MOST_EVENTS = 200
@@ -61,7 +62,7 @@ def results(runtime: Runtime, group_id: str) -> dict[str, Any]:
     if not dashboard.has_metrics(runtime, group_id):
         return {}
     view = sweeps.results(runtime, group_id)
-    params, metrics = sweeps.columns(view)
+    params, metrics = columns(view)
     keys = ["cost", *(f"param:{name}" for name in params), *(f"metric:{name}" for name in metrics)]
     sort = choice("sort", [*keys, *(f"-{key}" for key in keys)]) or ""
     page = page_of(ROWS_A_PAGE, len(view["jobs"]), "runs")

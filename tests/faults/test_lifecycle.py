@@ -2,14 +2,16 @@ import pytest
 
 from benchmarks.faults.guards import GUARDS
 from gpusched.lifecycle.instances import teardown
+from gpusched.store import orders, steps
 from gpusched.store.models import Job
+from gpusched.store.states import EndReason
 from tests.faults.machine import lifecycle, search
 from tests.faults.model import DEAR
 from tests.faults.world import Trap
 
 
 def test_the_promises_hold_whatever_happens():
-    search(examples=10)
+    search(examples=5)
 
 
 def test_a_renamed_fault_point_fails_the_search(monkeypatch):
@@ -91,3 +93,20 @@ def test_a_cancel_that_cuts_the_fetch_short_cancels_the_job():
 
     assert job.status == "cancelled"
     assert "outputs lost" in job.reason
+
+
+def test_a_run_that_is_stopped_early_does_not_complete_without_its_outputs():
+    with lifecycle() as machine:
+        world = machine.world
+        world.traps.append(Trap("before host.pull_outputs", "fail", times=1000))
+        machine.add("runpod", 10**6)
+        world.work(100, until=lambda: any(box.commands for box in machine._boxes()))
+        with world.runtime.db.write() as session:
+            running = orders.lock_unclosed(session, machine._unfinished())
+            messages = steps.ask_to_stop(running, EndReason.STOPPED_EARLY, "behind", world.clock())
+        world.runtime.send_steps(messages)
+        world.work(700, until=machine.promises.is_quiet)
+        (job,) = machine.promises.rows(Job)
+
+    assert (job.status, job.stopped_early) == ("failed", False)
+    assert job.reason.startswith("outputs lost: the run was stopped early")

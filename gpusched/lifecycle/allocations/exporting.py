@@ -26,7 +26,7 @@ def export_outputs(ctx: StepContext) -> Transition | None:
         if is_in_time and attempt.stop_reason != EndReason.CANCELLED:
             return ctx.retry(error)
         problem = f"the outputs are stored for `gpusched fetch`, but were not copied: {error}"
-        if attempt.end_reason == EndReason.COMPLETED:
+        if attempt.end_reason in (EndReason.COMPLETED, EndReason.STOPPED_EARLY):
             attempt.end_reason, attempt.end_detail = EndReason.OUTPUTS_LOST, brief(problem)
         else:
             ctx.note("warning", problem)

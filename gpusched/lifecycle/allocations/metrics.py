@@ -6,7 +6,7 @@ from typing import Any
 
 from gpusched.lifecycle.context import StepContext
 from gpusched.metrics import reading
-from gpusched.metrics.curves import Point, Series
+from gpusched.metrics.curves import Series
 from gpusched.metrics.reading import Position, Reading
 from gpusched.remote.run_status import MAX_METRICS_BYTES, RunStatus
 from gpusched.spec.job import MAX_METRICS
@@ -89,8 +89,8 @@ def _add(
                 attempt_id=attempt.id,
                 from_file=from_file,
                 axis=series.axis,
-                last_step=series.points[-1].step,
-                last_value=series.points[-1].value,
+                last_step=series.points[-1][0],
+                last_value=series.points[-1][1],
                 points=series.points,
             )
     cursor.keep(ctx)
@@ -110,7 +110,7 @@ def _opened(
         return Series.starting_with(first) if has_room else None
     if curve.from_file != from_file:
         return Series.starting_with(first) if from_file else None
-    series = Series(curve.axis, [Point(*each) for each in curve.points])
+    series = Series(curve.axis, list(curve.points))
     if curve.attempt_id != ctx.attempt.id:
         series.resume(ctx.attempt.base_work_s)
     return series if series.points else Series.starting_with(first)

@@ -3,6 +3,7 @@
 from contextlib import suppress
 
 from gpusched.errors import ServiceError
+from gpusched.lifecycle import attempts
 from gpusched.lifecycle.allocations import checkpoints
 from gpusched.lifecycle.context import StepContext, brief
 from gpusched.remote.host import PulledCheckpoint, PulledOutputs
@@ -63,10 +64,7 @@ def keep_outputs(ctx: StepContext, fetched: PulledOutputs) -> None:
 
 
 def give_up(ctx: StepContext, cause: Exception | str) -> None:
-    """Stop fetching. A command that succeeded has then lost its outputs."""
-    attempt, ctx.allocation.state = ctx.attempt, AllocationState.HELD
-    if attempt.end_reason == EndReason.COMPLETED:
-        attempt.end_reason = EndReason.OUTPUTS_LOST
-        attempt.end_detail = brief(f"outputs lost: the command succeeded, but {cause}")
-    else:
+    """Stop fetching. A job that would count as completed has then lost its outputs."""
+    ctx.allocation.state = AllocationState.HELD
+    if not attempts.lose_outputs(ctx.attempt, ctx.spec, brief(str(cause))):
         ctx.note("warning", f"the last fetch was given up: {cause}")

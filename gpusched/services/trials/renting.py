@@ -18,11 +18,12 @@ from gpusched.runtime import Runtime
 from gpusched.scheduler.submit_context import SubmitContext
 from gpusched.services import offers, submit
 from gpusched.services.trials.command import COMMAND
-from gpusched.services.views import NO_WORKER, WAITING_ITS_TURN, show
+from gpusched.services.views import show
 from gpusched.settings import MARKETS
 from gpusched.spec import JobSpec, parse_job
 from gpusched.spec.job import DEFAULT_IMAGE
 from gpusched.store import events, jobs, orders
+from gpusched.wording import NO_WORKER, WAITING_ITS_TURN
 
 LEAST_PAID_S = 600  # the limit must pay for a machine for this long
 PRICE_MARGIN = Decimal("1.5")  # for when the cheapest offer is taken before we buy
