@@ -14,8 +14,32 @@ class InputError(GpuschedError, ValueError):
     """A job, file, setting or id is wrong. Nothing was queued or changed."""
 
 
+class NotFound(InputError):
+    """Nothing that the caller may see has this id or name."""
+
+
+class Forbidden(InputError):
+    """The caller is known, but may not do this."""
+
+
+class NotSignedIn(InputError):
+    """The token is missing, unknown, expired or revoked."""
+
+
+class NotUploaded(InputError):
+    """The server lacks the contents of some of the files that a request lists."""
+
+    def __init__(self, blobs: list[str]) -> None:
+        super().__init__(f"inputs: {len(blobs)} blobs have not been uploaded")
+        self.blobs = blobs
+
+
+class Unreadable(InputError):
+    """One job's files cannot be read from here, or not just now."""
+
+
 class ServiceError(GpuschedError):
-    """The database, the broker or the artifact store cannot be used."""
+    """The database, the broker, the artifact store or the server cannot be used."""
 
 
 class JobFailed(GpuschedError):

@@ -28,7 +28,12 @@ _LARGEST_KEY_FILE = 1 << 16
 _KEYS = (
     *(variable_of(name) for name, (kind, _) in PROVIDER_FIELDS.items() if is_secret(kind)),
     *(variable_of(f"{name}_api_key") for name in discovery.installed().broken),
-    *("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"),
+    *(
+        "GPUSCHED_API_TOKEN",
+        "GPUSCHED_ENCRYPTION_KEY",
+        "AWS_SECRET_ACCESS_KEY",
+        "AWS_SESSION_TOKEN",
+    ),
     *("AZURE_STORAGE_ACCOUNT_KEY", "AZURE_STORAGE_SAS_TOKEN", "AZURE_STORAGE_CONNECTION_STRING"),
 )
 _LOGINS = ("GPUSCHED_WEB_BASIC_AUTH", "FLOWER_BASIC_AUTH")

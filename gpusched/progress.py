@@ -6,9 +6,9 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from gpusched.artifacts.progress import Tracker
+from gpusched.client.backend import Backend
 from gpusched.results import Counts, Details
-from gpusched.runtime import Runtime
-from gpusched.services import jobs
 from gpusched.text import printable
 from gpusched.wording import NO_WORKER, WAITING_ITS_TURN, counts_in_words
 
@@ -21,14 +21,14 @@ def tell(text: str) -> None:
 
 
 @contextmanager
-def showing_transfers(runtime: Runtime) -> Iterator[None]:
+def showing_transfers(tracker: Tracker) -> Iterator[None]:
     """Shows the transfers that this process makes in the block, once they have taken a second."""
     done, on_terminal = threading.Event(), sys.stderr.isatty()
 
     def show() -> None:
         wait_s, has_drawn, told, told_at = 1.0, False, "", 0.0
         while not done.wait(wait_s):
-            if (transfer := runtime.artifacts.tracker.read()) and on_terminal:
+            if (transfer := tracker.read()) and on_terminal:
                 print(f"\r{transfer}\x1b[K", end="", file=sys.stderr, flush=True)
                 has_drawn = True
             elif transfer and (
@@ -52,8 +52,8 @@ def showing_transfers(runtime: Runtime) -> Iterator[None]:
 class _StallReporter:
     """Prints why a group is waiting, once none of its jobs has run for `STALLED_AFTER_S`."""
 
-    def __init__(self, runtime: Runtime, target: str) -> None:
-        self._runtime, self._target = runtime, target
+    def __init__(self, backend: Backend, target: str) -> None:
+        self._backend, self._target = backend, target
         self._since = time.monotonic()
         self._said: str | None = None
 
@@ -62,13 +62,13 @@ class _StallReporter:
             self._since = time.monotonic()
         elif time.monotonic() - self._since > STALLED_AFTER_S:
             self._since = time.monotonic()
-            for job in jobs.status(self._runtime, [self._target], ["pending"], limit=1)["jobs"]:
+            for job in self._backend.status([self._target], ["pending"], limit=1)["jobs"]:
                 if job["reason"] not in (self._said, NO_WORKER, WAITING_ITS_TURN):
                     self._said = job["reason"]
                     tell(f"waiting: {self._said}")
 
 
-def wait_with_progress(runtime: Runtime, target: str) -> Details:
+def wait_with_progress(backend: Backend, target: str) -> Details:
     """Returns what `show` gives, once all its jobs have ended."""
     with ExitStack() as stack:
         if on_terminal := sys.stderr.isatty():
@@ -77,7 +77,7 @@ def wait_with_progress(runtime: Runtime, target: str) -> Details:
 
             bar = stack.enter_context(Progress(console=Console(stderr=True)))
             task = bar.add_task("starting")
-        tenths_shown, stall = -1, _StallReporter(runtime, target)
+        tenths_shown, stall = -1, _StallReporter(backend, target)
 
         def show(counts: Counts) -> None:
             nonlocal tenths_shown
@@ -90,4 +90,4 @@ def wait_with_progress(runtime: Runtime, target: str) -> Details:
                 tell(f"[{'#' * tenths_shown:<10}] {ended}/{total}: {words}")
             stall.notice(counts)
 
-        return jobs.wait(runtime, [target], on_progress=show)[0]
+        return backend.wait([target], on_progress=show)[0]

@@ -143,6 +143,7 @@ class Summary(TypedDict):
     reason: Annotated[
         str | None, "Why a job waits, where it runs or how it ended; a group's counts"
     ]
+    owner: Annotated[str, "The user who added it, or `default`"]
     exit_code: Annotated[int | None, "The command's exit code; always null for a group"]
     cost_usd: Annotated[float, "The cost so far, over all orders"]
 
@@ -241,6 +242,7 @@ class Curves(TypedDict):
 class Status(TypedDict):
     jobs: Annotated[list[JobSummary], "The newest jobs up to the limit, oldest first"]
     counts: Counts
+    own_counts: NotRequired[Annotated[dict[str, int], "The same for a member's own jobs"]]
     notes: Annotated[list[str], "Problems with the installation, the most serious first"]
 
 
@@ -373,15 +375,15 @@ class Alerts(TypedDict):
 
 
 class CostRow(Cost):
-    id: Annotated[str, "The job's or group's id, the provider, or the UTC date"]
+    id: Annotated[str, "The job's or group's id, the provider, the user, or the UTC date"]
     name: Annotated[str, "The job's or group's name; otherwise the same as `id`"]
     orders: Annotated[int, "The number of orders in this row"]
     unbilled: Annotated[int, "How many of them are rentals that `billed_usd` does not cover"]
 
 
 class Costs(TypedDict):
-    by: Annotated[str, "`job`, `group`, `provider` or `day`"]
-    rows: Annotated[list[CostRow], "One for each job, group, provider or day"]
+    by: Annotated[str, "`job`, `group`, `provider`, `user` or `day`"]
+    rows: Annotated[list[CostRow], "One for each job, group, provider, user or day"]
     total_usd: Annotated[float, "The sum of `cost_usd` over the rows"]
 
 
@@ -447,3 +449,123 @@ class Backtest(TypedDict):
 
 class Migrated(TypedDict):
     schema: Annotated[str, "The database schema's revision"]
+
+
+class User(TypedDict):
+    name: Annotated[str, "The user's name"]
+    admin: Annotated[bool, "Whether the user may see and change everything"]
+    daily_budget_usd: Annotated[float | None, "The most that their jobs may cost in a UTC day"]
+    monthly_budget_usd: Annotated[float | None, "The same for a UTC month"]
+    max_machines: Annotated[int | None, "The most rentals and slots that they may hold at once"]
+    secrets: Annotated[list[str], "The workers' secrets that are shared with them"]
+    pools: Annotated[list[str], "The pools that are open to them"]
+    urls: Annotated[list[str], "The URLs below which the server may read and write for them"]
+    volumes: Annotated[list[str], "The network volumes that they may mount"]
+
+
+class Users(TypedDict):
+    users: Annotated[list[User], "Every user, by name"]
+
+
+class NewToken(TypedDict):
+    name: Annotated[str, "The user's name"]
+    token: Annotated[str, "The token, which is never shown again"]
+    token_id: Annotated[str, "Names the token when it is listed or revoked"]
+    expires_at: Annotated[str | None, "When it stops working"]
+
+
+class Token(TypedDict):
+    id: Annotated[str, "The token's id"]
+    state: Annotated[str, "`valid`, `expired` or `revoked`"]
+    created_at: Annotated[str, "When it was made"]
+    expires_at: Annotated[str | None, "When it stops working"]
+
+
+class Tokens(TypedDict):
+    tokens: Annotated[list[Token], "All of the user's tokens, oldest first"]
+
+
+class RemovedUser(TypedDict):
+    name: Annotated[str, "The user's name"]
+    cancelled: Annotated[list[str], "The ids of their jobs that had not ended"]
+
+
+class Secret(TypedDict):
+    name: Annotated[str, "The name by which a job asks for it"]
+    shared: Annotated[bool, "Whether it is the workers' and not your own"]
+    updated_at: Annotated[str | None, "When you last set it"]
+
+
+class Secrets(TypedDict):
+    secrets: Annotated[list[Secret], "Your own secrets, and those that are shared with you"]
+
+
+class LoggedIn(TypedDict):
+    url: Annotated[str, "The server"]
+    user: Annotated[User, "Whose token it is"]
+
+
+# Only the HTTP API returns the types below.
+
+
+class Target(TypedDict):
+    id: str
+    is_group: bool
+    counts: Counts
+
+
+class Task(TypedDict):
+    was_stored: bool
+    counts: Counts
+
+
+class LogPiece(TypedDict):
+    base64: str  # of the next bytes, as they are stored
+    cursor: str  # where the next request goes on
+    is_last: bool
+
+
+class EventPage(TypedDict):
+    events: list[Event]
+    is_last: bool
+    settled_id: int  # no event up to this one can still appear
+
+
+class JobToFetch(TypedDict):
+    id: str
+    folder: str
+    is_unfinished: bool
+
+
+class FetchPlan(TypedDict):
+    folder: str  # that holds all of it
+    is_group: bool
+    jobs: list[JobToFetch]
+    best: list[str]  # the folder of each sweep's best run
+    notes: list[str]
+
+
+class PartStatus(TypedDict):
+    is_stored: bool
+    url: str | None  # takes a PUT of the part, straight into the bucket
+
+
+class StoredFile(TypedDict):
+    path: str
+    size: int
+    target: str
+    version: str
+
+
+class JobSource(TypedDict):
+    id: str
+    source: dict[str, Any]  # as `AddJob.source`
+    stage: str | None
+    subfolder: str | None
+    inputs: list[dict[str, Any]]
+    snapshot: str | None
+
+
+class JobSources(TypedDict):
+    jobs: list[JobSource]
+    snapshots: dict[str, list[StoredFile]]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import socket
 import threading
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import TypeAdapter
 
+from gpusched.actor import Actor
 from gpusched.artifacts.store import Artifacts
 from gpusched.errors import InputError, ServiceError
 from gpusched.messaging import broker
@@ -41,6 +43,7 @@ class Runtime:
         except OSError as error:
             raise InputError(f"GPUSCHED_HOME: {settings.home}: {error.strerror}") from None
         self.settings = settings
+        self.actor = Actor()
         self.host = socket.gethostname()
         self.db = Database(settings.database, lease_s=settings.lease)
         self.now = self.db.now
@@ -55,6 +58,13 @@ class Runtime:
         self.run_here: Callable[[str, str, dict[str, Any]], bool] | None = None
         self._rate_limiter = SharedRateLimiter(self.db, settings.rate_limit_scale)
         self._providers: dict[str, Provider] = {}
+
+    def acting_as(self, actor: Actor) -> Runtime:
+        """A view with the same connections, through which the services act for that person."""
+        _ = self.celery, self.artifacts  # made now, or each view would make its own
+        view = copy.copy(self)
+        view.actor = actor
+        return view
 
     def require_schema(self) -> None:
         outdated_workers.end(schema.require_current(self.db))

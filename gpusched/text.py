@@ -1,8 +1,10 @@
 """What a stranger's text may show on a terminal, and names that are alike in every locale."""
 
 import codecs
+import hashlib
 import os
 import re
+from ipaddress import ip_address
 
 _LONGEST_SEQUENCE = 2048
 # Bodies of CSI sequences (colours, cursor), strings (titles, clipboard) and short escapes.
@@ -47,6 +49,19 @@ def portable(name: str | os.PathLike[str]) -> str:
 def native(name: str) -> str:
     """The reverse of `portable`."""
     return os.fsdecode(name.encode(errors="surrogateescape"))
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def job_id_for(task_id: str) -> str:
+    """A producer's task id as it is if it is plain, or else its hash."""
+    is_plain = re.fullmatch(r"\w[\w.-]{0,99}", task_id, re.ASCII)
+    return task_id if is_plain else hashlib.sha256(task_id.encode()).hexdigest()[:32]
 
 
 class PrintableStream:

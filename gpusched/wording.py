@@ -1,6 +1,7 @@
 """How results are put in words. It loads no database code, so a server's clients start quickly."""
 
 import math
+from collections.abc import Sequence
 from decimal import Decimal
 
 from gpusched import results
@@ -24,6 +25,18 @@ def gpu_use_in_words(use: results.GpuUse | None) -> str | None:
     if use is None:
         return None
     return "{percent}%, {memory_used_gb:.1f} of {memory_total_gb:.0f} GB".format(**use)
+
+
+def some(paths: Sequence[str], most: int = 3) -> str:
+    more = len(paths) - most
+    return ", ".join(paths[:most]) + (f" and {more} more" if more > 0 else "")
+
+
+def files_differ(paths: Sequence[str]) -> str:
+    return (
+        f"the job runs with its stored inputs, and your files differ ({some(paths)});"
+        " `gpusched retry --update` sends them"
+    )
 
 
 def metric_of(goal: str | None) -> str:

@@ -2,6 +2,7 @@ import json
 import os
 import signal
 import threading
+from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest import mock
 
@@ -14,6 +15,7 @@ from tests.support.gateway import Gateway
 from tests.support.quick import Quick
 from tests.support.s3 import Place, Seaweed
 from tests.support.stack import Stack, isolated_environment
+from tests.support.team import Server
 
 # A shell ignores SIGINT for what it runs in the background, and our children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -119,6 +121,13 @@ def make_stack(request, tmp_path):
         return stack
 
     return make
+
+
+@pytest.fixture
+def make_server(make_stack):
+    """Takes what `make_stack` takes. No worker runs until `.stack.start()`."""
+    with ExitStack() as exits:
+        yield lambda *given, **named: exits.enter_context(Server(make_stack(*given, **named)))
 
 
 @pytest.fixture(params=["embedded", "production"])

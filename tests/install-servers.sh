@@ -4,7 +4,7 @@
 set -eu
 packages="redis-server postgresql openssh-server openssh-client iproute2 munge slurmctld slurmd
     slurm-client gridengine-master gridengine-exec gridengine-client chromium systemd curl
-    prometheus sqlite3 busybox-static tcsh procps podman runc git locales"
+    prometheus sqlite3 busybox-static tcsh procps podman runc git locales caddy"
 
 # Debian has no kustomize or SeaweedFS, and only Compose 1.
 tools="$(cd "$(dirname "$0")/.." && pwd)/.venv-tools"

@@ -7,11 +7,11 @@ from typing import Any
 from celery import Task
 from celery.worker.request import Request
 
-from gpusched.errors import ServiceError
+from gpusched.errors import NotFound, ServiceError
 from gpusched.lifecycle import engine
 from gpusched.periodic import emergency, notifications, reconcile, retention, sync
 from gpusched.scheduler import match, scan
-from gpusched.services import ids, submit
+from gpusched.services import submit
 from gpusched.store.states import Step
 from workers.app import app, runtime
 
@@ -76,7 +76,7 @@ def store_job(this: Task, /, *arguments: Any, **fields: Any) -> None:
     request = this.request
     try:
         submit.submit_message(runtime, request.id, fields, patient=request.retries < PARENT_TRIES)
-    except (ServiceError, ids.UnknownId) as error:
+    except (ServiceError, NotFound) as error:
         log.warning("launch: %s", error, extra={"job_id": request.id})
         raise this.retry(countdown=STORE_AGAIN_S, kwargsrepr=HIDDEN) from None
 

@@ -111,8 +111,9 @@ class Run:
     def add(self, random, market=None, like=None, **changes):
         fields = like or scene.job(random, self.plan, self.journal, market) | changes
         # The same id every time, since a commit may have worked though its answer was lost.
-        submission = submit_local.prepare(self.client._caller, None, fields)
-        _patiently(lambda: submit_local.send(self.client._caller, submission, advise=False))
+        caller = self.client._backend.local("the campaign")
+        submission = submit_local.prepare(caller, None, fields)
+        _patiently(lambda: submit_local.send(caller, submission, advise=False))
         self.jobs[submission.id] = fields
         return submission.id
 

@@ -141,7 +141,8 @@ class Bucket:
         with self._guard(key):
             if self.folder:
                 (self.folder / key).parent.mkdir(parents=True, exist_ok=True)
-                os.link(self.folder / parts[0][0], self.folder / key)
+                with suppress(FileExistsError):  # from a writer of the same snapshot
+                    os.link(self.folder / parts[0][0], self.folder / key)
                 return
             filesystem, name = self.locate(key)
             paths = [((source or self).locate(each)[1], size) for each, size in parts]

@@ -16,7 +16,22 @@ from gpusched.artifacts.trees import PACK_BYTES, Entry, is_large, total_bytes
 from gpusched.errors import ServiceError
 
 _MEAN_PACK_BYTES = 2 << 20
-_UPLOADS_AT_ONCE = 4
+UPLOADS_AT_ONCE = 4
+
+
+def layout(
+    files: Sequence[Entry], digests: Mapping[str, bytes]
+) -> tuple[dict[str, list[Entry]], list[Entry]]:
+    """The files of each blob by its name, and the files with that name and their offsets."""
+    blobs, placed = {}, []
+    for group in _grouped(files):
+        name = hashlib.sha256(b"".join(digests[each.path] for each in group)).hexdigest()[:40]
+        blobs[name], offset = group, 0
+        for entry in group:
+            version = digests[entry.path].hex()[:20]
+            placed.append(entry._replace(blob=name, offset=offset, version=version))
+            offset += entry.size
+    return blobs, placed
 
 
 def store(
@@ -29,14 +44,8 @@ def store(
     tracker: Tracker,
 ) -> list[Entry]:
     """Returns the files with their places in the store. `earlier` are pointers to copy from."""
-    blobs, stored = {}, []
-    for group in _grouped(files):
-        name = hashlib.sha256(b"".join(digests[each.path] for each in group)).hexdigest()[:40]
-        blobs[name], offset = group, 0
-        for entry in group:
-            version = digests[entry.path].hex()[:20]
-            stored.append(entry._replace(blob=f"{pointer}/{name}", offset=offset, version=version))
-            offset += entry.size
+    blobs, placed = layout(files, digests)
+    stored = [entry._replace(blob=f"{pointer}/{entry.blob}") for entry in placed]
     existing = {key.rpartition("/")[2]: key for each in earlier for key in bucket.keys(each)}
 
     def put(name: str) -> None:
@@ -49,7 +58,7 @@ def store(
         bucket.write(key, tracker.counted(chunks), size)
 
     new_bytes = sum(total_bytes(group) for name, group in blobs.items() if name not in existing)
-    threads = ThreadPoolExecutor(_UPLOADS_AT_ONCE)
+    threads = ThreadPoolExecutor(UPLOADS_AT_ONCE)
     try:
         with tracker.tracking("uploading the inputs", new_bytes):
             list(threads.map(put, blobs))

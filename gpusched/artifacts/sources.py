@@ -80,6 +80,14 @@ def _hub_files(url: str) -> Iterator[File]:
             yield File(each.rfilename[len(top) :].lstrip("/"), pinned, each.size, version)
 
 
+def is_public_on_the_hub(url: str) -> bool:
+    """Whether it is on Hugging Face, and can be read without a token."""
+    try:
+        return url.startswith("hf://") and {f.version for f in _hub_files(url)} == {_PUBLIC}
+    except Exception:  # the library has errors of its own, and none proves that it is public
+        return False
+
+
 def _get(url: str, headers: dict[str, str] | None = None, *, follow: bool = True) -> "Response":
     """Never HEAD, which a signed URL does not allow. The body is read only if the caller does."""
     import requests

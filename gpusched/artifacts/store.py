@@ -15,7 +15,7 @@ from gpusched.artifacts.progress import Tracker
 from gpusched.artifacts.trees import Contents, Entry
 from gpusched.spec import PathRule
 
-OWN_FOLDERS = ("inputs", "jobs", "uploads")
+OWN_FOLDERS = ("inputs", "jobs", "uploads", "incoming")
 _LOG_CHUNK = re.compile(r"/(\d+)-(\d+)-(\d+)$")
 _GENERATION = re.compile(r"/checkpoints/(\d+)-")
 _POINTER = re.compile(r"(inputs|jobs/[^/]+/(checkpoints|outputs))/[\w-]+")
@@ -45,7 +45,7 @@ class Artifacts:
             self.bucket.check()
             self._checked_at = time.monotonic()
 
-    def measure(self, base: Path, rules: Sequence[PathRule], home: Path) -> inputs.Snapshot:
+    def measure(self, base: Path | None, rules: Sequence[PathRule], home: Path) -> inputs.Snapshot:
         return inputs.measure(self.bucket, base, rules, home, self.max_bytes)
 
     def require(self, pointer: str) -> None:

@@ -1,4 +1,4 @@
-"""What is left of each budget: a job's max_cost, a group's, and the daily budget.
+"""What is left of each budget: a job's max_cost, a group's, a user's, and the daily budget.
 
 An attempt takes its reservation from its budgets while its order is open, and its cost after
 that. Only `commit` and `settle` change what it takes, so that the running totals stay exact.
@@ -10,12 +10,12 @@ from datetime import UTC, datetime
 from decimal import Decimal
 
 from gpusched.billing import metering, shares
-from gpusched.placement.budgets import stop_at
+from gpusched.placement.budgets import USER_DAILY, USER_MONTHLY, stop_at
 from gpusched.placement.offer import MICRO
 from gpusched.runtime import Runtime
 from gpusched.store import Session, budgets
 from gpusched.store.budgets import Key, Scope
-from gpusched.store.models import Attempt, Group
+from gpusched.store.models import Attempt, Group, Job, User
 from gpusched.store.orders import Order
 
 DAY_S = 86400
@@ -69,18 +69,44 @@ def daily_left(
 
 
 def _cost_before_today(order: Order, now: float) -> Decimal:
-    share = metering.share_between(*shares.period(order, now), 0, _midnight(now))
+    return _cost_before(order, _midnight(now), now)
+
+
+def _cost_before(order: Order, moment: float, now: float) -> Decimal:
+    share = metering.share_between(*shares.period(order, now), 0, moment)
     return (shares.cost(order, now).total * share).quantize(MICRO) if share else Decimal(0)
 
 
-def changes(
-    job_id: str, group_id: str | None, usd: Decimal, now: float
-) -> list[tuple[Key, Decimal]]:
-    """The changes to the running totals when an open attempt takes this much more."""
-    return [(key, usd) for key in (*_owners(job_id, group_id), day_key(now))]
+def user_left(session: Session, user: User, now: float) -> dict[str, Decimal]:
+    """What is left of each budget that the user has, for the UTC day and month."""
+    today = _midnight(now)
+    periods = {
+        USER_DAILY: (user.daily_budget_usd, today),
+        USER_MONTHLY: (
+            user.monthly_budget_usd,
+            datetime.fromtimestamp(today, UTC).replace(day=1).timestamp(),
+        ),
+    }
+    left = {}
+    for name, (limit, began) in periods.items():
+        if limit is not None:
+            usd, earlier = budgets.of_owner_since(session, user.name, began)
+            for order in earlier:
+                usd += max(
+                    order.attempt.committed_usd - _cost_before(order, began, now), Decimal(0)
+                )
+            left[name] = limit - usd
+    return left
 
 
-def _owners(job_id: str, group_id: str | None) -> Iterator[Key]:
+def changes(payer: Job | Attempt, usd: Decimal, now: float) -> list[tuple[Key, Decimal]]:
+    """The changes to the budgets when an open attempt takes this much more."""
+    job_id = payer.id if isinstance(payer, Job) else payer.job_id
+    keys = *_job_and_group(job_id, payer.group_id), day_key(now), (Scope.OWNER, payer.owner)
+    return [(key, usd) for key in keys]
+
+
+def _job_and_group(job_id: str, group_id: str | None) -> Iterator[Key]:
     yield Scope.JOB, job_id
     if group_id:
         yield Scope.GROUP, group_id
@@ -91,7 +117,7 @@ def commit(session: Session, amounts: Iterable[tuple[Attempt, Decimal]], now: fl
     moved = []
     for attempt, usd in amounts:
         usd = usd.quantize(MICRO)
-        moved += changes(attempt.job_id, attempt.group_id, usd - attempt.committed_usd, now)
+        moved += changes(attempt, usd - attempt.committed_usd, now)
         attempt.committed_usd = usd
     budgets.add(session, moved)
 
@@ -106,7 +132,7 @@ def settle(session: Session, order: Order, now: float) -> None:
     if billed is not None and (instance.bill_final or billed > usd):
         usd = billed.quantize(MICRO)
     more_usd = usd - attempt.committed_usd
-    moved = [(key, more_usd) for key in _owners(attempt.job_id, attempt.group_id)]
+    moved = [(key, more_usd) for key in _job_and_group(attempt.job_id, attempt.group_id)]
     if (order.closed_at or now) >= _midnight(now):
         carried_usd = _cost_before_today(order, now)
         moved.append((day_key(now), more_usd - carried_usd + attempt.carried_usd))

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from decimal import Decimal
 
 from gpusched.billing import budgets, shares
-from gpusched.placement.budgets import DAILY, GROUP, OWN, fund
+from gpusched.placement.budgets import DAILY, GROUP, OWN, USER_DAILY, USER_MONTHLY, fund
 from gpusched.runtime import Runtime
-from gpusched.store import Session, jobs, orders, steps
+from gpusched.store import Session, jobs, orders, steps, users
 from gpusched.store import budgets as stored
 from gpusched.store.budgets import Scope
 from gpusched.store.models import Allocation, Attempt, Instance
@@ -38,7 +38,14 @@ def renew(runtime: Runtime) -> None:
 def _due(runtime: Runtime, session: Session, now: float) -> list[Funded]:
     settings = runtime.settings
     soon = now + max(settings.reserve_ahead / 2, runtime.wind_down_s)
-    ending = stored.running_out(session, soon, all_that_cost=settings.daily_budget_usd is not None)
+    owners = [
+        user.name
+        for user in users.everyone(session)
+        if (user.daily_budget_usd, user.monthly_budget_usd) != (None, None)
+    ]
+    ending = stored.running_out(
+        session, soon, owners if settings.daily_budget_usd is None else None
+    )
     page = stored.funded_after(session, runtime.last_renewed_id, CHECKED_PER_ROUND)
     runtime.last_renewed_id = page[-1][1].id if len(page) == CHECKED_PER_ROUND else ""
     return _oldest_first(ending, page)
@@ -59,6 +66,12 @@ def _shared_left(
     left: dict[tuple[str, str | None], Decimal] = {(GROUP, id): usd for id, usd in by_group.items()}
     if (today := budgets.daily_left(runtime, session, now, keep=True)) is not None:
         left[DAILY, None] = today
+    owners = {attempt.owner for _, attempt, *_ in funded}
+    for user in users.everyone(session):
+        if user.name in owners:
+            left |= {
+                (n, user.name): usd for n, usd in budgets.user_left(session, user, now).items()
+            }
     return left
 
 
@@ -76,7 +89,8 @@ def _fund_all(
     left = shared | {(OWN, job_id): limit - totals[job_id] for job_id, limit in limits.items()}
     amounts = []
     for instance, attempt, allocation, _ in funded:
-        keys = ((GROUP, attempt.group_id), (DAILY, None), (OWN, attempt.job_id))
+        keys = [(GROUP, attempt.group_id), (DAILY, None), (OWN, attempt.job_id)]
+        keys += [(USER_DAILY, attempt.owner), (USER_MONTHLY, attempt.owner)]
         its_own = {key: left[key] for key in keys if key in left}
         by_name = {name: usd for (name, _), usd in its_own.items()}
         usd = _fund(

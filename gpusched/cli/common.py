@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+import shlex
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, TypeVar
@@ -15,7 +16,7 @@ from gpusched.wording import rounded_up
 
 if TYPE_CHECKING:
     from gpusched.client import Client
-    from gpusched.services.caller import Caller
+    from gpusched.client.backend import Backend
 
 Result = TypeVar("Result")
 
@@ -29,21 +30,21 @@ def client() -> "Client":
     return Client()
 
 
-def new_caller() -> "Caller":
-    """For commands that need services which `Client` does not offer."""
-    from gpusched.services.caller import Caller
+def backend() -> "Backend":
+    """For commands that need more than `Client` offers."""
+    from gpusched.client.login import connect
 
-    return Caller()
+    return connect()
 
 
 def complete_id(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
     """The ids and names of recent jobs and groups. A shell has no place to show an error."""
-    from gpusched.services import ids
-
     try:
-        return ids.completions(new_caller(), typed)
+        words = dict.fromkeys(backend().recent_names())
     except GpuschedError:
         return []
+    # A shell puts the word on the command line as it is.
+    return [word for word in words if word.startswith(typed) and shlex.quote(word) == word]
 
 
 id_argument = click.argument("id", shell_complete=complete_id)

@@ -35,10 +35,19 @@ def job_table(jobs: Sequence[results.JobSummary | results.Details]) -> None:
 
     uses = [gpu_use_in_words(cast("results.GpuUse | None", job.get("gpu_use"))) for job in jobs]
     shown = slice(any(uses))  # the column is left out while it would be empty
+    owned = slice(len({job["owner"] for job in jobs}) > 1)  # and this one while they have one owner
     table(
-        ("ID", "NAME", "STATUS", "COST", *["GPU USE"][shown], "REASON"),
+        ("ID", "NAME", *["OWNER"][owned], "STATUS", "COST", *["GPU USE"][shown], "REASON"),
         (
-            (j["id"], j["name"], j["status"], dollars(j["cost_usd"]), *[use][shown], j["reason"])
+            (
+                j["id"],
+                j["name"],
+                *[j["owner"]][owned],
+                j["status"],
+                dollars(j["cost_usd"]),
+                *[use][shown],
+                j["reason"],
+            )
             for j, use in zip(jobs, uses, strict=True)
         ),
     )

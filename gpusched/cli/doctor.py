@@ -16,10 +16,10 @@ from typing import TYPE_CHECKING
 import click
 
 from gpusched.cli.common import (
+    backend,
     client,
     dollars,
     json_option,
-    new_caller,
     rate,
     remark,
     report,
@@ -81,7 +81,7 @@ def doctor(
     names = " ".join(providers).replace(",", " ").lower().split()
     if providers and not names:
         raise InputError("providers: is empty; name a market, or leave it out for all")
-    caller = new_caller()
+    caller = backend().local("doctor")
     markets = chosen_markets(caller.runtime, names)
     trials = _rent(caller, markets, limit, yes) if rent else latest_trials(caller.runtime, markets)
     return _report(caller, trials, path, as_json)

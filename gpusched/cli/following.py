@@ -1,40 +1,42 @@
 """Showing a job's events and log, or a group's progress, as they happen."""
 
 import time
+from functools import cached_property
 
 import click
 
 from gpusched.artifacts.progress import Progress
 from gpusched.cli.common import remark
+from gpusched.client.backend import Backend, LogReader
 from gpusched.errors import ServiceError
 from gpusched.progress import TRANSFER_LINE_EVERY_S, wait_with_progress
 from gpusched.results import Added, Details, Event, JobDetails, Transfer
-from gpusched.runtime import Runtime
-from gpusched.services import jobs
-from gpusched.services.logs import LogReader
-from gpusched.wording import NO_WORKER, WAITING_ITS_TURN
+from gpusched.wording import ENDED, NO_WORKER, WAITING_ITS_TURN
 
 QUIET_EVENTS = ("queued", "completed", "failed", "cancelled")  # the final summary shows those
 
 
 class Follower:
-    def __init__(self, runtime: Runtime, added: Added, *, log_to_stderr: bool) -> None:
-        self._runtime, self._id, self._log_to_stderr = runtime, added["id"], log_to_stderr
+    def __init__(self, backend: Backend, added: Added, *, log_to_stderr: bool) -> None:
+        self._backend, self._id, self._log_to_stderr = backend, added["id"], log_to_stderr
         self._is_group = added["jobs"][0]["id"] != added["id"]
-        self._log = LogReader(runtime, self._id)
         self._events_shown: set[str] = set()
         self._last_said, self._transfer_shown_at = "", float("-inf")
+
+    @cached_property
+    def _log(self) -> LogReader:
+        return self._backend.log_reader(self._id)
 
     def follow(self) -> Details:
         """Returns what `show` gives, once the job has ended."""
         if self._is_group:
-            return wait_with_progress(self._runtime, self._id)
+            return wait_with_progress(self._backend, self._id)
         while True:
             try:
-                job = jobs.show(self._runtime, self._id)
+                job = self._backend.show(self._id)
                 assert "events" in job
                 self._show(job)
-                if jobs.has_ended(job):
+                if job["status"] in ENDED:
                     return job
             except ServiceError as error:
                 self._say_once(str(error))
@@ -46,8 +48,7 @@ class Follower:
         # The log comes after the event that starts it, and before those that follow from it.
         starts = max((n for n, e in enumerate(fresh, 1) if e["kind"] == "started"), default=0)
         self._show_events(fresh[:starts])
-        self._log.request_fast_polling()
-        for text in self._log.read():
+        for text in self._log.read_live():
             click.echo(text, nl=False, err=self._log_to_stderr)
         self._show_events(fresh[starts:])
         if job["transfer"] and time.monotonic() - self._transfer_shown_at > TRANSFER_LINE_EVERY_S:

@@ -11,12 +11,12 @@ import click
 
 from gpusched.cli import display, sweeps
 from gpusched.cli.common import (
+    backend,
     client,
     complete_id,
     file_argument,
     id_argument,
     json_option,
-    new_caller,
     remark,
     report,
     say,
@@ -43,11 +43,10 @@ MOST_CHARTS = 3
 def add(file: str | None, as_json: bool, fields: Fields) -> None:
     """Queue a job or a sweep, and return."""
     from gpusched.progress import showing_transfers
-    from gpusched.services import submit_local
 
-    caller = new_caller()
-    with showing_transfers(caller.unchecked):
-        added = submit_local.add(caller, file, fields)
+    ours = backend()
+    with showing_transfers(ours.tracker):
+        added = ours.add(file, fields)
     report(added, as_json, lambda view: say(display.limits_line(view)))
 
 
@@ -75,7 +74,11 @@ def status(
         if view["jobs"]:
             display.job_table(view["jobs"])
         cut = f" (the newest {limit} are shown; see --all)" if len(view["jobs"]) == limit else ""
-        say(counts_in_words(view["counts"]) + cut)
+        if "own_counts" in view:
+            say(f"yours: {counts_in_words(view['own_counts'])}{cut}")
+            say(f"everyone's: {counts_in_words(view['counts'])}")
+        else:
+            say(counts_in_words(view["counts"]) + cut)
         say_notes(view["notes"])
 
     if watch and as_json:
@@ -161,11 +164,10 @@ def wait(ids: tuple[str, ...], timeout: str | None, as_json: bool) -> int:
 def fetch(id: str, folder: str, checkpoint: bool, as_json: bool) -> None:
     """Write a job's outputs, or a group's, into FOLDER. A running job gives what it has so far."""
     from gpusched.progress import showing_transfers
-    from gpusched.services import outputs
 
-    runtime = new_caller().runtime
-    with showing_transfers(runtime):
-        fetched = outputs.fetch(runtime, id, folder, checkpoint=checkpoint)
+    ours = backend()
+    with showing_transfers(ours.tracker):
+        fetched = ours.fetch(id, folder, checkpoint=checkpoint)
     report(fetched, as_json, lambda view: say("\n".join(view["files"]) or "no files"))
     for note in fetched["notes"]:
         remark(f"note: {note}")
@@ -181,11 +183,9 @@ def _say_count(verb: str, ids: list[str]) -> None:
 @json_option
 def cancel(id: str, force: bool, as_json: bool) -> None:
     """Cancel a job or a group, and end its machines."""
-    from gpusched.services import jobs, workers
-
-    caller = new_caller()
-    cancelled = jobs.cancel(caller.runtime, id, force=force)
-    if obstacle := workers.ensure_teardown(caller, id):
+    ours = backend()
+    cancelled = ours.cancel(id, force=force)
+    if obstacle := ours.ensure_teardown(id):
         remark(f"note: a machine is not confirmed gone, and a rented one still bills: {obstacle}")
     report(cancelled, as_json, lambda view: _say_count("cancelled", view["cancelled"]))
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from typing import TYPE_CHECKING
 
 import click
 
 from gpusched.cli.common import (
+    backend,
     client,
     dollars,
     id_argument,
@@ -78,10 +78,9 @@ def end(id: str, as_json: bool) -> None:
 @click.command()
 @id_argument
 @click.argument("command", nargs=-1)
-def ssh(id: str, command: tuple[str, ...]) -> None:
+def ssh(id: str, command: tuple[str, ...]) -> int:
     """Open a shell, or run the COMMAND after --, in a job's folder and environment."""
-    argv = client().ssh_command(id, *map(as_text, command))
-    os.execvp(argv[0], argv)
+    return backend().ssh(id, list(map(as_text, command)))
 
 
 @click.command()
@@ -90,11 +89,8 @@ def ssh(id: str, command: tuple[str, ...]) -> None:
 @click.option("--local-port", type=int, help="The port on this computer, if not the same.")
 def forward(id: str, port: int, local_port: int | None) -> None:
     """Reach a PORT on a job's machine, such as TensorBoard's, from this computer."""
-    argv = client().forward_command(id, port, local_port)
-    remark(
-        f"http://localhost:{local_port or port} leads to the job's port {port}; Ctrl-C ends that"
-    )
-    os.execvp(argv[0], argv)
+    told = f"http://localhost:{local_port or port} leads to the job's port {port}; Ctrl-C ends that"
+    backend().forward(id, port, local_port, lambda: remark(told))
 
 
 COMMANDS = (machines, ssh, forward)

@@ -185,7 +185,7 @@ def remove_alert(id: str, as_json: bool) -> None:
 
 
 @click.command()
-@click.option("--by", default="job", type=click.Choice(("job", "group", "provider", "day")))
+@click.option("--by", default="job", type=click.Choice(("job", "group", "provider", "user", "day")))
 @click.option("--since", metavar="DURATION", help="Only this far back, such as 30d.")
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 @json_option

@@ -8,14 +8,17 @@ import socket
 import sys
 import tempfile
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import click
 
 from gpusched import logs
-from gpusched.cli.common import client, json_option, new_caller, report, say
+from gpusched.cli.common import backend, json_option, report, say
 from gpusched.supervisor import module_command, supervise
 from gpusched.web import listening
+
+if TYPE_CHECKING:
+    from gpusched.services.caller import Caller
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +28,28 @@ FLOWER_LOGIN = "FLOWER_BASIC_AUTH"
 PORT = click.IntRange(0, 65535)
 
 
+def _require_installation(command: str) -> None:
+    """On a laptop that uses a server, these commands would make a second, empty installation.
+
+    On the server itself a login changes nothing, or it could keep the workers from restarting.
+    """
+    from gpusched.client.login import names_a_server
+    from gpusched.settings import load_settings
+
+    settings = load_settings()
+    if names_a_server(settings) and not (settings.has_database or settings.broker_url):
+        backend().local(command)
+
+
+def _caller(command: str) -> "Caller":
+    from gpusched.services.caller import Caller
+
+    _require_installation(command)
+    return Caller()
+
+
 def _exec_role(role: str, *arguments: str) -> NoReturn:
+    _require_installation(role)
     argv = module_command("workers", role, *arguments)
     os.execv(argv[0], argv)
 
@@ -48,11 +72,17 @@ def _web_logins() -> str | None:
     return logins.get_secret_value() if logins else None
 
 
+def _has_users() -> bool:
+    from gpusched.services import users
+
+    return users.exist(_caller("web").runtime)
+
+
 def _bind(name: str, address: str, port: int, port_option: str) -> socket.socket:
     if name == "flower":
         listening.require_login(address, _flower_logins(), FLOWER_LOGIN)
     else:
-        listening.require_login(address, _web_logins(), "GPUSCHED_WEB_BASIC_AUTH")
+        listening.require_login(address, _web_logins(), "GPUSCHED_WEB_BASIC_AUTH", _has_users)
     return listening.bind(address, port, port_option)
 
 
@@ -82,13 +112,13 @@ def _page_server(name: str, address_variable: str, port: int) -> list[list[str]]
 def start(
     interval: str | None, with_flower: bool, with_web: bool, flower_port: int, web_port: int
 ) -> None:
-    """Migrate, then keep a worker, beat, Flower and the dashboard running."""
+    """Migrate, then keep a worker, beat, Flower, the dashboard and the API running."""
     from gpusched.services.workers import close_ssh_connections
 
     if interval is not None:
         os.environ["GPUSCHED_SCAN_INTERVAL"] = interval
     _start_logging()
-    caller = new_caller()
+    caller = _caller("start")
     caller.migrate()
     commands = [module_command("gpusched", "worker"), module_command("gpusched", "beat")]
     if with_flower:
@@ -132,14 +162,18 @@ def flower(address: str, port: int) -> None:
 @click.option("--address", default=LOOPBACK, envvar="GPUSCHED_WEB_ADDRESS", show_default=True)
 @click.option("--port", default=WEB_PORT, type=PORT, envvar="GPUSCHED_WEB_PORT", show_default=True)
 def web(address: str, port: int) -> None:
-    """Serve the dashboard and /metrics. Any address but loopback needs GPUSCHED_WEB_BASIC_AUTH."""
+    """Serve the dashboard, the API and /metrics.
+
+    Any address but loopback needs a user, or GPUSCHED_WEB_BASIC_AUTH.
+    """
     from gpusched.runtime import Runtime
     from gpusched.settings import load_settings
-    from gpusched.web.app import serve
+    from gpusched.web.server import serve
 
+    _require_installation("web")
     _start_logging()
     listener = _bind("web", address, port, "--port")
-    listener.listen()
+    listener.listen(socket.SOMAXCONN)
     log.info("the dashboard is at %s", listening.url_of(listener))
     # As a container's first process, it would otherwise ignore the signal.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
@@ -150,7 +184,11 @@ def web(address: str, port: int) -> None:
 @json_option
 def migrate(as_json: bool) -> None:
     """Create or upgrade the database's schema."""
-    report(client().migrate(), as_json, lambda view: say(f"the schema is at {view['schema']}"))
+    report(
+        _caller("migrate").migrate(),
+        as_json,
+        lambda view: say(f"the schema is at {view['schema']}"),
+    )
 
 
 @click.command()

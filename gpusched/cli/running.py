@@ -16,9 +16,9 @@ import click
 
 from gpusched.cli import display
 from gpusched.cli.common import (
+    backend,
     file_argument,
     json_option,
-    new_caller,
     remark,
     report,
     say,
@@ -30,7 +30,7 @@ from gpusched.wording import counts_in_words
 
 if TYPE_CHECKING:
     from gpusched import results
-    from gpusched.services.caller import Caller
+    from gpusched.client.backend import Backend
 
 NO_EXIT_CODE, INTERRUPTED = 125, 130
 SLOT_FLAGS = ("--available_gpus", "--available-gpus")
@@ -66,34 +66,29 @@ def run(file: str | None, sandbox: bool, as_json: bool, fields: Fields) -> int:
     """
     from gpusched.cli.following import Follower
     from gpusched.progress import showing_transfers
-    from gpusched.services import jobs, outputs, submit_local, sweeps, workers
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with ExitStack() as stack:
-        caller = stack.enter_context(_rehearsal(file, fields)) if sandbox else new_caller()
-        with showing_transfers(caller.unchecked):
-            submission = submit_local.prepare(caller, file, fields)
-            submit_local.require_secrets(caller, submission)
-            added = submit_local.send(caller, submission)
+        ours = stack.enter_context(_rehearsal(file, fields)) if sandbox else backend()
+        with showing_transfers(ours.tracker):
+            added = ours.add(file, fields, needs_secrets=True)
         remark(display.limits_line(added))
-        with workers.embedded(caller):
+        with ours.workers():
             try:
-                job = Follower(caller.runtime, added, log_to_stderr=as_json).follow()
+                job = Follower(ours, added, log_to_stderr=as_json).follow()
             except KeyboardInterrupt:
                 if not sandbox:
-                    return _detach(caller, added["id"])
+                    return _detach(ours, added["id"])
                 with suppress(OSError):  # the terminal may be gone
                     remark("cancelling the rehearsal")
-                jobs.cancel(caller.runtime, added["id"])
-                jobs.wait(caller.runtime, [added["id"]])
+                ours.cancel(added["id"])
+                ours.wait([added["id"]])
                 return INTERRUPTED
-        best = (
-            display.best_run(sweeps.results(caller.runtime, job["id"])) if "jobs" in job else None
-        )
+        best = display.best_run(ours.sweep_results(job["id"])) if "jobs" in job else None
         try:
             destination = Path(file).parent if file else "."
-            with showing_transfers(caller.runtime):
-                files = outputs.fetch(caller.runtime, job["id"], destination)["files"]
+            with showing_transfers(ours.tracker):
+                files = ours.fetch(job["id"], destination)["files"]
         except GpuschedError as error:  # the job has run, and must not look as if it had not
             files = None
             advice = "" if sandbox else f"; `gpusched fetch {job['id']} DIR` tries again"
@@ -110,12 +105,11 @@ def run(file: str | None, sandbox: bool, as_json: bool, fields: Fields) -> int:
 
 
 @contextmanager
-def _rehearsal(file: str | None, fields: Fields) -> Iterator[Caller]:
-    """A caller with a temporary home, which ignores every configured key, URL and pool."""
+def _rehearsal(file: str | None, fields: Fields) -> Iterator[Backend]:
+    """An installation with a temporary home, which ignores every configured key, URL and pool."""
     from gpusched.sandbox.rehearsal import rehearse
-    from gpusched.services import events
-    from gpusched.services.submit_local import read_spec
     from gpusched.settings import SECRET_PREFIX, is_ours, job_secrets
+    from gpusched.spec.source import read_spec
 
     # The market lives in this process, and its workers would wait for it for ever.
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
@@ -126,23 +120,21 @@ def _rehearsal(file: str | None, fields: Fields) -> Iterator[Caller]:
         del os.environ[name]
     with tempfile.TemporaryDirectory(prefix="gpusched-") as folder:
         os.environ.update(secrets | REHEARSAL_SETTINGS, GPUSCHED_HOME=f"{folder}/home")
-        observer = new_caller()
-        observer.migrate()
+        observer = backend()
+        observer.local("run --sandbox").migrate()
 
         def checkpointed() -> bool:
-            so_far = events.follow(observer.runtime, history=True, timeout=0)
+            so_far = observer.events(history=True, timeout=0)
             return any(event["kind"] == "checkpoint" for event in so_far)
 
         with rehearse(Path(folder, "market"), spec, checkpointed) as market:
             os.environ.update(market)
             remark("sandbox: the market is simulated, and the job runs on this machine")
-            yield new_caller()
+            yield backend()
 
 
-def _detach(caller: Caller, target: str) -> int:
-    from gpusched.services import jobs
-
-    status = jobs.status(caller.runtime, [target], ["running"])
+def _detach(ours: Backend, target: str) -> int:
+    status = ours.status([target], ["running"], 1000)
     remark(f"\ndetached; the jobs keep running ({counts_in_words(status['counts'])})")
     for job in status["jobs"]:
         remark(f"  still running: {job['id']} {job['name']}")
@@ -194,18 +186,18 @@ def queue(
     With no COMMANDS, reads one per line from standard input.
     """
     from gpusched.progress import wait_with_progress
-    from gpusched.services import batches, workers
+    from gpusched.services import batches
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    caller = new_caller()
+    caller = (ours := backend()).local("queue")
     lines = list(map(as_text, commands)) or _read_commands()
     batch = batches.queue(caller, lines, available_gpus, save_dir, fields, resume=resume)
     remark(f"batch {batch['id']}: {len(batch['jobs'])} jobs, with logs in {save_dir}")
-    with workers.embedded(caller):
+    with ours.workers():
         try:
-            ended = wait_with_progress(caller.runtime, batch["id"])
+            ended = wait_with_progress(ours, batch["id"])
         except KeyboardInterrupt:
-            return _detach(caller, batch["id"])
+            return _detach(ours, batch["id"])
     report(ended, as_json, _summary)
     return 0 if ended["status"] == "completed" else 1
 

@@ -10,10 +10,10 @@ import click
 
 from gpusched.cli import display
 from gpusched.cli.common import (
+    backend,
     dollars,
     id_argument,
     json_option,
-    new_caller,
     report,
     say,
     table,
@@ -57,10 +57,8 @@ def _status(run: Run) -> str:
 @json_option
 def results(id: str, as_csv: bool, as_json: bool) -> None:
     """List a group's parameters, metrics and costs, best first, and draw its best runs."""
-    from gpusched.services import sweeps
-
-    runtime = new_caller().runtime
-    found = sweeps.results(runtime, id)
+    ours = backend()
+    found = ours.sweep_results(id)
     params, metrics = columns(found)
 
     def as_table(view: Results) -> None:
@@ -80,7 +78,7 @@ def results(id: str, as_csv: bool, as_json: bool) -> None:
             say(best)
         if metrics:
             runs = [run for run in view["jobs"] if metrics[0] in run["metrics"]][: len(MARKERS)]
-            curves = sweeps.curves_of(runtime, [run["id"] for run in runs], metrics[0])
+            curves = [each for run in runs for each in ours.curves(run["id"], metrics[0])["curves"]]
             draw(curves, [run["name"] for run in runs])
 
     def as_rows(view: Results) -> None:

@@ -2,7 +2,6 @@
 
 import os
 import time
-from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -11,11 +10,11 @@ from celery.backends.base import DisabledBackend
 from celery.exceptions import TimeoutError as CeleryTimeout
 from celery.result import AsyncResult
 
+from gpusched.client.backend import Backend
+from gpusched.client.login import connect
 from gpusched.errors import InputError, JobFailed
 from gpusched.results import Details
-from gpusched.services import ids, jobs, submit_local
-from gpusched.services.caller import Caller
-from gpusched.services.ids import job_id_for
+from gpusched.text import job_id_for
 from gpusched.wording import overall_status
 
 _STATES = {
@@ -43,18 +42,18 @@ class _NoChords(DisabledBackend):  # type: ignore[misc]
         raise _refusal("chord")
 
 
-# Never configured or connected: a job goes to the database, which then tells the broker.
+# Never configured or connected: a job goes to the database or the server, and no further.
 _app = Celery("gpusched.producer", set_as_current=False, fixups=[], backend=f"{__name__}:_NoChords")
 
 
-def _caller() -> Caller:
+def _backend() -> Backend:
     """One for each process, since a forked producer must not share its parent's connections."""
-    return _caller_of(os.getpid())
+    return _backend_of(os.getpid())
 
 
 @cache
-def _caller_of(_pid: int) -> Caller:
-    return Caller()
+def _backend_of(_pid: int) -> Backend:
+    return connect()
 
 
 class WaitTimeout(CeleryTimeout, TimeoutError):  # type: ignore[misc]
@@ -72,19 +71,18 @@ class JobResult(AsyncResult):  # type: ignore[misc]
 
     def _is_stored(self) -> bool:
         """False until a worker stores a job from send_task. The id is not taken as a prefix."""
-        return ids.was_used(_caller().runtime, job_id_for(self.id))
+        return _backend().task(job_id_for(self.id))["was_stored"]
 
     def _job_id(self) -> str:
         job_id = job_id_for(self.id)
-        if not any(jobs.counts(_caller().runtime, [job_id]).values()):
+        if not any(_backend().task(job_id)["counts"].values()):
             raise InputError(f"{job_id} {'was removed' if self._is_stored() else 'is not stored'}")
         return job_id
 
     @property
     def state(self) -> str:
-        if not self._is_stored():
-            return str(states.PENDING)
-        return str(_STATES[overall_status(jobs.counts(_caller().runtime, [job_id_for(self.id)]))])
+        task = _backend().task(job_id_for(self.id))
+        return str(_STATES[overall_status(task["counts"]) if task["was_stored"] else "pending"])
 
     status = state
 
@@ -106,7 +104,7 @@ class JobResult(AsyncResult):  # type: ignore[misc]
                 raise WaitTimeout(f"{self.id} is not stored yet; is a worker up?")
             time.sleep(_POLL_S)
         try:
-            (job,) = jobs.wait(_caller().runtime, [self._job_id()], timeout)
+            (job,) = _backend().wait([self._job_id()], timeout)
         except TimeoutError as error:
             raise WaitTimeout(str(error)) from None
         if job["status"] == "completed":
@@ -118,7 +116,7 @@ class JobResult(AsyncResult):  # type: ignore[misc]
     wait = get
 
     def revoke(self, *arguments: Any, **options: Any) -> None:
-        jobs.cancel(_caller().runtime, self._job_id())
+        _backend().cancel(self._job_id())
 
     def forget(self) -> None:
         """Does nothing, since no result is stored apart from the job. See `Client.remove`."""
@@ -144,11 +142,8 @@ class Launch(Task):  # type: ignore[misc]
             )
         if args:
             raise InputError('launch takes only keywords, such as command="python train.py"')
-        caller = _caller()
-        submission = submit_local.prepare(caller, None, kwargs or {})
-        if task_id:
-            submission = replace(submission, id=job_id_for(task_id), may_repeat=True)
-        return JobResult(submit_local.send(caller, submission)["id"])
+        job_id = task_id and job_id_for(task_id)
+        return JobResult(_backend().add(None, kwargs or {}, task_id=job_id or None)["id"])
 
     def AsyncResult(self, task_id: str, **options: Any) -> JobResult:
         return JobResult(task_id)

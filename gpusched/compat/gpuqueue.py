@@ -4,10 +4,9 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 
-from gpusched.compat.waiting import exit_code, members, wait_with_workers
+from gpusched.compat.waiting import exit_code, local_caller, members, wait_with_workers
 from gpusched.progress import tell
 from gpusched.services import batches
-from gpusched.services.caller import Caller
 from gpusched.text import printable
 
 
@@ -40,7 +39,7 @@ class JobSubmitter:
                     print(printable(f"  exit code {code}: {command}"))
 
     def _run(self) -> None:
-        caller = Caller()
+        caller = local_caller()
         batch = batches.queue(caller, self.job_array, self.available_gpus, self.save_dir, {})
         self.id = batch["id"]
         tell(f"batch {self.id}: {len(self.job_array)} jobs, with logs in {self.save_dir}")

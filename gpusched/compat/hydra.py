@@ -5,7 +5,6 @@ import os
 import shlex
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +13,13 @@ from hydra.core.utils import JobReturn, JobStatus, configure_log, setup_globals
 from hydra.types import HydraContext
 from omegaconf import DictConfig, open_dict
 
+from gpusched import protocol
+from gpusched.client.login import connect
 from gpusched.errors import GpuschedError, InputError
 from gpusched.progress import wait_with_progress
 from gpusched.results import Run
-from gpusched.services import outputs, submit_local, sweeps, workers
-from gpusched.services.caller import Caller
-from gpusched.services.submit import Entry, Submission
 from gpusched.spec import PathRule, commands, read_job_file
-from gpusched.spec.fields import inside
+from gpusched.spec.source import read_specs
 from gpusched.spec.sweep import run_name
 from gpusched.text import printable
 from gpusched.wording import metric_of
@@ -48,26 +46,24 @@ def launch(
         _run_config(context, config, overrides, number)
         for number, overrides in enumerate(job_overrides, first_number)
     ]
-    caller = Caller()
-    added = submit_local.send(
-        caller, _submission(caller, config, file, given, job_overrides, configs)
-    )
+    backend, (fields, runs) = connect(), _job(config, file, given, job_overrides, configs)
+    added = backend.add(file, fields, runs=runs, needs_secrets=True)
     group = added["id"]
     log.info("Queued %d jobs as %s. They go on if you press Ctrl-C", len(configs), group)
-    with workers.embedded(caller):
-        ended = wait_with_progress(caller.runtime, group)
+    with backend.workers():
+        ended = wait_with_progress(backend, group)
     assert "jobs" in ended
     home = Path(config.hydra.sweep.dir).absolute()
-    for note in outputs.fetch(caller.runtime, group, home, under_one_folder=False)["notes"]:
+    for note in backend.fetch(group, home, under_one_folder=False)["notes"]:
         log.warning("%s", note)
-    view = sweeps.results(caller.runtime, group)
-    runs, reasons = (
+    view = backend.sweep_results(group)
+    by_id, reasons = (
         {run["id"]: run for run in view["jobs"]},
         {j["id"]: j["reason"] for j in ended["jobs"]},
     )
     goal = metric_of(view["goal"])
     return [
-        _returned(runs[job["id"]], reasons[job["id"]], goal, overrides, each, home)
+        _returned(by_id[job["id"]], reasons[job["id"]], goal, overrides, each, home)
         for job, overrides, each in zip(added["jobs"], job_overrides, configs, strict=True)
     ]
 
@@ -105,14 +101,13 @@ def _config_flags() -> list[str]:
     return [f"--{name.replace('_', '-')}={given[name]}" for name in names if given[name]]
 
 
-def _submission(
-    caller: Caller,
+def _job(
     config: DictConfig,
     file: str | None,
     given: Mapping[str, Any],
     job_overrides: Sequence[Sequence[str]],
     configs: Sequence[tuple[DictConfig, str]],
-) -> Submission:
+) -> tuple[dict[str, Any], list[protocol.Run]]:
     """A `command` among the fields says how to start the application, such as `uv run train.py`."""
     folder = Path(file).absolute().parent if file else Path.cwd()
     fields = {name: value for name, value in given.items() if value is not None}
@@ -126,10 +121,8 @@ def _submission(
     if "command" not in stated:
         defaults["command"] = shlex.join(_program(folder))
     fields |= {name: value for name, value in defaults.items() if name not in stated}
-    submission = submit_local.prepare(caller, file, fields)
-    submit_local.require_secrets(caller, submission)
-    spec = submission.spec
-    if spec.sweep or submission.stages:
+    spec, stages, _ = read_specs(file, fields)
+    if spec.sweep or stages:
         raise InputError("sweep and stages: Hydra makes the runs, so leave them out of the job")
     passed_on = [
         each
@@ -137,7 +130,7 @@ def _submission(
         if not each.lstrip("+~").startswith((*_NOT_PASSED_ON, "hydra.mode"))
     ]
 
-    def entry(overrides: Sequence[str], composed: DictConfig, subfolder: str) -> Entry:
+    def entry(overrides: Sequence[str], composed: DictConfig, subfolder: str) -> protocol.Run:
         own = [
             f"hydra.run.dir={RUN_FOLDER}",
             "hydra.mode=RUN",
@@ -145,16 +138,14 @@ def _submission(
         ]
         words = shlex.join([*_config_flags(), *overrides, *passed_on, *own])
         params = dict(each.lstrip("+").partition("=")[::2] for each in overrides)
-        origin = {"subfolder": inside(subfolder), "params": params}
-        return Entry(
-            run_name(spec.name, " ".join(overrides)), _with_words(spec.command, words), origin
+        name, command = run_name(spec.name, " ".join(overrides)), _with_words(spec.command, words)
+        return protocol.parse(
+            protocol.Run,
+            {"name": name, "command": command, "subfolder": subfolder, "params": params},
         )
 
-    spec = spec.model_copy(update={"outputs": (PathRule(RUN_FOLDER, "."), *spec.outputs)})
-    batch = [
-        entry(overrides, *each) for overrides, each in zip(job_overrides, configs, strict=True)
-    ]
-    return replace(submission, spec=spec, batch=batch)
+    runs = [entry(overrides, *each) for overrides, each in zip(job_overrides, configs, strict=True)]
+    return fields | {"outputs": (PathRule(RUN_FOLDER, "."), *spec.outputs)}, runs
 
 
 def _with_words(script: str, words: str) -> str:

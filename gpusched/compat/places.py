@@ -14,6 +14,7 @@ from typing import Any
 
 from gpusched.compat import arguments
 from gpusched.compat.arguments import read
+from gpusched.compat.waiting import local_caller
 from gpusched.errors import InputError, JobFailed
 from gpusched.progress import tell
 from gpusched.providers.gridengine import GridEnginePool
@@ -61,7 +62,7 @@ class Place(ABC):
 
     @cached_property
     def caller(self) -> Caller:
-        return Caller()
+        return local_caller()
 
     @abstractmethod
     def fields(self) -> Fields: ...
@@ -285,7 +286,7 @@ class Cloud(Place):
 
     @cached_property
     def caller(self) -> Caller:
-        return Caller(gcp_project=self._settings.project_name)
+        return local_caller(gcp_project=self._settings.project_name)
 
     def fields(self) -> Fields:
         args = self.args

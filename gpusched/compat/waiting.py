@@ -1,16 +1,25 @@
 """Waiting for queued jobs, with the embedded workers if no others are up."""
 
+from typing import Any
+
+from gpusched.client.local_backend import LocalBackend
+from gpusched.client.login import connect
 from gpusched.progress import tell, wait_with_progress
 from gpusched.results import Details, JobSummary, Summary
 from gpusched.services import workers
 from gpusched.services.caller import Caller
 
 
+def local_caller(**settings: Any) -> Caller:
+    """These classes run commands in the caller's own folder, which a server cannot reach."""
+    return connect(**settings).local("gpusched.compat")
+
+
 def wait_with_workers(caller: Caller, target: str) -> Details:
     """Returns what `show` gives once the jobs have ended. They keep running after Ctrl-C."""
     with workers.embedded(caller):
         try:
-            return wait_with_progress(caller.runtime, target)
+            return wait_with_progress(LocalBackend(caller), target)
         except KeyboardInterrupt:
             tell(f"\ndetached; the jobs keep running. To stop them: gpusched cancel {target}")
             raise

@@ -17,16 +17,17 @@ def cancel(runtime: Runtime, target: str, *, force: bool) -> list[str]:
     """A running job stays `running` until its machine is gone, unless forced."""
     with runtime.db.write() as session:
         jobs.lock_queue(session)
-        now = runtime.now()
-        cancelled = list(jobs.cancel_childless(session, [target], now))
-        events.record_for_each(session, now, "cancelled", "cancelled", cancelled)
+        now, reason = runtime.now(), runtime.actor.signed("cancelled")
+        cancelled = list(jobs.cancel_childless(session, [target], reason, now))
+        events.record_for_each(session, now, "cancelled", reason, cancelled)
         for job in jobs.members(session, [target], "pending"):
-            queue.finish(session, job, JobStatus.CANCELLED, "cancelled", now)
+            queue.finish(session, job, JobStatus.CANCELLED, reason, now)
             cancelled.append(job.id)
         unclosed, most = orders.lock_unclosed(session, [target]), runtime.settings.max_losses
         live = [order for order in unclosed if order.attempt.live]
         stopping = [order.attempt.job_id for order in live]
-        events.record_for_each(session, now, "cancelling", "asked to cancel", stopping)
+        asked = runtime.actor.signed("asked to cancel")
+        events.record_for_each(session, now, "cancelling", asked, stopping)
         messages = _end_idle([o for o in unclosed if o.instance.state == InstanceState.IDLE], now)
         for order in live:
             is_waiting = order.allocation.state == AllocationState.PENDING
@@ -64,7 +65,7 @@ def end_machine(runtime: Runtime, instance_id: str) -> list[str]:
             # A command that has ended is left to deliver its results.
             is_over = order.attempt.end_reason and order.allocation.state != AllocationState.HELD
             if order.attempt.stop_reason is None and not is_over:
-                why = "moving: its machine was ended by the user"
+                why = f"moving: its machine was ended by {runtime.actor.called}"
                 messages += steps.ask_to_stop([order], EndReason.MOVED, why, now)
     runtime.send_steps(messages)
     return [order.attempt.job_id for order in live]
@@ -90,6 +91,8 @@ def remove(runtime: Runtime, target: str) -> list[str]:
             job.removed = True
             events.forget_job(session, job.id)
             curves.forget(session, job.id)
+        if runtime.actor.is_user:
+            events.record(session, now, "removed", runtime.actor.signed(f"{target} was removed"))
     for job in removed:
         prune_job(runtime, job.id)
     return [job.id for job in removed]

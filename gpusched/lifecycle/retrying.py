@@ -1,7 +1,6 @@
 """Queues jobs again at the user's request, with new limits or new inputs."""
 
 import hashlib
-import logging
 import secrets
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 from gpusched.errors import InputError
 from gpusched.lifecycle import attempts
 from gpusched.lifecycle.allocations.hold import KEPT
+from gpusched.results import Retried
 from gpusched.runtime import Runtime
 from gpusched.scheduler import queue
 from gpusched.spec import JobSpec
@@ -17,8 +17,6 @@ from gpusched.store import Session, curves, events, jobs, orders, snapshots, ste
 from gpusched.store.models import Job, Json
 from gpusched.store.orders import Order
 from gpusched.store.states import AllocationState, JobStatus
-
-log = logging.getLogger(__name__)
 
 
 class Update(NamedTuple):
@@ -56,8 +54,9 @@ def retry(
     changes: Mapping[str, Any],
     group_max_cost: Decimal | None,
     updates: Mapping[str, Update] = {},
-) -> list[str]:
+) -> Retried:
     """Queue the jobs again, from their checkpoints. A completed one starts afresh."""
+    notes = []
     with runtime.db.read() as session:
         saved = retryable(session, target, even_completed=bool(updates))
     usable = {job.id: _stored_checkpoint(runtime, job) for job in saved}
@@ -74,10 +73,11 @@ def retry(
                 _undo_completion(session, job)
             elif lost := _fall_back(job, usable.get(job.id, job.checkpoint)):
                 events.record(session, now, "warning", lost, job.id)
-                log.warning("note: %s: %s", job.id, lost)
+                notes.append(f"{job.id}: {lost}")
             if job.id in updates:
                 _update(session, job, updates[job.id], now)
-            _revive(session, job, changes, job.id in updates, now)
+            _revive(job, changes, job.id in updates, now)
+            queue.requeue(session, job, f"retried by {runtime.actor.called}", now)
         for job in ended:
             _count_parents(session, job)
         if group_max_cost is not None:
@@ -86,7 +86,7 @@ def retry(
         messages = steps.wake(kept, now)
     runtime.send_steps(messages)
     runtime.ask_for_match()
-    return [job.id for job in ended]
+    return {"retried": [job.id for job in ended], "notes": notes}
 
 
 def _free_of_machines(
@@ -123,6 +123,7 @@ def _update(session: Session, job: Job, update: Update, now: float) -> None:
         # Stored inputs are deleted with the last job that has them, so a removed one stands in.
         earlier = Job(id=secrets.token_hex(6), name=job.name, spec={}, origin={}, shape="")
         earlier.status, earlier.removed, earlier.inputs = JobStatus.CANCELLED, True, job.inputs
+        earlier.owner = job.owner
         earlier.created_at = earlier.finished_at = now
         session.add(earlier)
     job.spec, job.origin, job.inputs, job.pruned = *update, False
@@ -147,9 +148,7 @@ def _fall_back(job: Job, usable: str | None) -> str | None:
     return "The checkpoint is no longer in the store, so the job starts afresh"
 
 
-def _revive(
-    session: Session, job: Job, changes: Mapping[str, Any], is_updated: bool, now: float
-) -> None:
+def _revive(job: Job, changes: Mapping[str, Any], is_updated: bool, now: float) -> None:
     if not job.spec:
         raise InputError(f"{job.id} was never valid ({job.reason}); add it anew")
     if job.pruned and job.inputs:
@@ -162,7 +161,6 @@ def _revive(
     job.failures = job.losses = 0
     job.outputs = None
     job.runtime_s, job.exit_code, job.pruned, job.warned_late = 0, None, False, False
-    queue.requeue(session, job, "retried by the user", now)
 
 
 def _count_parents(session: Session, job: Job) -> None:

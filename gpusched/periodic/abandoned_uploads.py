@@ -3,7 +3,7 @@
 import logging
 from collections import defaultdict
 
-from gpusched.artifacts import trees
+from gpusched.artifacts import incoming, trees
 from gpusched.errors import ServiceError
 from gpusched.remote.agent import inbox
 from gpusched.runtime import Runtime
@@ -18,7 +18,8 @@ def delete(runtime: Runtime) -> None:
     bucket, long_ago = runtime.artifacts.bucket, runtime.now() - ABANDONED_AFTER_S
     try:
         _delete_inboxes(runtime)
-        for prefix in ("inputs/", "jobs/"):
+        incoming.delete_old(bucket, runtime.now())
+        for prefix in ("inputs/", "jobs/", f"{incoming.PREFIX}/"):
             bucket.abort_uploads(prefix, long_ago)
         for pointer, keys in _by_folder(bucket.keys("inputs")).items():
             # An `add` that was interrupted.

@@ -29,15 +29,18 @@ class Alarm(NamedTuple):
     # Set where `announce` sends the notification. The others are sent by the step that finds them.
     key: str | None = None
     is_hint: bool = False  # nothing is wrong, so the dashboard has it on one page only
+    is_public: bool = False  # members see it too
+    owner: str | None = None  # of its job, who sees it too
 
 
 def current(runtime: Runtime, session: Session) -> list[Alarm]:
-    """The most serious first."""
+    """Those that the runtime's actor may see, the most serious first."""
     found = [
         Alarm(
             f"STUCK: job {order.attempt.job_id}: {stuck_warning(order.instance, error)}",
             True,
             order.attempt.job_id,
+            owner=order.attempt.owner,
         )
         for order in orders.stuck(session)
         if (error := order.active.last_error)
@@ -51,8 +54,11 @@ def current(runtime: Runtime, session: Session) -> list[Alarm]:
     found += of_jobs(session, runtime.now())
     if DAILY_BUDGET_SPENT in jobs.shape_reasons(session).values() and jobs.any_pending(session):
         advice = "until running jobs end or until midnight UTC; raise it to start them now"
-        found.append(Alarm(f"{DAILY_BUDGET_SPENT}, so jobs wait {advice}", key="daily budget"))
+        text = f"{DAILY_BUDGET_SPENT}, so jobs wait {advice}"
+        found.append(Alarm(text, key="daily budget", is_public=True))
     found += _of_providers(runtime, session)
+    if (scope := runtime.actor.scope) is not None:
+        found = [each for each in found if each.is_public or each.owner == scope]
     return list({each.text: each for each in found}.values())
 
 
@@ -63,7 +69,10 @@ def of_jobs(session: Session, now: float, group_id: str | None = None) -> list[A
         for order, job in overdue(session, now, group_id, MOST_JOBS)
         if (warning := checkpoints.unsaved_warning(job, order, now))
     ]
-    return [Alarm(f"job {job.id}: {text}", job_id=job.id) for job, text in idle + unsaved]
+    return [
+        Alarm(f"job {job.id}: {text}", job_id=job.id, owner=job.owner)
+        for job, text in idle + unsaved
+    ]
 
 
 def _of_workers(runtime: Runtime, session: Session) -> Iterator[Alarm]:
@@ -72,7 +81,7 @@ def _of_workers(runtime: Runtime, session: Session) -> Iterator[Alarm]:
     settings, ticked_at = runtime.settings, coordination.duty_began_at(session, BEAT_DUTY)
     silent_s = runtime.now() - ticked_at
     if not heartbeat.workers_are_up(runtime, session):
-        yield Alarm(NO_WORKER, True)
+        yield Alarm(NO_WORKER, True, is_public=True)
         if billing := _billing(session):
             yield Alarm(f"UNWATCHED: {billing}; `gpusched start` takes over again", True)
     elif ticked_at and silent_s > 2 * settings.scan_interval + settings.lease:

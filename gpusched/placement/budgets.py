@@ -7,6 +7,7 @@ from decimal import Decimal
 from gpusched.spec import JobSpec
 
 OWN, GROUP, DAILY = "max_cost", "group budget", "daily budget"
+USER_DAILY, USER_MONTHLY = "owner's daily budget", "owner's monthly budget"
 DAILY_BUDGET_SPENT = "today's budget is spent or reserved (GPUSCHED_DAILY_BUDGET_USD)"
 DEFAULT_RENTAL_RUNTIME_S = 24 * 3600
 

@@ -29,6 +29,11 @@ class _Wait:
     for_ever: bool = False
     refused: bool = False
     needs_room: bool = False  # under the cap on rentals
+    needs_own_room: bool = False  # under its owner's cap
+
+
+def closed_pool(name: str, owner: str) -> str:
+    return f"the pool {name} is closed to {owner}; an admin can open it with `gpusched users set`"
 
 
 def match(
@@ -37,8 +42,9 @@ def match(
     most: int | None = None,
     backlogs: Backlogs | None = None,
 ) -> Plan[Job]:
-    """Serve by priority, then age. Jobs with no usable offer do not block later ones.
+    """Serve the owner with the fewest machines first, and their jobs by priority, then age.
 
+    Jobs with no usable offer do not block later ones.
     A job with a deadline is served out of turn if it would otherwise be late for want of a slot.
     """
     plan: Plan[Job] = Plan()
@@ -46,32 +52,43 @@ def match(
     cursors = {
         line.key: _Cursor(line, capacity, backlogs, kin[line.kin or line.key]) for line in lines
     }
-    heads: list[tuple[int, int, str]] = []
+    heads: dict[str, list[tuple[int, int, str]]] = defaultdict(list)  # a heap for each owner
+    without_room = 0
 
     def queue(cursor: _Cursor[Job]) -> None:
         if cursor.job is not None:
             priority = PRIORITIES.index(cursor.line.spec.priority)
-            heapq.heappush(heads, (priority, cursor.job.seq, cursor.line.key))
+            heapq.heappush(heads[cursor.line.owner], (priority, cursor.job.seq, cursor.line.key))
 
-    def make_room(wait: _Wait) -> None:
-        if wait.needs_room and (idle := capacity.make_room()):
-            plan.evicted.append(idle)
+    def make_room(wait: _Wait, name: str) -> None:
+        nonlocal without_room
+        if wait.needs_room:
+            without_room += not capacity.make_room(name, plan.evicted)
+        elif wait.needs_own_room and capacity.owners[name].ending_machines:
+            capacity.owners[name].ending_machines -= 1
+        elif wait.needs_own_room:
+            capacity.evict(name, plan.evicted)
+
+    def turn(name: str) -> tuple[int, float, tuple[int, int, str]]:
+        return capacity.owners[name].machines, capacity.owners[name].served_at, heads[name][0]
 
     for cursor in cursors.values():
         queue(cursor)
-    while heads and len(plan.assignments) < (most or math.inf):
-        _, seq, key = heapq.heappop(heads)
+    while any(heads.values()) and len(plan.assignments) < (most or math.inf):
+        owner = min(filter(heads.get, heads), key=turn)
+        _, seq, key = heapq.heappop(heads[owner])
         cursor = cursors[key]
         if cursor.job is None or cursor.job.seq != seq:
             continue  # it was served out of turn
         outcome = cursor.choose()
-        if isinstance(outcome, Assignment) and (urgent := cursor.would_make_late(outcome)):
+        urgent = cursor.would_make_late(outcome) if isinstance(outcome, Assignment) else None
+        if urgent and cursors[urgent].line.owner == owner:  # or a deadline would jump any queue
             queue(cursor)
             cursor = cursors[urgent]
             outcome = cursor.choose(may_wait=False)
             if backlogs and isinstance(outcome, _Wait):
                 backlogs.drop(urgent)
-                make_room(outcome)
+                make_room(outcome, owner)
                 continue
         if isinstance(outcome, Assignment):
             for each, assignment in cursor.place(outcome):
@@ -84,7 +101,9 @@ def match(
             hopeless += [(job, outcome.reason) for job in cursor.give_up()]
         else:
             plan.reasons[key] = outcome.reason
-            make_room(outcome)
+            make_room(outcome, owner)
+    for _ in range(0 if any(heads.values()) else without_room):
+        capacity.evict(None, plan.evicted)  # its owner's jobs have had their turn at it
     return plan
 
 
@@ -101,6 +120,7 @@ class _Cursor(Generic[Job]):
         kin.append(self)
         self.kin, self.left, self.machines_taken = kin, line.length, 0
         self.line, self.capacity, self.backlogs = line, capacity, backlogs
+        self.owner, self.closed_pools = capacity.owners[line.owner], set[str]()
         self.job = next(line.jobs, None)
         self.offers = line.candidates.offers()
         self.position = 0
@@ -116,14 +136,18 @@ class _Cursor(Generic[Job]):
         if line.stage and capacity.group_slots[line.stage] <= 0:
             return _Wait("its stage already runs as many jobs as max_running allows")
         candidate = self._first_usable()
-        if candidate and not candidate.offer.rental:
+        if candidate and not candidate.offer.rental and not self.owner.is_at_cap:
             return Assignment(self.job, candidate, self._funding(candidate))
         warm = self._best_warm()
-        fresh = self._best_fresh(candidate, may_wait, is_rival=warm is not None)
+        is_capped = self.owner.is_at_cap
+        fresh = None if is_capped else self._best_fresh(candidate, may_wait, warm is not None)
         if warm and self._is_better(warm[1], fresh):
             if not warm[0].is_clean:
                 return _Wait(f"a machine on {warm[0].offer.provider} is being cleaned for it")
             return self.assign(warm[1], warm[0])
+        if is_capped and (candidate or self._best_pack(None)):
+            in_use = f"{line.owner} has {self.owner.machines} of {self.owner.max_machines} machines"
+            return _Wait(f"{in_use} (max_machines)", needs_own_room=True)
         if fresh is None:
             return self._why_waiting()
         if capacity.rentals >= capacity.max_rentals:
@@ -242,7 +266,9 @@ class _Cursor(Generic[Job]):
         refusals = self.line.refusals
         while self.position < len(self.offers):
             offer = self.offers[self.position]
-            if refusals and (refusal := refusals.of(offer)):
+            if self.owner.is_barred_from(offer):
+                self.closed_pools.add(offer.provider)
+            elif refusals and (refusal := refusals.of(offer)):
                 self.refused_firmly.add(refusal.firm)
             # Most are taken by other lines, which shows without pricing them.
             elif obstacle := self.capacity.obstacle(offer, self.line.spec):
@@ -260,7 +286,11 @@ class _Cursor(Generic[Job]):
         line, reasons = self.line, list(self.passed)
         for_ever = line.all_scanned and all(self.passed.values())
         if not (line.refusals and self.refused_firmly):
-            return _Wait("; ".join(reasons), for_ever) if reasons else _Wait(line.why_none())
+            closed = [closed_pool(name, line.owner) for name in sorted(self.closed_pools)]
+            if reasons:
+                return _Wait("; ".join(reasons), for_ever)
+            may_rent = line.spec.price_limit is not None
+            return _Wait("; ".join([line.why_none()] * (may_rent or not closed) + closed))
         reasons.append(line.refusals.quoted())
         for_ever = for_ever and all(self.refused_firmly)
         if for_ever and (untried := line.untried()):
@@ -272,7 +302,8 @@ class _Cursor(Generic[Job]):
         if self.line.refusals and self.line.refusals.of(candidate.offer):
             return False
         obstacle = self.capacity.obstacle(candidate.offer, self.line.spec)
-        return not obstacle and not self.lack_of_money(candidate)
+        is_barred = self.owner.is_barred_from(candidate.offer)
+        return not (obstacle or is_barred or self.lack_of_money(candidate))
 
     def lack_of_money(self, candidate: Candidate) -> _Wait | None:
         line, capacity = self.line, self.capacity
@@ -292,6 +323,8 @@ class _Cursor(Generic[Job]):
         if funding.tightest == GROUP:
             others_may_release = line.group_id in capacity.active_groups
             return _Wait("the group's budget is spent or reserved", not others_may_release)
+        if funding.tightest != DAILY:
+            return _Wait(f"its {funding.tightest} is spent or reserved")
         return _Wait(DAILY_BUDGET_SPENT)
 
     def _funding(self, candidate: Candidate, already_funded: int = 0) -> Funding:
@@ -300,6 +333,7 @@ class _Cursor(Generic[Job]):
             OWN: None if line.spec.max_cost is None else line.spec.max_cost - line.spent_usd,
             GROUP: capacity.group_left.get(line.group_id or ""),
             DAILY: capacity.daily_left,
+            **self.owner.budgets_left,
         }
         fee, unfunded = (
             candidate.offer.creation_fee_usd / candidate.jobs,
@@ -324,6 +358,10 @@ class _Cursor(Generic[Job]):
         capacity.rentals += is_purchase
         self.machines_taken += offer.rental and assignment.lead is None
         self.left -= 1
+        self.owner.machines += not warm and assignment.lead is None
+        self.owner.served_at = max(each.served_at for each in capacity.owners.values()) + 1
+        for name in self.owner.budgets_left:
+            self.owner.budgets_left[name] -= assignment.reserved_usd
         capacity.claims.update((offer.provider, claim) for claim in offer.claims)
         if offer.host_id:
             capacity.busy_hosts.add((offer.provider, offer.host_id))

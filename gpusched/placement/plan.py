@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import ROUND_DOWN, Decimal
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
+from gpusched.actor import DEFAULT_OWNER
 from gpusched.placement.backlog import Place
 from gpusched.placement.budgets import Funding
 from gpusched.placement.offer import MICRO, Offer
@@ -37,6 +39,7 @@ class Line(Generic[Job]):
     candidates: Ranking
     why_none: Callable[[], str]
     group_id: str | None = None
+    owner: str = DEFAULT_OWNER
     spent_usd: Decimal = Decimal(0)  # by each of its jobs, on earlier orders
     all_scanned: bool = True  # False while some markets have yet to answer
     refusals: Refusals | None = None
@@ -59,6 +62,29 @@ class Line(Generic[Job]):
 
 
 @dataclass(kw_only=True)
+class Owner:
+    """What one owner of jobs holds, and may still take."""
+
+    machines: int = 0  # rentals and slots
+    ending_machines: int = 0
+    max_machines: int | None = None
+    served_at: float = 0  # when a job of theirs last got a machine
+    budgets_left: dict[str, Decimal] = field(default_factory=dict)
+    pools: Collection[str] | None = None  # those that are open to them; None means all
+
+    @property
+    def is_at_cap(self) -> bool:
+        return self.max_machines is not None and self.machines >= self.max_machines
+
+    def is_barred_from(self, offer: Offer) -> bool:
+        return not (offer.rental or self.pools is None or offer.provider in self.pools)
+
+    def is_owed_a_machine_by(self, other: Owner) -> bool:
+        """A lead of one is no reason, or the odd machine would pass back and forth."""
+        return other.machines > self.machines + bool(self.machines)
+
+
+@dataclass(kw_only=True)
 class Capacity:
     """What is in use and what is left. Matching uses it up."""
 
@@ -75,6 +101,7 @@ class Capacity:
     group_left: dict[str, Decimal] = field(default_factory=dict)
     group_slots: dict[str, int] = field(default_factory=dict)
     active_groups: set[str] = field(default_factory=set)
+    owners: defaultdict[str, Owner] = field(default_factory=lambda: defaultdict(Owner))
     reserve_ahead_s: float = 3600
     wind_down_s: float = 60
 
@@ -91,14 +118,36 @@ class Capacity:
             return "every host that fits already runs one of our jobs"
         return None
 
-    def make_room(self) -> WarmMachine | None:
-        """For a job that waits for the cap on rentals: the idle machine to end, if one must."""
+    def make_room(self, name: str, evicted: list[WarmMachine]) -> bool:
+        """For a job that waits for the cap on rentals. Returns whether a rental will come free.
+
+        It may take the owner's own idle machine, or one from an owner who has more.
+        """
+        owner = self.owners[name]
         if self.ending_rentals:
             self.ending_rentals -= 1
-            return None
-        if idle := next((each for each in self.warm if each.is_idle), None):
+            owner.machines += 1
+            return True
+        if self.evict(name, evicted):
+            return True
+        theirs = [each for each in self.warm if owner.is_owed_a_machine_by(self.owners[each.owner])]
+        if not theirs:
+            return False
+        # A packed machine that is still in use gets no more jobs, and so becomes idle.
+        machine = min(theirs, key=lambda each: (not each.is_idle, len(each.gpus_in_use), each.id))
+        self.warm.remove(machine)
+        evicted += [machine] * machine.is_idle
+        self.owners[machine.owner].machines -= 1
+        owner.machines += 1
+        return True
+
+    def evict(self, name: str | None, evicted: list[WarmMachine]) -> bool:
+        """Give up an idle machine of this owner, or with None of anyone, if there is one."""
+        idle = next((m for m in self.warm if m.is_idle and name in (None, m.owner)), None)
+        if idle:
             self.warm.remove(idle)
-        return idle
+            evicted.append(idle)
+        return idle is not None
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import Any
 
+from gpusched.actor import DEFAULT_OWNER
 from gpusched.placement.offer import Offer
 from gpusched.spec import JobSpec
 
@@ -23,7 +24,7 @@ def _digest(*facts: object) -> str:
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def reuse_key(spec: JobSpec) -> str | None:
+def reuse_key(spec: JobSpec, owner: str) -> str | None:
     """Equal for jobs that can use each other's machines. None for a job that shares none."""
     if not spec.reuse or spec.price_limit is None:
         return None
@@ -31,7 +32,8 @@ def reuse_key(spec: JobSpec) -> str | None:
     beside = [spec.setup, sorted(spec.secrets)] if spec.shares_machines else None
     fixed = [getattr(spec, name) for name in _FIXED]
     probed = [getattr(spec.placement, name) for name in _PROBED]
-    return _digest(fixed, probed, "image" in spec.model_fields_set, beside)
+    needs = _digest(fixed, probed, "image" in spec.model_fields_set, beside)
+    return needs if owner == DEFAULT_OWNER else f"{owner} {needs}"
 
 
 def setup_key(spec: JobSpec) -> str:
@@ -70,6 +72,7 @@ class WarmMachine:
     """A rental that has room for a job. Matching uses it up."""
 
     id: str
+    owner: str = DEFAULT_OWNER
     offer: Offer
     reuse_key: str
     setup_key: str | None

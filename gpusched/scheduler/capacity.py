@@ -1,12 +1,13 @@
 """Reads what is in use, what is in its cooldown and what money is left."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 
 from gpusched.billing import budgets
-from gpusched.placement.plan import Capacity
+from gpusched.placement.plan import Capacity, Owner
 from gpusched.runtime import Runtime
 from gpusched.scheduler import disk_space
-from gpusched.store import Session, instances, jobs, markets, orders
+from gpusched.store import Session, instances, jobs, markets, orders, users
 from gpusched.store.models import Group, ProviderState
 from gpusched.store.states import EndReason
 
@@ -68,3 +69,20 @@ def read(
         elif pool_said_no:  # a cluster at its submit limit, or whose login node is down
             paused.setdefault(provider, "its last job submission failed")
     return capacity
+
+
+def owners(session: Session, waiting: Collection[str], now: float) -> dict[str, Owner]:
+    """Empty where there are no users. Limits are read only for those whose jobs are `waiting`."""
+    if not (known := users.everyone(session)):
+        return {}
+    found: dict[str, Owner] = defaultdict(Owner)
+    for name, machines, ending in instances.by_owner(session):
+        found[name] = Owner(machines=machines, ending_machines=ending)
+    for name in waiting if len(waiting) > 1 else ():
+        found[name].served_at = instances.last_given_at(session, name)
+    for user in (each for each in known if each.name in waiting):
+        owner = found[user.name]
+        owner.max_machines = user.max_machines
+        owner.budgets_left = budgets.user_left(session, user, now)
+        owner.pools = None if user.is_admin else user.grants.get("pools", ())
+    return found

@@ -145,6 +145,7 @@ def _attempt(assignment: Assignment[Job], line: Line[Job], id: str, now: float) 
         "id": id,
         "job_id": job.id,
         "group_id": job.group_id,
+        "owner": job.owner,
         "number": job.attempts + 1,
         "placement": _why_it_won(assignment.candidate, line),
         "created_at": now,

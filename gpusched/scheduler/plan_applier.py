@@ -12,12 +12,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from decimal import Decimal
 
+from gpusched.actor import DEFAULT_OWNER
 from gpusched.billing import budgets, shares
 from gpusched.placement.plan import Assignment, Line
 from gpusched.runtime import Runtime
 from gpusched.scheduler import deadlines, new_orders, queue
 from gpusched.scheduler.planner import Round
-from gpusched.store import Session, events, jobs, orders, steps
+from gpusched.store import Session, events, jobs, orders, steps, users
 from gpusched.store import budgets as stored
 from gpusched.store.budgets import Key, Scope
 from gpusched.store.models import Job
@@ -57,7 +58,7 @@ def apply(
         changes = [
             change
             for each in together
-            for change in budgets.changes(each.job.id, each.job.group_id, each.reserved_usd, now)
+            for change in budgets.changes(each.job, each.reserved_usd, now)
         ]
         if not _can_afford(left, changes):
             continue
@@ -102,9 +103,9 @@ def _after_idle_cost(
     if last.instance.state != InstanceState.IDLE:
         return assignment
     more_usd = max(shares.spent(last, now) - last.attempt.committed_usd, Decimal(0))
-    for key, usd in budgets.changes(last.attempt.job_id, last.attempt.group_id, more_usd, now):
+    for key, usd in budgets.changes(last.attempt, more_usd, now):
         left |= {key: left[key] - usd} if key in left else {}
-    wanted = budgets.changes(job.id, job.group_id, assignment.reserved_usd, now)
+    wanted = budgets.changes(job, assignment.reserved_usd, now)
     lacking = max((usd - left[key] for key, usd in wanted if key in left), default=Decimal(0))
     if not 0 < lacking <= min(more_usd, funding.usd / 2):
         return assignment
@@ -151,6 +152,10 @@ def _left(
         left[Scope.GROUP, group_id] = usd
     if (today := budgets.daily_left(runtime, session, now, keep=True)) is not None:
         left[budgets.day_key(now)] = today
+    owners = {job.owner for job in costly} - {DEFAULT_OWNER}
+    for user in users.everyone(session) if owners else ():
+        if user.name in owners and (theirs := budgets.user_left(session, user, now)):
+            left[Scope.OWNER, user.name] = min(theirs.values())
     return left
 
 

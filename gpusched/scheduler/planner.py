@@ -61,6 +61,7 @@ def plan_round(runtime: Runtime, session: Session) -> Round:
     lines = _lines(review, states, snapshot, heads)
     groups = jobs.groups(session, {line.group_id for line in lines if line.group_id})
     room = capacity.read(runtime, session, states, groups, review.now)
+    room.owners |= capacity.owners(session, {line.owner for line in lines}, review.now)
     _add_reuse(review, snapshot, room, lines, [head for head, _ in heads])
     due = backlogs.read(review, snapshot, lines, heads, groups, room)
     plan = match(lines, room, MOST_PER_ROUND, due)
@@ -151,6 +152,7 @@ def _lines(
             candidates=snapshot.rank(ranker, key, spec, _remaining_s(spec, head), head),
             why_none=partial(_why_none, review, states, head, spec, from_ranker),
             group_id=head.group_id,
+            owner=head.owner,
             length=length,
             kin=key,
             spent_usd=spent.get(head.id, Decimal(0)),

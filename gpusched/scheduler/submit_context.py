@@ -15,6 +15,7 @@ from gpusched.providers.local import AUTO
 from gpusched.providers.local.adapter import slot_offers
 from gpusched.settings import is_ours
 from gpusched.spec.pools import PoolConfig
+from gpusched.spec.source import Source
 
 # What a job on the caller's own machine needs to find the caller's interpreter and libraries.
 TOOLCHAIN = ("PATH", "VIRTUAL_ENV", "CONDA_PREFIX", "PYTHONPATH", "LD_LIBRARY_PATH")
@@ -37,9 +38,18 @@ class SubmitContext(BaseModel, frozen=True):
     has_common_path: bool = False
     file: str | None = None  # the job file, which `retry --update` reads again
     flags: tuple[str, ...] = ()  # the fields that were given beside that file
+    sent_from: Source | None = None  # for a job that came through the API, in place of those
+    request: str | None = None  # a hash of that request, which a repeat must match
     earlier_inputs: tuple[str, ...] = ()  # before updates that leave its setup valid
     setup_round: int = 0  # raised to have the setup run again
     trial: bool = False  # made by `doctor --rent`: one machine only, checked before its teardown
+
+    @property
+    def source(self) -> Source | None:
+        if self.host is None or self.folder is None:
+            return None
+        place: dict[str, Any] = {"host": self.host, "folder": self.folder}
+        return Source.model_construct(**place, file=self.file, flags=self.flags)
 
     def slot_offers(self) -> list[Offer]:
         mark = {AUTO: "yes"} if self.detected else {}

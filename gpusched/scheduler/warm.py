@@ -49,6 +49,7 @@ def _machine(runtime: Runtime, on_it: Sequence[Order], now: float) -> WarmMachin
         timer_s = instance.timer_at - now - runtime.settings.dead_man_grace / 2
     return WarmMachine(
         id=instance.id,
+        owner=first.attempt.owner,
         offer=reuse.warm_offer(offer, instance.id, instance.usd_per_hour, **facts),
         reuse_key=instance.reuse_key or "",
         setup_key=instance.setup_key,
@@ -97,7 +98,7 @@ class WarmOffers:
 
 def reuse_key_of(job: Job, spec: JobSpec) -> str | None:
     has_its_own_place = any(map(job.origin.get, ("trial", "slots", "pool")))
-    return None if has_its_own_place else reuse.reuse_key(spec)
+    return None if has_its_own_place else reuse.reuse_key(spec, job.owner)
 
 
 def _outlasts(machine: WarmMachine, job: Job, spec: JobSpec) -> bool:

@@ -1,16 +1,22 @@
 """The commands that reach a job's machine: a shell, one command, or a tunnel to a port."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-from gpusched.errors import InputError
+from gpusched.errors import Forbidden, InputError
 from gpusched.lifecycle.context import open_host
-from gpusched.remote.host import Run
+from gpusched.placement.matching import closed_pool
+from gpusched.remote.host import Host, Run
+from gpusched.remote.transports.base import Transport
 from gpusched.runtime import Runtime
 from gpusched.services.ids import find_job
 from gpusched.spec import JobSpec
+from gpusched.spec.fields import check_ports
 from gpusched.store import jobs, orders
 from gpusched.store.models import Job
 from gpusched.store.orders import Order
+
+_CANNOT_FORWARD = "this machine's provider cannot forward ports"
 
 
 def _on_its_machine(runtime: Runtime, id: str) -> tuple[Order, Job]:
@@ -38,10 +44,47 @@ def ssh_command(runtime: Runtime, id: str, command: Sequence[str], *, terminal: 
     return open_host(runtime, order).interactive_argv(command, in_place, terminal=terminal)
 
 
+class Relay(NamedTuple):
+    """A process for the server to run, whose input and output it passes to and from a client."""
+
+    argv: list[str]
+    environment: Mapping[str, str] | None
+
+
+def _host_for_a_client(runtime: Runtime, id: str) -> Host:
+    order, job = _on_its_machine(runtime, id)
+    instance = order.instance
+    if not (instance.rental or runtime.actor.may_use("pools", instance.provider)):
+        raise Forbidden(closed_pool(instance.provider, runtime.actor.name))
+    if instance.worker_host not in (None, runtime.host):
+        raise InputError(f"only {instance.worker_host} can reach the machine of {job.id}")
+    return open_host(runtime, order)
+
+
+def shell_relay(runtime: Runtime, id: str, command: Sequence[str], *, terminal: bool) -> Relay:
+    host = _host_for_a_client(runtime, id)
+    argv = host.interactive_argv(command, terminal=terminal)
+    if argv[0] == "ssh":  # whose escape key would let the client open tunnels from the server
+        argv[1:1] = ["-e", "none"]
+    return Relay(argv, host.shell.transport.environment())
+
+
+def port_relay(runtime: Runtime, id: str, port: int) -> Relay:
+    transport = _forwarding(_host_for_a_client(runtime, id), port)
+    if (argv := transport.connect_argv(port)) is None:
+        raise InputError(_CANNOT_FORWARD)
+    return Relay(argv, transport.environment())
+
+
 def forward_command(runtime: Runtime, id: str, port: int, local_port: int | None) -> list[str]:
-    if not all(0 < each < 65536 for each in (port, local_port or port)):
-        raise InputError("port: expected a number from 1 to 65535")
-    host = open_host(runtime, _on_its_machine(runtime, id)[0])
+    check_ports(port, local_port)
+    transport = _forwarding(open_host(runtime, _on_its_machine(runtime, id)[0]), port)
+    if (argv := transport.forward_argv(local_port or port, port)) is None:
+        raise InputError(_CANNOT_FORWARD)
+    return argv
+
+
+def _forwarding(host: Host, port: int) -> Transport:
     if host.access.scheduled:
         raise InputError(
             "gpusched cannot reach a cluster's compute node, so it cannot forward a port"
@@ -50,6 +93,4 @@ def forward_command(runtime: Runtime, id: str, port: int, local_port: int | None
         raise InputError(
             f"the job runs on a worker's own computer, where it is at localhost:{port}"
         )
-    if (argv := host.shell.transport.forward_argv(local_port or port, port)) is None:
-        raise InputError("this machine's provider cannot forward ports")
-    return argv
+    return host.shell.transport

@@ -5,7 +5,6 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
 
@@ -17,18 +16,19 @@ from gpusched.runtime import Runtime
 from gpusched.settings import (
     SECRET_PREFIX,
     Settings,
-    is_unknown,
+    checked_settings,
     job_secrets,
-    load_settings,
     revealed,
     variable_of,
 )
 from gpusched.settings.warnings import warn_about_settings
 from gpusched.store import outdated_workers, schema
+from gpusched.text import is_loopback
 
 log = logging.getLogger(__name__)
 
 _NOT_FOR_WORKERS = {"home", "gcp_max_price", "web_basic_auth"}
+_NOT_FOR_WORKERS |= {"api_url", "api_token", "api_allow_http"}
 
 
 class Caller:
@@ -37,10 +37,8 @@ class Caller:
     Most services take `runtime`. Those that depend on the caller's own machine take the `Caller`.
     """
 
-    def __init__(self, **overrides: Any) -> None:
-        if unknown := sorted(filter(is_unknown, overrides)):
-            raise InputError(f"{unknown[0]}: unknown setting; see docs/settings.md")
-        self.overrides, self.settings = overrides, load_settings(**overrides)
+    def __init__(self, loaded: Settings | None = None, /, **overrides: Any) -> None:
+        self.overrides, self.settings = overrides, loaded or checked_settings(overrides)
         self.unchecked = Runtime(self.settings)  # for work that needs no current schema
         warn_about_settings()
         self._warned_of: int | None = None
@@ -88,20 +86,13 @@ class Caller:
         missing = None
         if settings.database_url is None:
             missing = "GPUSCHED_DATABASE_URL"
-        elif settings.storage_url is None and not _is_this_machine(broker.hostname):
+        elif settings.storage_url is None and not is_loopback(broker.hostname or "localhost"):
             missing = "GPUSCHED_STORAGE_URL"
         if missing:
             raise InputError(
                 f"GPUSCHED_BROKER_URL is set and {missing} is not: set it as the workers have it, "
                 'or use send_task("gpusched.launch"), which needs only the broker'
             )
-
-
-def _is_this_machine(host: str | None) -> bool:
-    try:
-        return host in (None, "localhost") or ip_address(host or "").is_loopback
-    except ValueError:
-        return False
 
 
 @contextmanager

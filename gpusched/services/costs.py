@@ -1,4 +1,4 @@
-"""Spending by job, group, provider or day."""
+"""Spending by job, group, provider, user or day."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from gpusched.store import spending
 from gpusched.store.orders import Order
 from gpusched.text import plain
 
-GROUPINGS = ("job", "group", "provider", "day")
+GROUPINGS = ("job", "group", "provider", "user", "day")
 
 
 def _days(first: float, last: float, since: float) -> Iterator[tuple[str, float, float]]:
@@ -34,10 +34,11 @@ def report(runtime: Runtime, by: str, since: object) -> Costs:
         raise InputError(f"by: choose from {', '.join(GROUPINGS)}, not {by!r}")
     totals: dict[str, _Total] = {}
     with runtime.db.read() as session:
-        for order, job_name, group_name in spending.ledger(session, first):
+        for order, job_name, group_name in spending.ledger(session, first, runtime.actor.scope):
             (instance, attempt, _), (began, until) = order, shares.period(order, now)
             key, name = {
                 "job": (attempt.job_id, job_name),
+                "user": (attempt.owner, attempt.owner),
                 "group": (attempt.group_id or "", group_name or "(no group)"),
             }.get(by, (instance.provider, instance.provider))
             periods = (

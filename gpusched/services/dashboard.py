@@ -6,17 +6,19 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import NamedTuple
 
-from gpusched.billing.budgets import daily_left
+from gpusched.billing.budgets import daily_left, user_left
 from gpusched.periodic import alarms, heartbeat
 from gpusched.periodic.alarms import Alarm as Alarm
 from gpusched.placement import gpus
+from gpusched.placement.budgets import USER_DAILY
 from gpusched.results import JobSummary
 from gpusched.runtime import Runtime
 from gpusched.scheduler.offer_cache import is_fresh
 from gpusched.scheduler.offer_cache import price_life_s as price_life_s
 from gpusched.services import spend, views
+from gpusched.services.alerts import visible as visible_alerts
 from gpusched.spec import JobSpec
-from gpusched.store import Session, curves, jobs, markets, orders, prices, statistics
+from gpusched.store import Session, curves, jobs, markets, orders, prices, statistics, users
 from gpusched.store.models import Group, Job, Orphan, PriceSeries, ProviderState, Worker
 from gpusched.wording import counts_in_words, overall_status
 
@@ -38,15 +40,18 @@ class Machine:
 
 def machines(runtime: Runtime) -> list[Machine]:
     with runtime.db.read() as session:
-        return _machines(session, statistics.longest_lines(session, LINES_CHARTED))
+        lines = statistics.longest_lines(session, LINES_CHARTED, runtime.actor.scope)
+        return _machines(runtime, session, lines)
 
 
-def _machines(session: Session, lines: Sequence[tuple[Job, int]]) -> list[Machine]:
+def _machines(
+    runtime: Runtime, session: Session, lines: Sequence[tuple[Job, int]]
+) -> list[Machine]:
     """Those that most jobs wait for come first, then those with alerts."""
     series = defaultdict(list)
     for each in prices.series(session):
         series[each.gpu, each.gpu_count].append(each)
-    alerts = prices.alerts(session)
+    alerts = visible_alerts(runtime, session)
     specs = [(JobSpec.model_validate(job.spec), length) for job, length in lines]
     found = []
     for (gpu, count), its_series in series.items():
@@ -81,18 +86,34 @@ class Money(NamedTuple):
 
 
 def _money(runtime: Runtime, session: Session, today: dict[str, Decimal]) -> Money:
-    rate = sum((each.usd_per_hour for each in statistics.holdings(session).values()), Decimal(0))
-    return Money(rate, sum(today.values(), Decimal(0)), runtime.settings.daily_budget_usd)
+    """A member's own, or else the installation's."""
+    spent = sum(today.values(), Decimal(0))
+    if (owner := runtime.actor.scope) is None:
+        rates = [each.usd_per_hour for each in statistics.holdings(session).values()]
+        return Money(sum(rates, Decimal(0)), spent, runtime.settings.daily_budget_usd)
+    held = {o.instance.id: o.instance.usd_per_hour for o, _ in orders.on_rentals(session, owner)}
+    user = users.find(session, owner)
+    return Money(sum(held.values(), Decimal(0)), spent, user.daily_budget_usd if user else None)
+
+
+def _by_day(runtime: Runtime, session: Session, days: int) -> dict[float, dict[str, Decimal]]:
+    if (owner := runtime.actor.scope) is None:
+        return spend.by_day(session, runtime.now(), days)
+    return spend.of_owner_by_day(session, runtime.now(), days, owner)
 
 
 def spending(
     runtime: Runtime, days: int
 ) -> tuple[dict[float, dict[str, Decimal]], Money, Decimal | None]:
-    """`spend.by_day`, today's figures, and the part of the daily budget that is not reserved."""
+    """`spend.by_day`, today's figures, and the part of the budget that is not reserved."""
     now = runtime.now()
     with runtime.db.read() as session:
-        spent = spend.by_day(session, now, days)
-        return spent, _money(runtime, session, spent[max(spent)]), daily_left(runtime, session, now)
+        spent = _by_day(runtime, session, days)
+        if user := users.find(session, runtime.actor.scope or ""):
+            left = user_left(session, user, now).get(USER_DAILY)
+        else:
+            left = daily_left(runtime, session, now)
+        return spent, _money(runtime, session, spent[max(spent)]), left
 
 
 class Overview(NamedTuple):
@@ -103,15 +124,14 @@ class Overview(NamedTuple):
 
 
 def overview(runtime: Runtime) -> Overview:
-    now = runtime.now()
     with runtime.db.read() as session:
-        lines = statistics.longest_lines(session, LINES_CHARTED)
+        lines = statistics.longest_lines(session, LINES_CHARTED, runtime.actor.scope)
         heads = views.summaries(runtime, session, [job for job, _ in lines[:LINES_SHOWN]])
         return Overview(
-            _money(runtime, session, spend.today(session, now)),
+            _money(runtime, session, *_by_day(runtime, session, 1).values()),
             len(heartbeat.live_workers(runtime, session)),
             [(head, length) for head, (_, length) in zip(heads, lines, strict=False)],
-            [each for each in _machines(session, lines)[:1] if each.waiting],
+            [each for each in _machines(runtime, session, lines)[:1] if each.waiting],
         )
 
 
@@ -132,7 +152,7 @@ def has_metrics(runtime: Runtime, group_id: str) -> bool:
 
 def job_counts(runtime: Runtime, group_id: str | None, search: str) -> dict[str, int]:
     with runtime.db.read() as session:
-        return jobs.counts(session, [group_id] if group_id else None, search)
+        return jobs.counts(session, [group_id] if group_id else None, search, runtime.actor.scope)
 
 
 def job_page(
@@ -141,7 +161,8 @@ def job_page(
     """Jobs, newest first, and the names of their groups by id."""
     ids = [group_id] if group_id else None
     with runtime.db.read() as session:
-        found = jobs.newest(session, ids, [status] if status else (), limit, offset, search)
+        statuses = [status] if status else ()
+        found = jobs.newest(session, ids, statuses, limit, offset, search, runtime.actor.scope)
         groups = jobs.groups(session, {job.group_id for job in found if job.group_id} - {group_id})
         return views.summaries(runtime, session, found), {each.id: each.name for each in groups}
 
@@ -182,12 +203,13 @@ def group(runtime: Runtime, id: str) -> GroupRow | None:
 
 def count_groups(runtime: Runtime) -> int:
     with runtime.db.read() as session:
-        return statistics.count_groups(session)
+        return statistics.count_groups(session, runtime.actor.scope)
 
 
 def group_page(runtime: Runtime, limit: int, offset: int) -> list[GroupRow]:
     with runtime.db.read() as session:
-        return _group_rows(session, runtime.now(), statistics.newest_groups(session, limit, offset))
+        found = statistics.newest_groups(session, limit, offset, runtime.actor.scope)
+        return _group_rows(session, runtime.now(), found)
 
 
 class Providers(NamedTuple):
@@ -199,6 +221,7 @@ class Providers(NamedTuple):
 
 
 def providers(runtime: Runtime) -> Providers:
+    runtime.actor.require_admin("see the providers")
     now = runtime.now()
     with runtime.db.read() as session:
         orphans = markets.orphans(session)

@@ -5,10 +5,11 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 
+from gpusched.actor import Actor
 from gpusched.artifacts.trees import is_within, joined
-from gpusched.errors import InputError
+from gpusched.errors import InputError, NotFound
 from gpusched.runtime import Runtime
-from gpusched.services.ids import UnknownId, resolve
+from gpusched.services.ids import resolve
 from gpusched.spec import JobSpec, PathRule
 from gpusched.spec.stages import parents_of, require_output
 from gpusched.store import Session, events, jobs
@@ -23,7 +24,8 @@ def resolved(runtime: Runtime, spec: JobSpec, stages: Collection[str]) -> JobSpe
         return spec
     with runtime.db.read() as session:
         ids = {
-            name: name if name in stages else _find(session, spec, name, stages) for name in names
+            name: name if name in stages else _find(session, spec, name, stages, runtime.actor)
+            for name in names
         }
         inputs = [
             _from_job(runtime, session, rule, ids[rule.job])
@@ -36,18 +38,18 @@ def resolved(runtime: Runtime, spec: JobSpec, stages: Collection[str]) -> JobSpe
     )
 
 
-def _find(session: Session, spec: JobSpec, name: str, stages: Collection[str]) -> str:
+def _find(session: Session, spec: JobSpec, name: str, stages: Collection[str], actor: Actor) -> str:
     field = "after" if name in spec.after else "inputs"
     try:
-        return resolve(session, name)
-    except UnknownId as error:
+        return resolve(session, name, actor)
+    except NotFound as error:
         if not stages:
-            raise UnknownId(f"{field}: {error}") from None
+            raise NotFound(f"{field}: {error}") from None
         close = get_close_matches(name, stages, 1)
         advice = (
             f"did you mean {close[0]}?" if close else f"the stages are {', '.join(sorted(stages))}"
         )
-        raise UnknownId(f"{field}: there is no stage or job {name!r}; {advice}") from None
+        raise NotFound(f"{field}: there is no stage or job {name!r}; {advice}") from None
     except InputError as error:
         raise InputError(f"{field}: {error}") from None
 
@@ -89,6 +91,7 @@ def add_jobs(
     spec: JobSpec,
     by_stage: Mapping[str | None, Sequence[str]],
     now: float,
+    actor: Actor,
 ) -> None:
     """Insert the rows of one stage or submission. Needs the queue's lock if they have parents."""
     outside = [name for name in spec.after if name not in by_stage]
@@ -106,4 +109,6 @@ def add_jobs(
     unfinished = len(earlier) + sum(parent.status != "completed" for parent in parents)
     rows = [row | {"unfinished_parents": unfinished} for row in rows]
     jobs.add(session, rows, [*earlier, *(parent.id for parent in parents)])
-    events.record_for_each(session, now, "queued", "queued", (row["id"] for row in rows))
+    events.record_for_each(
+        session, now, "queued", actor.signed("queued"), (row["id"] for row in rows)
+    )

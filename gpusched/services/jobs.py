@@ -1,17 +1,16 @@
 """Listing, showing, awaiting, cancelling and removing jobs and groups."""
 
-import time
 from collections.abc import Callable, Sequence
 
-from gpusched.errors import InputError, ServiceError
+from gpusched.errors import InputError
 from gpusched.lifecycle import control
 from gpusched.periodic import emergency
-from gpusched.results import Cancelled, Counts, Details, Removed, Status, Summary
+from gpusched.results import Cancelled, Counts, Details, Removed, Status, Summary, Target
 from gpusched.runtime import Runtime
 from gpusched.services import views
 from gpusched.services.ids import find, resolve
 from gpusched.store import jobs
-from gpusched.wording import counts_in_words
+from gpusched.waiting import await_end
 
 STATUSES = ("pending", "running", *jobs.ENDED)
 
@@ -30,18 +29,28 @@ def status(
     if unknown := [each for each in statuses if each not in STATUSES]:
         raise InputError(f"status: choose from {', '.join(STATUSES)}, not {unknown[0]!r}")
     with runtime.db.read() as session:
-        targets = [resolve(session, each) for each in ids] or None
-        found = jobs.newest(session, targets, statuses, limit, offset)
-        return {
+        targets = [resolve(session, each, runtime.actor) for each in ids] or None
+        found = jobs.newest(session, targets, statuses, limit, offset, owner=runtime.actor.scope)
+        view: Status = {
             "jobs": views.summaries(runtime, session, found[::-1]),
             "counts": jobs.counts(session, targets),
             "notes": views.notes(runtime, session),
         }
+        if runtime.actor.scope and not targets:
+            view["own_counts"] = jobs.counts(session, owner=runtime.actor.scope)
+        return view
+
+
+def target(runtime: Runtime, id: str) -> Target:
+    with runtime.db.read() as session:
+        found = resolve(session, id, runtime.actor)
+        is_group = bool(jobs.groups(session, [found]))
+        return {"id": found, "is_group": is_group, "counts": jobs.counts(session, [found])}
 
 
 def show(runtime: Runtime, id: str) -> Details:
     with runtime.db.read() as session:
-        return views.show(runtime, session, resolve(session, id))
+        return views.show(runtime, session, resolve(session, id, runtime.actor))
 
 
 def counts(runtime: Runtime, full_ids: Sequence[str] | None) -> Counts:
@@ -56,21 +65,13 @@ def wait(
     on_progress: Callable[[Counts], None] | None = None,
 ) -> list[Details]:
     """Block until all have ended. Raises TimeoutError after `timeout` seconds."""
-    targets, began = [find(runtime, each) for each in ids], time.monotonic()
-    while True:
-        try:
-            found = counts(runtime, targets)
-            if on_progress:
-                on_progress(found)
-            if not found["pending"] and not found["running"]:
-                return [show(runtime, target) for target in targets]
-            state = counts_in_words(found)
-        except ServiceError as error:  # the jobs outlast a restart of the database
-            state = str(error)
-        waited_s = time.monotonic() - began
-        if timeout is not None and waited_s >= timeout:
-            raise TimeoutError(f"not ended after {timeout:g} s: {state}")
-        time.sleep(min(0.1 + waited_s / 200, 0.5))
+    targets = [find(runtime, each) for each in ids]
+    return await_end(
+        lambda: counts(runtime, targets),
+        lambda: [show(runtime, each) for each in targets],
+        timeout,
+        on_progress,
+    )
 
 
 def cancel(runtime: Runtime, id: str, *, force: bool = False) -> Cancelled:

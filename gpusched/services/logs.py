@@ -1,18 +1,30 @@
 """Reading and following a job's log in the artifact store."""
 
+import base64
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
+from typing import NamedTuple
 
 from gpusched.artifacts.store import LogCursor
+from gpusched.errors import InputError
+from gpusched.results import LogPiece
 from gpusched.runtime import Runtime
 from gpusched.services import ids
-from gpusched.store import jobs, orders, steps
-from gpusched.store.states import Step
+from gpusched.store import orders, steps
+from gpusched.store.states import STEPS, Step
 from gpusched.text import PrintableStream
-from gpusched.wording import overall_status
+from gpusched.wording import ENDED
 
 FOLLOW_S = 60
 MOST_TAIL_CHUNKS = 200
+PIECE_BYTES = 1 << 20
+
+
+class Position(NamedTuple):
+    has_ended: bool
+    order_id: str | None
+    log_offset: int | None
+    is_polled_slowly: bool
 
 
 class LogReader:
@@ -28,29 +40,63 @@ class LogReader:
             self._cursor = cursor
             yield self._text.feed(data)
 
-    def request_fast_polling(self) -> None:
-        """Have the workers poll the machine more often for the next `FOLLOW_S` seconds."""
-        runtime, now = self._runtime, self._runtime.now()
-        with runtime.db.read() as session:
-            live = orders.of_jobs(session, [self._job_id], only_live=True)
-        for order in live:
-            if order.step == Step.MONITOR and order.allocation.followed_until < now + FOLLOW_S / 2:
-                with runtime.db.write() as session:
-                    (locked,) = orders.lock(session, [order.id])
-                    locked.allocation.followed_until = now + FOLLOW_S
-                    messages = steps.wake([locked], now)
-                runtime.send_steps(messages)
+    def read_live(self) -> Iterator[str]:
+        """As `read`, for a caller that will soon ask again."""
+        _request_fast_polling(self._runtime, positions(self._runtime, [self._job_id]))
+        return self.read()
 
     def follow(self) -> Iterator[str]:
-        while not self._has_ended():
-            self.request_fast_polling()
+        while not (found := positions(self._runtime, [self._job_id]))[self._job_id].has_ended:
+            _request_fast_polling(self._runtime, found)
             yield from self.read()
             time.sleep(0.3)
         yield from self.read()
 
-    def _has_ended(self) -> bool:
-        with self._runtime.db.read() as session:
-            return overall_status(jobs.counts(session, [self._job_id])) in jobs.ENDED
+
+def positions(runtime: Runtime, job_ids: Collection[str]) -> dict[str, Position]:
+    """A job's position changes whenever its log has grown."""
+    with runtime.db.read() as session:
+        rows, soon = orders.log_positions(session, job_ids), runtime.now() + FOLLOW_S / 2
+    return {
+        row.id: Position(
+            row.status in ENDED,
+            row.order_id,
+            row.log_offset,
+            STEPS.get(row.state) == Step.MONITOR and row.followed_until < soon,
+        )
+        for row in rows
+    }
+
+
+def _request_fast_polling(runtime: Runtime, found: Mapping[str, Position]) -> None:
+    """Have the workers poll the machines more often for the next `FOLLOW_S` seconds."""
+    for position in found.values():
+        if position.order_id and position.is_polled_slowly:
+            with runtime.db.write() as session:
+                (locked,), now = orders.lock(session, [position.order_id]), runtime.now()
+                locked.allocation.followed_until = now + FOLLOW_S
+                messages = steps.wake([locked], now)
+            runtime.send_steps(messages)
+
+
+def piece(runtime: Runtime, id: str, cursor: str, follow: bool) -> tuple[LogPiece, str, Position]:
+    """The log from a cursor on, with the job's id and its position before the reading."""
+    with runtime.db.read() as session:
+        job_id = ids.resolve(session, id, runtime.actor)
+    if not (found := positions(runtime, [job_id])):
+        raise InputError(f"{job_id} is a group; name one of its jobs")
+    if follow:
+        _request_fast_polling(runtime, found)
+    data, (attempt, offset) = bytearray(), map(int, cursor.split("-"))
+    for reached, more in runtime.artifacts.read_log(job_id, (attempt, offset)):
+        attempt, offset = reached
+        data += more
+        if len(data) >= PIECE_BYTES:
+            break
+    is_last = len(data) < PIECE_BYTES and (found[job_id].has_ended or not follow)
+    text = base64.b64encode(data).decode()
+    view: LogPiece = {"base64": text, "cursor": f"{attempt}-{offset}", "is_last": is_last}
+    return view, job_id, found[job_id]
 
 
 def read(runtime: Runtime, id: str, *, follow: bool = False) -> Iterator[str]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from gpusched import results
 from gpusched.billing import metering
-from gpusched.errors import InputError
+from gpusched.errors import InputError, NotFound
 from gpusched.lifecycle import control
 from gpusched.periodic import heartbeat
 from gpusched.runtime import Runtime
@@ -37,7 +37,7 @@ _DOING = {
 def list_all(runtime: Runtime) -> results.Machines:
     by_instance = defaultdict(list)
     with runtime.db.read() as session:
-        for order, job in orders.on_rentals(session):
+        for order, job in orders.on_rentals(session, runtime.actor.scope):
             by_instance[order.instance.id].append((order, job))
         is_unattended = by_instance and not heartbeat.workers_are_up(runtime, session)
     found = [_view(on_it, runtime.now()) for on_it in by_instance.values()]
@@ -80,6 +80,8 @@ def end(runtime: Runtime, id: str) -> results.EndedMachine:
     found = found or [each for each in machines if id and each["id"].startswith(id)]
     if len(found) != 1:
         problem = "matches several machines" if found else "is not a machine that is up"
-        raise InputError(f"{id!r} {problem}; `gpusched machines` lists them")
+        raise (InputError if found else NotFound)(
+            f"{id!r} {problem}; `gpusched machines` lists them"
+        )
     moved = control.end_machine(runtime, found[0]["id"])
     return {"id": found[0]["id"], "jobs": moved, "notes": listed["notes"]}

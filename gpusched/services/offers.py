@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from gpusched import results
+from gpusched import protocol, results
+from gpusched.artifacts.input_files import stays_at_source
 from gpusched.placement import gpus, sizing
 from gpusched.placement.memory import Memory
 from gpusched.placement.offer import Offer
@@ -19,10 +21,11 @@ from gpusched.scheduler.offer_queries import want_of, with_packs
 from gpusched.services.prices import keyless_notes, product_of, steps_since
 from gpusched.services.provider_calls import in_parallel
 from gpusched.services.submit import check, with_upload_size
-from gpusched.services.submit_local import JobFile, read_specs
 from gpusched.services.views import usd
 from gpusched.settings import MARKETS
 from gpusched.spec import JobSpec
+from gpusched.spec.source import JobFile, first_to_rent, read_specs
+from gpusched.spec.stages import parse_stages
 from gpusched.spec.sweep import sweep_size
 from gpusched.store import Session, markets, prices
 
@@ -34,22 +37,41 @@ OUTLOOK_S = 7 * 86400
 
 def for_job(runtime: Runtime, file: JobFile, fields: Mapping[str, Any]) -> results.Offers:
     spec, stages, folder = read_specs(file, fields if file else {"command": ":", **fields})
-    name = min(stages, key=lambda each: stages[each].price_limit is None, default=None)
-    check(runtime, spec := stages[name] if name else spec)
-    found = dry_run(runtime, spec, folder)
+    return _for_first_stage(runtime, spec, stages, folder, 0)
+
+
+def for_request(runtime: Runtime, request: protocol.FindOffers) -> results.Offers:
+    spec, stages = parse_stages({"command": ":", **request.job})
+    return _for_first_stage(runtime, spec, stages, None, request.input_bytes)
+
+
+def _for_first_stage(
+    runtime: Runtime,
+    spec: JobSpec,
+    stages: Mapping[str, JobSpec],
+    folder: Path | None,
+    more_bytes: int,
+) -> results.Offers:
+    name, spec = first_to_rent(spec, stages)
+    check(runtime, spec)
+    found = dry_run(runtime, spec, folder, more_bytes)
     if name:
         found["notes"].append(f"these are the offers for the stage {name}")
     return found
 
 
-def dry_run(runtime: Runtime, spec: JobSpec, folder: Path) -> results.Offers:
-    settings = runtime.settings
+def dry_run(
+    runtime: Runtime, spec: JobSpec, folder: Path | None, more_bytes: int = 0
+) -> results.Offers:
+    """With no `folder`, the sender has measured its own files as `more_bytes`."""
+    settings, actor = runtime.settings, runtime.actor
     if spec.own_inputs:
-        spec = with_upload_size(
-            spec, runtime.artifacts.measure(folder, spec.own_inputs, settings.home)
-        )
+        rules = [rule for rule in spec.own_inputs if folder or stays_at_source(rule)]
+        sizes = runtime.artifacts.measure(folder, rules, settings.home)
+        spec = with_upload_size(spec, replace(sizes, bytes=sizes.bytes + more_bytes))
     local = ["local"] if settings.local_gpus and settings.uses("local") else []
-    usable = [*local, *runtime.pools_in_use(), *runtime.markets_in_use()]
+    pools = [name for name in (*local, *runtime.pools_in_use()) if actor.may_use("pools", name)]
+    usable = [*pools, *runtime.markets_in_use()]
     names = [name for name in usable if name in (spec.providers or usable)]
 
     def ask(name: str) -> ScanResult:

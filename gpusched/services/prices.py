@@ -12,7 +12,6 @@ from gpusched.providers.base import OfferQuery
 from gpusched.runtime import Runtime
 from gpusched.scheduler import scan
 from gpusched.scheduler.offer_queries import current_wants, unfinished_specs
-from gpusched.services.caller import Caller
 from gpusched.services.provider_calls import in_parallel
 from gpusched.services.submit import check
 from gpusched.services.views import moment, usd
@@ -116,7 +115,7 @@ def _history(runtime: Runtime, gpu: str | None, span_s: float) -> list[results.P
 
 
 def backtest(
-    caller: Caller,
+    runtime: Runtime | None,
     files: Sequence[str | os.PathLike[str]],
     policies: Sequence[str],
     together: bool,
@@ -130,9 +129,9 @@ def backtest(
     options = (policies or None, together, work_h, deadline_h)
     if files and availability:
         raise InputError("availability: is for the stored history; a file has its own kind")
-    if files:
+    if files or runtime is None:
         return run_files([Path(file) for file in files], *options)
-    stored = _history(caller.runtime, None, prices.KEPT_S)
+    stored = _history(runtime, None, prices.KEPT_S)
     series = {
         "{gpu_count}x {gpu} {kind} on {provider}".format(**each): each["points"]
         for each in stored

@@ -1,6 +1,5 @@
 """`retry`, and bringing a job up to date with its files and its job file."""
 
-import logging
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -8,107 +7,109 @@ from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from gpusched.artifacts import inputs
-from gpusched.errors import GpuschedError, InputError
+from gpusched import protocol
+from gpusched.artifacts import input_files
+from gpusched.errors import Forbidden, GpuschedError, ServiceError
 from gpusched.lifecycle import retrying
 from gpusched.remote.cache import manifest
-from gpusched.results import Retried
+from gpusched.results import JobSources, Retried, StoredFile
 from gpusched.runtime import Runtime
 from gpusched.scheduler.submit_context import SubmitContext
-from gpusched.services import ids, submit
-from gpusched.services.caller import Caller
-from gpusched.spec import JobSpec, PathRule, expand_sweep, parse_job, read_job_file
-from gpusched.spec.fields import respelled
-from gpusched.spec.stages import merged
+from gpusched.services import ids, permissions, submit
+from gpusched.services.submit_remote import upload_for
+from gpusched.spec import JobSpec, parse_job
+from gpusched.spec.source import Rereader, updated
 from gpusched.store.models import Job
 from gpusched.text import native, printable
+from gpusched.wording import files_differ, some
 
-log = logging.getLogger(__name__)
-
-MOST_NAMED = 3
 MOST_EARLIER_INPUTS = 200
-_FROM_THE_FILE = ("command", "setup", "inputs", "outputs", "env")
-_MAKE_A_SWEEP = ("command", "sweep", "sweep_samples", "sweep_seed")
+_LIMITS = ("max_price", "max_price_per_gpu", "max_cost", "max_runtime")
 _DEPENDENCY_LIST = re.compile(
     r"(requirements|constraints).*\.(txt|in)|environment\.ya?ml|pyproject\.toml|setup\.(py|cfg)|.*\.lock"
 )
 _INSTALLS_A_COPY = re.compile(r"""\binstall +(?:(?!-e\b|--editable)-\S+ +)*['"]?\.""")
 
 
-def retry(
-    caller: Caller,
-    id: str,
-    limits: Mapping[str, object],
-    group_max_cost: object,
-    *,
-    update: bool = False,
-    setup: bool = False,
-) -> Retried:
-    """`limits` are job fields. One that is None keeps its value. Notes are logged too."""
-    spec = parse_job({"command": ":", "group_max_cost": group_max_cost, **limits})
-    changes = spec.model_dump(mode="json", include=set(limits), exclude_none=True)
-    caller.warn_if_workers_differ()
-    runtime = caller.runtime
+def retry(runtime: Runtime, id: str, request: protocol.Retry, *, is_local: bool) -> Retried:
+    """`is_local` says that the caller's files are on this computer, and not in the request."""
+    limits = {name: usd for name in _LIMITS if (usd := getattr(request, name)) is not None}
+    changes = parse_job({"command": ":", **limits}).model_dump(mode="json", include=set(limits))
+    target, found = _retryable(runtime, id, request.update)
+    updater = _Updater(runtime, request, is_local)
+    updates = {job.id: updater.of(job) for job in found if request.update or request.setup}
+    notes = _stale_notes(runtime, found) if is_local and not request.update else updater.notes
+    retried = retrying.retry(runtime, target, changes, request.group_max_cost, updates)
+    retried["notes"] = list(map(printable, dict.fromkeys([*retried["notes"], *notes])))
+    return retried
+
+
+def _retryable(runtime: Runtime, id: str, update: bool) -> tuple[str, list[Job]]:
     target = ids.find(runtime, id)
     with runtime.db.read() as session:
-        found = [
-            job for job in retrying.retryable(session, target, even_completed=update) if job.spec
-        ]
-    updater = _Updater(runtime, update, setup)
-    updates = {job.id: updater.of(job) for job in found if update or setup}
-    notes = updater.notes if update else _stale_notes(runtime, found)
-    retried = retrying.retry(runtime, target, changes, spec.group_max_cost, updates)
-    notes = list(map(printable, dict.fromkeys(notes)))
-    for note in notes:
-        log.warning("note: %s", note)
-    return {"retried": retried, "notes": notes}
+        found = retrying.retryable(session, target, even_completed=update)
+    if update and found[0].owner != runtime.actor.name:  # it would get the caller's files
+        raise Forbidden(f"update: only {found[0].owner} may send new files for {target}")
+    return target, [job for job in found if job.spec]
 
 
-def _some(paths: Sequence[str]) -> str:
-    more = len(paths) - MOST_NAMED
-    return ", ".join(paths[:MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
+def sources(runtime: Runtime, id: str, update: bool) -> JobSources:
+    """What a client needs to compare its own files with the stored ones, or to update them."""
+    _, found = _retryable(runtime, id, update)
+    own = [job for job in found if job.owner == runtime.actor.name and "sent_from" in job.origin]
+    snapshots = {}
+    for pointer in () if update else {job.inputs for job in own if job.inputs and not job.pruned}:
+        with suppress(ServiceError):
+            snapshots[pointer] = [
+                StoredFile(path=e.path, size=e.size, target=e.target, version=e.version)
+                for e in runtime.artifacts.read_manifest(pointer)
+            ]
+    return {
+        "jobs": [
+            {
+                "id": job.id,
+                "source": job.origin["sent_from"],
+                "stage": job.origin.get("stage"),
+                "subfolder": job.origin.get("subfolder"),
+                "inputs": job.spec.get("inputs", []),
+                "snapshot": job.inputs,
+            }
+            for job in own
+        ],
+        "snapshots": snapshots,
+    }
 
 
 def _stale_notes(runtime: Runtime, found: Sequence[Job]) -> list[str]:
     store, notes = runtime.artifacts, []
     here = [job for job in found if job.inputs and job.origin.get("host") == runtime.host]
-    for job in {job.inputs: job for job in here}.values():
-        rules, base = (
-            JobSpec.model_validate(job.spec).own_inputs,
-            Path(native(job.origin["folder"])),
-        )
+    for pointer, job in {job.inputs: job for job in here}.items():
+        private = [runtime.settings.home, store.bucket.folder]
+        folders = input_files.Folders(Path(native(job.origin["folder"])), private)
+        rules = JobSpec.model_validate(job.spec).own_inputs
         with suppress(GpuschedError):  # the stored ones still serve
-            home = runtime.settings.home
-            if paths := inputs.changed(
-                store.bucket, base, rules, home, store.max_bytes, job.inputs or ""
-            ):
-                notes.append(
-                    f"the job runs with its stored inputs, and your files differ ({_some(paths)});"
-                    " `gpusched retry --update` sends them"
-                )
+            stored = store.read_manifest(pointer or "")
+            if paths := input_files.changed(folders, rules, store.max_bytes, stored):
+                notes.append(files_differ(paths))
     return notes
 
 
 class _Updater:
     """The jobs of a sweep share their files, which are read once."""
 
-    def __init__(self, runtime: Runtime, reads_files: bool, repeats_setup: bool) -> None:
-        self._runtime, self._reads_files, self._repeats_setup = runtime, reads_files, repeats_setup
-        self._read, self._changed = cache(read_job_file), cache(self._changed_paths)
-        self._commands = cache(self._sweep_commands)
-        self._pointers: dict[tuple[str | None, tuple[PathRule, ...]], str | None] = {}
+    def __init__(self, runtime: Runtime, request: protocol.Retry, is_local: bool) -> None:
+        self._runtime, self._request, self._is_local = runtime, request, is_local
+        self._rereader, self._changed = Rereader(), cache(self._changed_paths)
+        self._sent_for = {id: n for n, each in enumerate(request.inputs) for id in each.of}
+        self._pointers: dict[object, str | None] = {}
         self.notes: list[str] = []
 
     def of(self, job: Job) -> retrying.Update:
         origin, stored, pointer = SubmitContext.model_validate(job.origin), job.spec, job.inputs
-        if self._reads_files:
-            if origin.folder and origin.host != self._runtime.host:
-                raise InputError(f"update: {job.id} was added on {origin.host}; update it there")
-            spec = self._spec(job, origin)
-            stored, pointer = (
-                spec.model_dump(mode="json", exclude_defaults=True),
-                self._store(spec, origin),
-            )
+        if self._request.update:
+            spec = updated(JobSpec.model_validate(job.spec), self._new_fields(job, origin))
+            stored = spec.model_dump(mode="json", exclude_defaults=True)
+            pointer = self._store(job, spec, origin)
         earlier = origin.earlier_inputs
         if pointer != job.inputs:
             is_valid = not self._affects_setup(stored.get("setup"), job, pointer)
@@ -117,45 +118,29 @@ class _Updater:
             )
         changes = {
             "earlier_inputs": earlier,
-            "setup_round": origin.setup_round + self._repeats_setup,
+            "setup_round": origin.setup_round + self._request.setup,
         }
         origin = origin.model_copy(update=changes)
         return retrying.Update(
             stored, origin.model_dump(mode="json", exclude_defaults=True), pointer
         )
 
-    def _fields(self, file: str, stage: str | None) -> dict[str, Any]:
-        fields = respelled(self._read(native(file)))
-        stages = fields.pop("stages", None)
-        if stage and not (isinstance(stages, Mapping) and isinstance(stages.get(stage), Mapping)):
-            raise InputError(f"update: {file} no longer has the stage {stage}")
-        return merged(fields, stages[stage]) if stage else fields
+    def _new_fields(self, job: Job, origin: SubmitContext) -> Mapping[str, Any]:
+        if not self._is_local:
+            return self._request.fields.get(job.id, {})
+        if origin.source is None:
+            return {}
+        origin.source.require_here(job.id)
+        return self._rereader.changes(origin.source, origin.stage, origin.subfolder)
 
-    def _spec(self, job: Job, origin: SubmitContext) -> JobSpec:
-        """Fields that were given as flags stay, and so do the inputs from other jobs."""
-        old = JobSpec.model_validate(job.spec)
-        if origin.file is None or not Path(native(origin.file)).exists():
-            return old
-        fields = self._fields(origin.file, origin.stage)
-        names = [name for name in _FROM_THE_FILE if name not in origin.flags]
-        if "command" in names and ("sweep" in fields or "sweep" in origin.flags):
-            run = PurePosixPath(origin.subfolder or "").name
-            fields["command"] = self._commands(origin.file, origin.stage).get(run, old.command)
-        given = {"command": old.command} | {name: fields[name] for name in names if name in fields}
-        new = parse_job(given)
-        changes = {name: getattr(new, name) for name in names}
-        if "inputs" in names:
-            changes["inputs"] = (*new.own_inputs, *old.job_inputs)
-        return old.model_copy(update=changes)
-
-    def _sweep_commands(self, file: str, stage: str | None) -> dict[str, str]:
-        fields = self._fields(file, stage)
-        spec = parse_job({name: fields.get(name) for name in _MAKE_A_SWEEP})
-        return {each.folder: each.command for each in expand_sweep(spec)}
-
-    def _store(self, spec: JobSpec, origin: SubmitContext) -> str | None:
-        if (key := (origin.folder, tuple(spec.own_inputs))) not in self._pointers:
-            snapshot = submit.snapshot(self._runtime, spec, origin)
+    def _store(self, job: Job, spec: JobSpec, origin: SubmitContext) -> str | None:
+        runtime, sent = self._runtime, self._request.inputs
+        key = origin.folder, self._sent_for.get(job.id), spec.inputs, spec.outputs
+        if key not in self._pointers:
+            permissions.check(runtime, spec)
+            submit.check_exports(runtime, spec)
+            upload = None if self._is_local else upload_for(runtime, spec, sent, job.id)
+            snapshot = submit.snapshot(runtime, spec, origin, upload)
             self._pointers[key] = snapshot.pointer if snapshot else None
             self.notes += snapshot.notes if snapshot else []
         return self._pointers[key]
@@ -174,5 +159,5 @@ class _Updater:
         names = (PurePosixPath(path).name for path in self._changed(job.inputs, pointer))
         read = [name for name in names if name in words or _DEPENDENCY_LIST.fullmatch(name)]
         if read:
-            self.notes.append(f"setup runs again, since {_some(read)} changed")
+            self.notes.append(f"setup runs again, since {some(read)} changed")
         return bool(read)

@@ -6,12 +6,16 @@ from decimal import Decimal
 
 from gpusched.billing import metering, shares
 from gpusched.billing.budgets import DAY_S
-from gpusched.store import Session, statistics
+from gpusched.store import Session, spending, statistics
+
+
+def _midnights(now: float, days: int) -> list[float]:
+    return [(now // DAY_S - back) * DAY_S for back in reversed(range(days))]
 
 
 def by_day(session: Session, now: float, days: int) -> dict[float, dict[str, Decimal]]:
     """For the midnight that begins each of the last UTC days, each provider's sum."""
-    midnights = [(now // DAY_S - back) * DAY_S for back in reversed(range(days))]
+    midnights = _midnights(now, days)
     spent = {
         midnight: statistics.booked_within(session, midnight, midnight + DAY_S)
         for midnight in midnights
@@ -28,6 +32,21 @@ def by_day(session: Session, now: float, days: int) -> dict[float, dict[str, Dec
                 held_from, instance.held_until or now, midnight, midnight + DAY_S
             ):
                 sums[instance.provider] = sums.get(instance.provider, Decimal(0)) + total * share
+    return spent
+
+
+def of_owner_by_day(
+    session: Session, now: float, days: int, owner: str
+) -> dict[float, dict[str, Decimal]]:
+    """As `by_day`, over the orders of one owner."""
+    spent: dict[float, dict[str, Decimal]] = {midnight: {} for midnight in _midnights(now, days)}
+    for order, *_ in spending.ledger(session, min(spent), owner):
+        total, provider = shares.cost(order, now).total, order.instance.provider
+        for midnight, sums in spent.items():
+            if share := metering.share_between(
+                *shares.period(order, now), midnight, midnight + DAY_S
+            ):
+                sums[provider] = sums.get(provider, Decimal(0)) + total * share
     return spent
 
 

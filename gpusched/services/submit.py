@@ -13,19 +13,23 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpusched import keys
-from gpusched.artifacts import exports, inputs
+from gpusched.actor import DEFAULT_OWNER
+from gpusched.artifacts import exports, input_files, inputs
 from gpusched.artifacts.bucket import Missing
+from gpusched.artifacts.incoming import Upload
 from gpusched.artifacts.store import OWN_FOLDERS
-from gpusched.errors import InputError, ServiceError
+from gpusched.errors import InputError, NotFound, ServiceError
 from gpusched.placement import gpus
+from gpusched.placement.budgets import max_runtime_s
 from gpusched.placement.memory import work_digest
-from gpusched.results import QueuedJob
+from gpusched.protocol import Run
+from gpusched.results import Added, Limits, QueuedJob
 from gpusched.runtime import Runtime
 from gpusched.scheduler import queue
 from gpusched.scheduler.offer_cache import OFFERS
 from gpusched.scheduler.submit_context import SubmitContext
-from gpusched.services import dependencies, submit_warnings
-from gpusched.services.ids import UnknownId, job_id_for
+from gpusched.services import dependencies, permissions, submit_warnings
+from gpusched.services.views import usd
 from gpusched.settings import MARKETS
 from gpusched.spec import JobSpec, Variant, commands, expand_sweep
 from gpusched.spec.pools import PoolConfig
@@ -34,7 +38,7 @@ from gpusched.spec.sweep_values import MAX_JOBS
 from gpusched.store import IntegrityError, Session, jobs, markets, prices, snapshots
 from gpusched.store.models import Group, Job, Json
 from gpusched.store.states import JobStatus
-from gpusched.text import native, one_line, printable
+from gpusched.text import job_id_for, native, one_line, printable
 
 log = logging.getLogger(__name__)
 
@@ -69,6 +73,7 @@ class Submission:
     batch: Sequence[Entry] | None = None  # many commands in place of the spec's one
     batch_key: str | None = None
     pool: PoolConfig | None = None  # the settings of the private pool that `origin.pool` names
+    upload: Upload | None = None  # for a job that came through the API
     stages: Sequence[
         "Submission"
     ] = ()  # a pipeline's, in running order; `spec` is then the group's
@@ -76,6 +81,10 @@ class Submission:
     @property
     def is_group(self) -> bool:
         return self.batch is not None or bool(self.spec.sweep or self.stages or self.origin.stage)
+
+    @property
+    def parts(self) -> Sequence["Submission"]:
+        return self.stages or [self]
 
     def entries(self) -> Sequence[Entry]:
         if self.batch is not None:
@@ -91,6 +100,13 @@ class Submission:
             )
             for each in expand_sweep(self.spec)
         ]
+
+
+def entries_of(runs: Sequence[Run]) -> list[Entry]:
+    return [
+        Entry(run.name, run.command, {"subfolder": run.subfolder, "params": run.params})
+        for run in runs
+    ]
 
 
 def submission_of(
@@ -113,6 +129,7 @@ def check(
             _check_gpus(runtime, session, spec)
         if _is_timed_from_history(spec):
             _check_history(session, spec, batch or expand_sweep(spec))
+    permissions.check(runtime, spec)
 
 
 def _check_providers(runtime: Runtime, session: Session, spec: JobSpec) -> None:
@@ -160,9 +177,9 @@ def _check_history(session: Session, spec: JobSpec, runs: Iterable[Entry | Varia
 def submit(runtime: Runtime, submission: Submission) -> Submitted:
     """Store the jobs. A repeated id adds nothing."""
     names = {part.origin.stage or "" for part in submission.stages}
-    parts = [_checked(runtime, part, names) for part in submission.stages or [submission]]
+    parts = [_checked(runtime, part, names) for part in submission.parts]
     while True:
-        taken = [snapshot(runtime, part.spec, part.origin) for part in parts]
+        taken = [snapshot(runtime, part.spec, part.origin, part.upload) for part in parts]
         sized = [
             (replace(part, spec=with_upload_size(part.spec, each)), each.pointer)
             if each
@@ -184,7 +201,7 @@ def _checked(runtime: Runtime, part: Submission, stages: Collection[str]) -> Sub
         check(runtime, spec, private=bool(origin.slots or origin.pool), batch=part.batch)
         if not (spec.sweep or part.batch) and (spec.max_running or spec.group_max_cost is not None):
             raise InputError("max_running and group_max_cost: are for a sweep; use max_cost")
-        _check_exports(runtime, spec)
+        check_exports(runtime, spec)
         spec = dependencies.resolved(runtime, spec, stages)
     except InputError as error:
         raise type(error)(f"stages.{origin.stage}: {error}") if origin.stage else error from None
@@ -195,7 +212,7 @@ def _checked(runtime: Runtime, part: Submission, stages: Collection[str]) -> Sub
     return replace(part, spec=spec, origin=origin.model_copy(update=facts))
 
 
-def _check_exports(runtime: Runtime, spec: JobSpec) -> None:
+def check_exports(runtime: Runtime, spec: JobSpec) -> None:
     store = runtime.settings.storage.rstrip("/")
     for rule in spec.exports:
         if any(f"{rule.dst}/".startswith(f"{store}/{name}/") for name in OWN_FOLDERS):
@@ -208,7 +225,9 @@ def _check_exports(runtime: Runtime, spec: JobSpec) -> None:
             raise InputError(f"outputs: {error}") from None
 
 
-def snapshot(runtime: Runtime, spec: JobSpec, origin: SubmitContext) -> inputs.Snapshot | None:
+def snapshot(
+    runtime: Runtime, spec: JobSpec, origin: SubmitContext, upload: Upload | None
+) -> inputs.Snapshot | None:
     """Store the job's own inputs as they are now. None if it has none."""
     if not spec.own_inputs:
         return None
@@ -220,11 +239,13 @@ def snapshot(runtime: Runtime, spec: JobSpec, origin: SubmitContext) -> inputs.S
 
     def earlier() -> Sequence[str]:
         with runtime.db.read() as session:
-            return snapshots.recent(session, SNAPSHOTS_TO_COPY_FROM)
+            return snapshots.recent(session, SNAPSHOTS_TO_COPY_FROM, runtime.actor.name)
 
     def take() -> inputs.Snapshot:
         base, rules = Path(native(folder)) if folder else None, spec.own_inputs
-        ours = keys.configured(settings)
+        if upload:  # whose sender has read all but these
+            base, rules = None, list(filter(input_files.stays_at_source, rules))
+        ours = keys.Keys() if upload else keys.configured(settings)
         return inputs.snapshot(
             store.bucket,
             base,
@@ -235,6 +256,7 @@ def snapshot(runtime: Runtime, spec: JobSpec, origin: SubmitContext) -> inputs.S
             choose,
             earlier,
             store.tracker,
+            upload,
         )
 
     with suppress(Missing):  # the pointer was retired, and its folder deleted, in mid-write
@@ -246,8 +268,8 @@ def _queue(
     runtime: Runtime, submission: Submission, parts: Sequence[tuple[Submission, str | None]]
 ) -> list[QueuedJob]:
     """`parts` are the stages, or the submission itself, each with the pointer of its inputs."""
-    now = runtime.now()
-    rows = [(part, _rows(submission, part, pointer, now)) for part, pointer in parts]
+    now, owner = runtime.now(), runtime.actor.name
+    rows = [(part, _rows(submission, part, pointer, owner, now)) for part, pointer in parts]
     if sum(len(each) for _, each in rows) > MAX_JOBS:
         raise InputError(f"stages: they make over {MAX_JOBS:,} jobs; split them")
     try:
@@ -258,23 +280,26 @@ def _queue(
         return _store(runtime, submission, rows, now)  # another caller had the same id just now
 
 
-def _rows(submission: Submission, part: Submission, pointer: str | None, now: float) -> list[Json]:
+def _rows(
+    submission: Submission, part: Submission, pointer: str | None, owner: str, now: float
+) -> list[Json]:
     spec, origin = part.spec, part.origin
     for_the_group = {"sweep", "sweep_samples", "sweep_seed", "group_max_cost"}
     for_the_group |= set() if origin.stage else {"max_running"}
     stored = spec.model_dump(mode="json", exclude_defaults=True, exclude=for_the_group)
     group_id = submission.id if submission.is_group else None
-    shape = _shape(stored, origin, group_id)
+    shape = _shape(stored, origin, group_id, owner)
     stored_origin = origin.model_dump(mode="json", exclude_defaults=True)
     return [
         {
             "id": secrets.token_hex(6) if group_id else submission.id,
             "group_id": group_id,
+            "owner": owner,
             "name": entry.name or _default_name(entry.command),
             "spec": stored | {"command": entry.command},
             "origin": stored_origin | dict(entry.origin),
             # Jobs of one shape share one estimate, and each command has its own history.
-            "shape": _shape(stored | {"work": entry.command}, origin, group_id)
+            "shape": _shape(stored | {"work": entry.command}, origin, group_id, owner)
             if _is_timed_from_history(spec)
             else shape,
             "inputs": pointer,
@@ -298,22 +323,37 @@ def _store(
         for pointer in {rows[0]["inputs"] for _, rows in parts} - {None}:
             if snapshots.is_retired(session, pointer):
                 raise _InputsRetired(pointer)
-        if submission.may_repeat and jobs.exists(session, submission.id):
-            if not (earlier := jobs.members(session, [submission.id])):
-                raise InputError(f"task_id: {submission.id} was removed; choose another id")
-            return [{"id": job.id, "name": job.name} for job in earlier]
+        if submission.may_repeat and (
+            earlier := queued_before(runtime, session, submission.id, origin.request)
+        ):
+            return earlier
         if submission.pool and origin.pool:
             state = markets.state(session, origin.pool)
             state.private_pool = submission.pool.model_dump(mode="json")
             state.worker_host = origin.host  # the caller's keys and cluster commands are there
         if submission.is_group:
-            _add_group(session, submission, now)
+            _add_group(session, submission, runtime.actor.name, now)
         by_stage = {part.origin.stage: [row["id"] for row in rows] for part, rows in parts}
         for part, rows in parts:
-            dependencies.add_jobs(session, rows, part.spec, by_stage, now)
+            dependencies.add_jobs(session, rows, part.spec, by_stage, now, runtime.actor)
     if (wait_s := runtime.submissions.wait_for(runtime.now())) is not None:
         runtime.ask_for_match(wait_s)
     return [{"id": row["id"], "name": row["name"]} for _, rows in parts for row in rows]
+
+
+def queued_before(
+    runtime: Runtime, session: Session, id: str, request: str | None
+) -> list[QueuedJob]:
+    """The jobs of an earlier submission with this id. `request` is as `SubmitContext.request`."""
+    if (holder := jobs.holder_of_id(session, id)) is None:
+        return []
+    if holder != runtime.actor.name:
+        raise InputError(f"task_id: {id} is taken; choose another id")
+    if not (earlier := jobs.members(session, [id])):
+        raise InputError(f"task_id: {id} was removed; choose another id")
+    if request not in (None, earlier[0].origin.get("request")):
+        raise InputError("Idempotency-Key: was used for another job; use a new key for each job")
+    return [{"id": job.id, "name": job.name} for job in earlier]
 
 
 def _default_name(command: str) -> str:
@@ -331,20 +371,24 @@ def with_upload_size(spec: JobSpec, snapshot: inputs.Snapshot) -> JobSpec:
     return spec.model_copy(update={"placement": placement})
 
 
-def _shape(stored: Mapping[str, Any], origin: SubmitContext, group_id: str | None) -> str:
+def _shape(
+    stored: Mapping[str, Any], origin: SubmitContext, group_id: str | None, owner: str
+) -> str:
     """A hash of all that affects placement. Jobs with the same shape are ranked once."""
     placed = {key: value for key, value in stored.items() if key not in _NOT_FOR_PLACEMENT}
     places = [origin.host, origin.slots, origin.detected, origin.pool]
     private = places if origin.slots or origin.pool else None
-    text = json.dumps([placed, private, group_id, *filter(None, [origin.stage])], sort_keys=True)
+    more = filter(None, [origin.stage, owner != DEFAULT_OWNER and [owner]])
+    text = json.dumps([placed, private, group_id, *more], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def _add_group(session: Session, submission: Submission, now: float) -> None:
+def _add_group(session: Session, submission: Submission, owner: str, now: float) -> None:
     spec = submission.spec
     session.add(
         Group(
             id=submission.id,
+            owner=owner,
             name=spec.name or _default_name(spec.command),
             max_running=spec.max_running,
             max_cost=spec.group_max_cost,
@@ -357,9 +401,23 @@ def _add_group(session: Session, submission: Submission, now: float) -> None:
 
 def advice(runtime: Runtime, submission: Submission) -> list[str]:
     """Warnings about the fields, each given once however many stages it applies to."""
-    parts = submission.stages or [submission]
-    found = (submit_warnings.warnings(runtime, p.spec, p.origin, p.pool) for p in parts)
+    found = (submit_warnings.warnings(runtime, p.spec, p.origin, p.pool) for p in submission.parts)
     return list(dict.fromkeys(warning for each in found for warning in each))
+
+
+def receipt(
+    runtime: Runtime, submission: Submission, queued: list[QueuedJob], warnings: Iterable[str]
+) -> Added:
+    spec = max((part.spec for part in submission.parts), key=lambda each: each.price_limit or 0)
+    limits: Limits = {
+        "max_price": usd(spec.max_price),
+        "max_price_per_gpu": usd(spec.max_price_per_gpu),
+        "max_cost": usd(spec.max_cost),
+        "group_max_cost": usd(submission.spec.group_max_cost),
+        "max_runtime_s": max_runtime_s(spec, runtime.now(), rental=spec.price_limit is not None),
+    }
+    shown = list(map(printable, warnings))
+    return {"id": submission.id, "jobs": queued, "limits": limits, "warnings": shown}
 
 
 def submit_message(
@@ -367,7 +425,7 @@ def submit_message(
 ) -> None:
     """Submit a job that came through the broker. An invalid one is stored as a failed job.
 
-    With `patient`, an unknown parent raises UnknownId instead: its message may still be queued.
+    With `patient`, an unknown parent raises NotFound instead: its message may still be queued.
     """
     job_id = job_id_for(task_id)
     try:
@@ -376,11 +434,11 @@ def submit_message(
         for warning in (*advice(runtime, submission), *submitted.notes):
             log.warning("%s", printable(warning), extra={"job_id": job_id})
     except InputError as error:
-        if patient and isinstance(error, UnknownId):
+        if patient and isinstance(error, NotFound):
             raise
         with runtime.db.write() as session:
             jobs.lock_queue(session)
-            if not jobs.exists(session, job_id):
+            if not jobs.holder_of_id(session, job_id):
                 name, now = one_line(str(fields.get("name") or "invalid job")), runtime.now()
                 job = Job(id=job_id, name=name, spec={}, origin={}, shape="", created_at=now)
                 session.add(job)

@@ -34,10 +34,14 @@ def warnings(
 ) -> list[str]:
     found = [*_of_fields(spec), *_of_sweep(spec), *_of_sleep(runtime, spec)]
     found += missing_secrets(runtime, spec)
+    if spec.price_limit is None and not (
+        runtime.actor.is_admin or runtime.actor.grants.get("pools")
+    ):
+        found.append("max_price: is not given, and no pool is open to you, so the job cannot run")
     if spec.model_fields_set.isdisjoint(_DEPEND_ON_THE_PLACE):  # saves a query for each job
         return found
     places = {str(pool.type)} if pool else {_LOCAL} if origin.slots else _places(runtime, spec)
-    return [*_of_places(spec, places), *found]
+    return [*_of_places(spec, places, origin), *found]
 
 
 def _places(runtime: Runtime, spec: JobSpec) -> set[str]:
@@ -50,12 +54,13 @@ def _places(runtime: Runtime, spec: JobSpec) -> set[str]:
     kinds |= dict.fromkeys(MARKETS, _RENTAL)
     if settings.local_gpus or _LOCAL in (*kinds, *spec.providers):
         kinds[_LOCAL] = _LOCAL
-    names = spec.providers or filter(settings.uses, kinds)
+    named = spec.providers or filter(settings.uses, kinds)
+    names = [name for name in named if name in MARKETS or runtime.actor.may_use("pools", name)]
     places = {kinds.get(name, _UNKNOWN) for name in names}
     return places - {_RENTAL} if spec.price_limit is None else places
 
 
-def _of_places(spec: JobSpec, places: set[str]) -> Iterator[str]:
+def _of_places(spec: JobSpec, places: set[str], origin: SubmitContext) -> Iterator[str]:
     has_image = "image" in spec.model_fields_set and spec.image != HOST_IMAGE
     if _RENTAL not in places:
         ignored = ["image"] * has_image + ["kind"] * (spec.kind == "spot")
@@ -75,7 +80,8 @@ def _of_places(spec: JobSpec, places: set[str]) -> Iterator[str]:
             yield f"cluster.{name}: is ignored, since the job can run on no {wanted} pool"
     if "CUDA_VISIBLE_DEVICES" in spec.env and places & {_LOCAL, "ssh"}:
         yield "env: CUDA_VISIBLE_DEVICES is ignored on your own machines, where the slot sets it"
-    runs_in_place = _LOCAL in places and not (spec.sweep and (spec.outputs or spec.checkpoint))
+    would_clash = spec.sweep and (spec.outputs or spec.checkpoint)
+    runs_in_place = origin.folder and _LOCAL in places and not would_clash
     for rule in spec.inputs if runs_in_place and not spec.job_inputs else ():
         if "://" in rule.src or PurePosixPath(rule.dst or rule.src) != PurePosixPath(rule.src):
             yield (
@@ -87,7 +93,8 @@ def _of_places(spec: JobSpec, places: set[str]) -> Iterator[str]:
 def _of_sleep(runtime: Runtime, spec: JobSpec) -> Iterator[str]:
     """For workers on the caller's own computer, with neither a bucket nor parking."""
     settings = runtime.settings
-    if spec.price_limit is None or settings.broker_url or runtime.artifacts.bucket.may_sign:
+    is_a_server = settings.broker_url or runtime.actor.is_user
+    if spec.price_limit is None or is_a_server or runtime.artifacts.bucket.may_sign:
         return
     markets = [name for name in runtime.markets_in_use() if name in (spec.providers or MARKETS)]
     if exposed := [name for name in markets if not settings.capabilities(name).parks]:

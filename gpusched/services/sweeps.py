@@ -14,7 +14,7 @@ _IDS_A_QUERY = 5000
 
 def results(runtime: Runtime, id: str) -> Results:
     with runtime.db.read() as session:
-        target = resolve(session, id)
+        target = resolve(session, id, runtime.actor)
         members, values = jobs.members(session, [target]), curves.last_values(session, [target])
         best, ranked = standings.best_first(members, values)
         summaries = views.summaries(runtime, session, ranked)
@@ -38,7 +38,7 @@ def results(runtime: Runtime, id: str) -> Results:
 
 def all_curves(runtime: Runtime, id: str, name: str | None = None) -> Curves:
     with runtime.db.read() as session:
-        reporting = list(curves.last_values(session, [resolve(session, id)]))
+        reporting = list(curves.last_values(session, [resolve(session, id, runtime.actor)]))
         return {"curves": _curves(session, reporting, name)}
 
 

@@ -178,6 +178,7 @@ def summaries(runtime: Runtime, session: Session, found: Sequence[Job]) -> list[
         {
             "id": job.id,
             "name": job.name,
+            "owner": job.owner,
             "group_id": job.group_id,
             "status": job.status,
             "reason": reason(job),
@@ -201,6 +202,7 @@ def show(runtime: Runtime, session: Session, target: str) -> results.Details:
         return {
             "id": group.id,
             "name": group.name,
+            "owner": group.owner,
             "status": overall_status(counts),
             "reason": counts_in_words(counts),
             "exit_code": None,

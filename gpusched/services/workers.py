@@ -47,7 +47,7 @@ def ensure_teardown(caller: Caller, id: str) -> str | None:
     """
     runtime = caller.runtime
     with runtime.db.read() as session:
-        unclosed = orders.unclosed(session, [target := ids.resolve(session, id)])
+        unclosed = orders.unclosed(session, [target := ids.resolve(session, id, runtime.actor)])
     # On a full disk, `cancel` has ended the machines itself.
     if not unclosed or not _needed(runtime) or disk_space.full_disk(runtime):
         return None

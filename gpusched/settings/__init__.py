@@ -4,7 +4,7 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -65,6 +65,11 @@ class _CoreSettings(BaseSettings):
     database_url: SecretStr | None = None
     broker_url: SecretStr | None = None
     storage_url: Location | None = None
+    encryption_key: Annotated[SecretStr, Field(min_length=32)] | None = None
+
+    api_url: str | None = None
+    api_token: SecretStr | None = None
+    api_allow_http: bool = False
 
     providers: Annotated[Names, NoDecode] = ()
     pools: dict[str, Pool] = Field(default_factory=dict)
@@ -138,6 +143,11 @@ class _CoreSettings(BaseSettings):
             return f"sqlite:///{self.home / 'gpusched.db'}"
         url = self.database_url.get_secret_value()
         return re.sub(r"^postgres(ql)?://", "postgresql+psycopg://", url)
+
+    @property
+    def has_database(self) -> bool:
+        """False until this computer has an installation of its own."""
+        return self.database_url is not None or (self.home / "gpusched.db").exists()
 
     @property
     def broker(self) -> str:
@@ -228,6 +238,13 @@ def load_settings(**overrides: Any) -> Settings:
     if unknown := [name for name in settings.providers if name not in (*known, *broken)]:
         raise InputError(f"GPUSCHED_PROVIDERS: no {unknown[0]!r}; choose from {', '.join(known)}")
     return settings
+
+
+def checked_settings(overrides: Mapping[str, Any]) -> Settings:
+    """As `load_settings`, for arguments that a user's program has given."""
+    if unknown := sorted(filter(is_unknown, overrides)):
+        raise InputError(f"{unknown[0]}: unknown setting; see docs/settings.md")
+    return load_settings(**overrides)
 
 
 def worker_environment(settings: Settings, overrides: Collection[str]) -> dict[str, str]:

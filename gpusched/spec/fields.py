@@ -161,6 +161,11 @@ def _port(value: object) -> str:
     return f"{int(match[1])}/{match[2] or 'tcp'}"
 
 
+def check_ports(*ports: int | None) -> None:
+    if not all(port is None or 0 < port < 65536 for port in ports):
+        raise InputError("port: expected a number from 1 to 65535")
+
+
 def inside(value: object) -> str:
     path = posixpath.normpath(_filled(value))
     if path.startswith("/") or path.split("/")[0] in ("..", "~") or "://" in str(value):

@@ -54,7 +54,7 @@ def parse_job(fields: Mapping[str, Any]) -> JobSpec:
     except ValidationError as invalid:
         # A misspelt field is often why another one is missing.
         first = min(invalid.errors(), key=lambda error: error["type"] not in _UNKNOWN)
-        raise InputError(_describe(first)) from None
+        raise InputError(describe(first)) from None
     if spec.deadline is not None and spec.deadline <= time.time():
         when = datetime.fromtimestamp(spec.deadline, UTC)
         raise InputError(f"deadline: {when:%Y-%m-%d %H:%M} UTC is in the past; give a later one")
@@ -93,7 +93,7 @@ def _refuse_strays(spec: JobSpec) -> None:
                 raise InputError(f"{table}: {key} is a field of the job; put it {_AT_THE_TOP}")
 
 
-def _describe(error: ErrorDetails) -> str:
+def describe(error: ErrorDetails) -> str:
     path = [part for part in error["loc"] if isinstance(part, str) and part != "[key]"]
     field = ".".join(p if p.isidentifier() and len(p) < 60 else shown(p) for p in path)
     kind = error["type"]

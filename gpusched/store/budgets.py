@@ -18,6 +18,7 @@ class Scope(StrEnum):
     JOB = auto()
     GROUP = auto()
     DAY = auto()
+    OWNER = auto()  # has no running total, since its two periods would each need one
 
 
 Key = tuple[Scope, str]
@@ -59,6 +60,14 @@ def held_across(session: Session, moment: float) -> list[Order]:
     return find(session, query.options(selectinload(Attempt.charges)))
 
 
+def of_owner_since(session: Session, owner: str, moment: float) -> tuple[Decimal, list[Order]]:
+    """The total of an owner's attempts that began since, and the earlier orders still open then."""
+    is_theirs, is_later = Attempt.owner == owner, Attempt.created_at >= moment
+    later_usd = session.scalars(select(total(Attempt.committed_usd)).where(is_theirs, is_later))
+    earlier = ORDERS.where(is_theirs, ~is_later, open_since(moment))
+    return later_usd.one(), find(session, earlier.options(selectinload(Attempt.charges)))
+
+
 def start(session: Session, scope: Scope, totals: Mapping[str, Decimal]) -> None:
     """Keep these totals running from now on."""
     if rows := [{"scope": scope, "key": k, "committed_usd": usd} for k, usd in totals.items()]:
@@ -69,7 +78,8 @@ def add(session: Session, changes: Iterable[tuple[Key, Decimal]]) -> None:
     """Add amounts to those of the totals that are running."""
     sums: dict[Key, Decimal] = defaultdict(Decimal)
     for key, usd in changes:
-        sums[key] += usd
+        if key[0] != Scope.OWNER:
+            sums[key] += usd
     if rows := [{"its_scope": s, "its_key": k, "usd": usd} for (s, k), usd in sums.items() if usd]:
         session.connection().execute(_ADD, rows)
 
@@ -78,19 +88,28 @@ def forget_days(session: Session) -> None:
     session.connection().execute(delete(Budget).where(Budget.scope == Scope.DAY))
 
 
-def _funded(all_that_cost: bool) -> Select[*tuple[Any, ...]]:
+def _funded(owners: Collection[str] | None) -> Select[*tuple[Any, ...]]:
     costs = Instance.rent_usd_per_hour + Instance.disk_usd_per_hour > 0
     query = ORDERS.add_columns(Job.spec["max_cost"].as_string()).join(Job, Job.id == Attempt.job_id)
-    return query.where(OPEN, costs if all_that_cost else Attempt.funded_until.is_not(None))
+    if owners is None:
+        return query.where(OPEN, costs)
+    is_funded = Attempt.funded_until.is_not(None)
+    return query.where(
+        OPEN, is_funded | (costs & Attempt.owner.in_(owners)) if owners else is_funded
+    )
 
 
-def running_out(session: Session, before: float, *, all_that_cost: bool) -> list[Any]:
-    """The three rows and the max_cost of each open order that is not funded until `before`."""
+def running_out(session: Session, before: float, owners: Collection[str] | None) -> list[Any]:
+    """The three rows and the max_cost of each open order that is not funded until `before`.
+
+    An order that has had no budget so far counts if it belongs to one of `owners`, or if that is
+    None.
+    """
     is_due = Attempt.funded_until.is_(None) | (Attempt.funded_until < before)
-    return list(session.execute(_funded(all_that_cost).where(is_due)))
+    return list(session.execute(_funded(owners).where(is_due)))
 
 
 def funded_after(session: Session, attempt_id: str, limit: int | None) -> list[Any]:
     """The same columns for one page of all funded orders, by the ids of their attempts."""
-    query = _funded(False).where(Attempt.id > attempt_id).order_by(Attempt.id)
+    query = _funded(()).where(Attempt.id > attempt_id).order_by(Attempt.id)
     return list(session.execute(query.limit(limit)))

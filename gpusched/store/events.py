@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from sqlalchemy import delete, func, insert, select, update
 from sqlalchemy.orm import Session
 
-from gpusched.store.models import Event
+from gpusched.store.models import Event, Job
 
 NOTIFIED = frozenset(
     {"alert", "started", "preempted", "completed", "failed", "budget", "late", "stuck", "orphan"}
@@ -36,6 +36,15 @@ def record_for_each(
 def after(session: Session, event_id: int, job_id: str | None = None) -> Sequence[Event]:
     query = select(Event).where(Event.id > event_id).order_by(Event.id)
     return session.scalars(query.where(Event.job_id == job_id) if job_id else query).all()
+
+
+def page(session: Session, event_id: int, limit: int, owner: str | None) -> Sequence[Event]:
+    """The events after this one. An owner sees those of their jobs, and price alerts."""
+    query = select(Event).where(Event.id > event_id).order_by(Event.id).limit(limit)
+    if owner is not None:
+        is_theirs = select(Job.id).where(Job.id == Event.job_id, Job.owner == owner).exists()
+        query = query.where(is_theirs | (Event.kind == "alert"))
+    return session.scalars(query).all()
 
 
 def messages(session: Session, job_id: str, kind: str) -> Sequence[str]:

@@ -4,12 +4,12 @@ from collections.abc import Collection, Iterable, Sequence
 from decimal import Decimal
 from typing import Any
 
-from sqlalchemy import bindparam, delete, func, select, update
+from sqlalchemy import bindparam, case, delete, func, select, update
 from sqlalchemy.orm import Session
 
 from gpusched.store.database import insert_missing
-from gpusched.store.models import Claim, Instance
-from gpusched.store.orders import HELD
+from gpusched.store.models import Attempt, Claim, Instance
+from gpusched.store.orders import HELD, WITH_HOLDER
 from gpusched.store.states import InstanceState
 
 _RENTALS = select(func.count()).where(HELD, Instance.rental)
@@ -28,6 +28,18 @@ def open_rentals(session: Session) -> int:
 
 def ending_rentals(session: Session) -> int:
     return session.scalar(_RENTALS.where(Instance.state == InstanceState.TERMINATING)) or 0
+
+
+def by_owner(session: Session) -> Sequence[tuple[str, int, int]]:
+    """Each owner's open instances, slots included, and how many of them are being ended."""
+    ending = func.count(case((Instance.state == InstanceState.TERMINATING, 1)))
+    query = select(Attempt.owner, func.count(), ending).select_from(WITH_HOLDER).where(HELD)
+    return session.execute(query.group_by(Attempt.owner)).all()
+
+
+def last_given_at(session: Session, owner: str) -> float:
+    """When a job of this owner last got a machine."""
+    return session.scalar(select(func.max(Attempt.created_at)).where(Attempt.owner == owner)) or 0
 
 
 def timer_at(session: Session, instance_id: str) -> float | None:

@@ -14,6 +14,7 @@ from sqlalchemy import (
     join,
     or_,
     select,
+    true,
     update,
 )
 from sqlalchemy.orm import Session, aliased
@@ -28,11 +29,12 @@ from gpusched.store.models import (
     Instance,
     Job,
     Json,
+    Owned,
     Shape,
 )
 from gpusched.store.states import JobStatus, check_transition
+from gpusched.wording import ENDED as ENDED
 
-ENDED = ("completed", "failed", "cancelled")
 _READY = (Job.status == "pending", Job.unfinished_parents == 0)
 # Building a statement costs more than running it, so those of every step and launch are built once.
 _LOCK = select(Installation).with_for_update()
@@ -45,9 +47,11 @@ _RUNNING = (
 )
 _ADD = insert(Job)
 _GET = select(Job).where(Job.id == bindparam("id"))
-_EXISTS = select(
-    select(Job.id).where(Job.id == bindparam("id")).exists()
-    | select(Group.id).where(Group.id == bindparam("id")).exists()
+_OWNER = select(Job.owner).where(Job.id == bindparam("id"), ~Job.removed)
+_HOLDER = (
+    select(Job.owner)
+    .where(Job.id == bindparam("id"))
+    .union_all(select(Group.owner).where(Group.id == bindparam("id")))
 )
 _SHAPE_REASONS = select(Shape.key, Shape.reason)
 _LINES = (
@@ -106,13 +110,25 @@ def get(session: Session, job_id: str) -> Job:
     return session.scalars(_GET, {"id": job_id}).one()
 
 
-def exists(session: Session, job_or_group_id: str) -> bool:
-    return bool(session.connection().scalar(_EXISTS, {"id": job_or_group_id}))
+def holder_of_id(session: Session, job_or_group_id: str) -> str | None:
+    """The owner of the job or group, even a removed one. None if the id is free."""
+    return session.connection().scalar(_HOLDER, {"id": job_or_group_id})
 
 
-def ids_starting(session: Session, prefix: str, limit: int) -> list[str]:
+def owned_by(owner: str | None, model: type[Owned] = Job) -> ColumnElement[bool]:
+    """None stands for any owner, here and wherever a query takes one."""
+    return true() if owner is None else model.owner == owner
+
+
+def owner_of(session: Session, job_id: str) -> str | None:
+    """None unless a job that is not removed has exactly this id."""
+    return session.connection().scalar(_OWNER, {"id": job_id})
+
+
+def ids_starting(session: Session, prefix: str, limit: int, owner: str | None) -> list[str]:
     """Ids of jobs and groups; only the exact one where there is one."""
-    jobs, groups = select(Job.id).where(~Job.removed), select(Group.id)
+    jobs = select(Job.id).where(~Job.removed, owned_by(owner))
+    groups = select(Group.id).where(owned_by(owner, Group))
     exact = jobs.where(Job.id == prefix).union_all(groups.where(Group.id == prefix))
     near = jobs.where(Job.id.startswith(prefix, autoescape=True)).union_all(
         groups.where(Group.id.startswith(prefix, autoescape=True))
@@ -120,17 +136,24 @@ def ids_starting(session: Session, prefix: str, limit: int) -> list[str]:
     return list(session.scalars(exact)) or list(session.scalars(near.limit(limit)))
 
 
-def newest_named(session: Session, name: str) -> str | None:
+def newest_named(session: Session, name: str, owner: str | None) -> str | None:
     """The id of the newest job or group with this name."""
     job = (
         select(Job.created_at, Job.id)
-        .where(Job.name == name, ~Job.removed)
+        .where(Job.name == name, ~Job.removed, owned_by(owner))
         .order_by(Job.seq.desc())
     )
     has_jobs = select(Job.id).where(Job.group_id == Group.id, ~Job.removed).exists()
     group = select(Group.created_at, Group.id).where(Group.name == name, has_jobs)
+    group = group.where(owned_by(owner, Group))
     found = [*session.execute(group), *session.execute(job.limit(1))]
     return str(max(found, key=lambda row: row[0])[1]) if found else None
+
+
+def unfinished_of(session: Session, owner: str) -> Sequence[str]:
+    """The ids of an owner's groups and single jobs that have not ended."""
+    query = select(func.coalesce(Job.group_id, Job.id)).distinct()
+    return session.scalars(query.where(Job.owner == owner, Job.status.not_in(ENDED))).all()
 
 
 def running_by_stage(session: Session, group_id: str) -> dict[str | None, tuple[int, int]]:
@@ -156,16 +179,16 @@ def members(session: Session, ids: Collection[str], *statuses: str) -> Sequence[
     return session.scalars(query.where(Job.status.in_(statuses)) if statuses else query).all()
 
 
-def _listed(ids: Collection[str] | None, search: str) -> ColumnElement[bool]:
-    listed = ~Job.removed if ids is None else among(ids)
+def _listed(ids: Collection[str] | None, search: str, owner: str | None) -> ColumnElement[bool]:
+    listed = (~Job.removed if ids is None else among(ids)) & owned_by(owner)
     return listed & Job.name.icontains(search, autoescape=True) if search else listed
 
 
 def counts(
-    session: Session, ids: Collection[str] | None = None, search: str = ""
+    session: Session, ids: Collection[str] | None = None, search: str = "", owner: str | None = None
 ) -> dict[str, int]:
     query = select(Job.status, func.count()).group_by(Job.status)
-    found = dict(session.execute(query.where(_listed(ids, search))).all())
+    found = dict(session.execute(query.where(_listed(ids, search, owner))).all())
     return {status: found.get(status, 0) for status in ("pending", "running", *ENDED)}
 
 
@@ -176,8 +199,9 @@ def newest(
     limit: int | None,
     offset: int = 0,
     search: str = "",
+    owner: str | None = None,
 ) -> Sequence[Job]:
-    query = select(Job).where(_listed(ids, search))
+    query = select(Job).where(_listed(ids, search, owner))
     if statuses:
         query = query.where(Job.status.in_(statuses))
     return session.scalars(query.order_by(Job.seq.desc()).limit(limit).offset(offset)).all()
@@ -241,14 +265,16 @@ def with_awaited_outputs(session: Session, ids: Collection[str]) -> Sequence[str
     return session.scalars(select(Job.id).where(is_named, _has_awaited_outputs())).all()
 
 
-def cancel_childless(session: Session, ids: Collection[str], now: float) -> Sequence[str]:
+def cancel_childless(
+    session: Session, ids: Collection[str], reason: str, now: float
+) -> Sequence[str]:
     """Waiting jobs that nothing waits for, in one statement, since a sweep has many."""
     check_transition(JobStatus, JobStatus.PENDING, JobStatus.CANCELLED)
     has_children = select(Dependency).where(Dependency.parent_id == Job.id).exists()
     statement = (
         update(Job)
         .where(among(ids), Job.status == "pending", ~has_children)
-        .values(status="cancelled", reason="cancelled", finished_at=now)
+        .values(status="cancelled", reason=reason, finished_at=now)
     )
     return session.connection().scalars(statement.returning(Job.id)).all()
 

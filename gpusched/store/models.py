@@ -25,6 +25,7 @@ from sqlalchemy import (
 )
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship, validates
 
+from gpusched.actor import DEFAULT_OWNER
 from gpusched.store.states import AllocationState, InstanceState, JobStatus, check_transition
 
 Json = dict[str, Any]
@@ -102,7 +103,42 @@ class Installation(Base):
     matched_at: Mapped[float] = mapped_column(default=0)
 
 
-class Group(Base):
+class Owned:
+    owner: Mapped[str] = mapped_column(default=DEFAULT_OWNER, server_default=DEFAULT_OWNER)
+
+
+class User(Base):
+    __tablename__ = "users"
+    name: Mapped[str] = mapped_column(primary_key=True)
+    is_admin: Mapped[bool] = mapped_column(default=False)
+    daily_budget_usd: Mapped[Decimal | None]
+    monthly_budget_usd: Mapped[Decimal | None]
+    max_machines: Mapped[int | None]
+    grants: Mapped[Json] = mapped_column(default=dict)  # as `Actor.grants`
+    created_at: Mapped[float]
+    removed: Mapped[bool] = mapped_column(default=False)  # kept, since its limits still apply
+
+
+class Token(Base):
+    __tablename__ = "tokens"
+    id: Mapped[str] = mapped_column(primary_key=True)
+    user_name: Mapped[str] = mapped_column(ForeignKey("users.name"))
+    digest: Mapped[str] = mapped_column(unique=True)
+    parent_id: Mapped[str | None]  # for a dashboard session: the token that was signed in with
+    created_at: Mapped[float]
+    expires_at: Mapped[float | None]
+    revoked_at: Mapped[float | None]
+
+
+class Secret(Base):
+    __tablename__ = "secrets"
+    owner: Mapped[str] = mapped_column(primary_key=True)
+    name: Mapped[str] = mapped_column(primary_key=True)
+    ciphertext: Mapped[bytes]
+    updated_at: Mapped[float]
+
+
+class Group(Owned, Base):
     __tablename__ = "groups"
     id: Mapped[str] = mapped_column(primary_key=True)
     name: Mapped[str]
@@ -120,10 +156,11 @@ class Shape(Base):
     reason: Mapped[str | None]
 
 
-class Job(Base):
+class Job(Owned, Base):
     __tablename__ = "jobs"
     __table_args__ = (
         Index("ix_jobs_queue", "status", "unfinished_parents", "shape", "seq"),
+        Index("ix_jobs_owner", "owner", "seq"),
         CheckConstraint(
             "status IN ('pending', 'running', 'completed', 'failed', 'cancelled')", name="status"
         ),
@@ -278,11 +315,14 @@ class Instance(Leased, Base):
         return state
 
 
-class Attempt(Base):
+class Attempt(Owned, Base):
     """One try at a job. It is live while it holds the job, which is then `running`."""
 
     __tablename__ = "attempts"
-    __table_args__ = (_partial("uq_attempts_live_job", "job_id", where="live", unique=True),)
+    __table_args__ = (
+        _partial("uq_attempts_live_job", "job_id", where="live", unique=True),
+        Index("ix_attempts_owner", "owner", "created_at"),
+    )
     id: Mapped[str] = mapped_column(primary_key=True)
     job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id"), index=True)
     group_id: Mapped[str | None] = mapped_column(index=True)
@@ -496,7 +536,7 @@ class PricePoint(Base):
     unseen: Mapped[bool | None]  # the price was not looked at from here on, and is the last known
 
 
-class Alert(Base):
+class Alert(Owned, Base):
     __tablename__ = "alerts"
     id: Mapped[str] = mapped_column(primary_key=True)
     gpu: Mapped[str]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import ColumnElement, Select, bindparam, func, insert, join, select, update
 from sqlalchemy.orm import Session, selectinload
 
-from gpusched.store.jobs import among
+from gpusched.store.jobs import among, owned_by
 from gpusched.store.models import Allocation, Attempt, Claim, Instance, Job, Json
 from gpusched.store.states import STEPS, AllocationState, InstanceState, Step
 
@@ -78,6 +78,13 @@ _RECENT_ENDINGS = (
     .select_from(JOINED)
     .where(HELD | (Instance.closed_at >= bindparam("since")))
     .where(Attempt.end_reason != "completed", Attempt.end_reason != "failed")
+)
+_LOG_POSITIONS = (
+    select(Job.id, Job.status, Allocation.id.label("order_id"))
+    .add_columns(Allocation.log_offset, Allocation.state, Allocation.followed_until)
+    .outerjoin(Attempt, (Attempt.job_id == Job.id) & Attempt.live)
+    .outerjoin(Allocation, Allocation.attempt_id == Attempt.id)
+    .where(Job.id.in_(bindparam("ids", expanding=True)))
 )
 
 
@@ -165,6 +172,11 @@ def _unclosed(ids: Collection[str]) -> Select[*tuple[Any, ...]]:
     return ORDERS.join(Job, Job.id == Attempt.job_id).where(among(ids), OPEN)
 
 
+def log_positions(session: Session, job_ids: Collection[str]) -> Sequence[Any]:
+    """Each job's id and status, with its live order's id, log offset, state and followed_until."""
+    return session.connection().execute(_LOG_POSITIONS, {"ids": list(job_ids)}).all()
+
+
 def open_folders(session: Session) -> set[str]:
     return set(session.scalars(select(Allocation.folder).select_from(JOINED).where(OPEN)))
 
@@ -174,10 +186,10 @@ def set_progress(session: Session, order_id: str, progress: Json | None, now: fl
     session.connection().execute(statement.values(progress=progress, progress_at=now))
 
 
-def on_rentals(session: Session) -> list[tuple[Order, Job]]:
+def on_rentals(session: Session, owner: str | None) -> list[tuple[Order, Job]]:
     """The open orders of all rentals, oldest first."""
-    query = WITH_JOBS.where(OPEN, Instance.rental).order_by(Instance.created_at, Attempt.created_at)
-    return find_with_jobs(session, query)
+    query = WITH_JOBS.where(OPEN, Instance.rental, owned_by(owner))
+    return find_with_jobs(session, query.order_by(Instance.created_at, Attempt.created_at))
 
 
 def on_available_instances(session: Session) -> list[Order]:

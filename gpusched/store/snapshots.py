@@ -20,9 +20,10 @@ def is_retired(session: Session, pointer: str) -> bool:
     return session.scalar(_RETIRED.where(Job.inputs == pointer)) is not None
 
 
-def recent(session: Session, limit: int) -> Sequence[str]:
-    """The pointers that were used last, and are not retired."""
-    query = select(Job.inputs).where(Job.inputs.is_not(None), ~Job.pruned).group_by(Job.inputs)
+def recent(session: Session, limit: int, owner: str) -> Sequence[str]:
+    """The pointers that this owner used last, and are not retired."""
+    query = select(Job.inputs).where(Job.inputs.is_not(None), ~Job.pruned, Job.owner == owner)
+    query = query.group_by(Job.inputs)
     return list(map(str, session.scalars(query.order_by(func.max(Job.seq).desc()).limit(limit))))
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, func, type_coerce
 from sqlalchemy.orm import Session, selectinload
 
+from gpusched.store.jobs import owned_by
 from gpusched.store.models import Allocation, Attempt, Group, Instance, Job, MicroDollars
 from gpusched.store.orders import HELD, ORDERS, Order
 
@@ -21,13 +22,15 @@ def open_since(moment: float) -> ColumnElement[bool]:
     return (HELD | (Instance.closed_at >= moment)) & has_not_left
 
 
-def ledger(session: Session, since: float) -> Iterator[tuple[Order, str, str | None]]:
+def ledger(
+    session: Session, since: float, owner: str | None
+) -> Iterator[tuple[Order, str, str | None]]:
     """The orders that held a machine since then, each with the names of its job and its group."""
     query = (
         ORDERS.add_columns(Job.name, Group.name)
         .join(Job, Job.id == Attempt.job_id)
         .outerjoin(Group, Group.id == Attempt.group_id)
-        .where(open_since(since), Instance.held_from.is_not(None))
+        .where(open_since(since), Instance.held_from.is_not(None), owned_by(owner))
         .order_by(Attempt.created_at)
         .options(selectinload(Attempt.charges))
     )

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from sqlalchemy import ColumnElement, func, select
 from sqlalchemy.orm import Session, defer, selectinload
 
+from gpusched.store.jobs import owned_by
 from gpusched.store.models import Allocation, Attempt, Charge, Group, Instance, Job, Json, Orphan
 from gpusched.store.orders import HELD, JOINED, OPEN, ORDERS, UNENDED, Order, find, shown_step
 from gpusched.store.spending import total
@@ -21,11 +22,11 @@ class Holding(NamedTuple):
     usd_per_hour: Decimal = Decimal(0)
 
 
-def longest_lines(session: Session, limit: int) -> Sequence[tuple[Job, int]]:
+def longest_lines(session: Session, limit: int, owner: str | None) -> Sequence[tuple[Job, int]]:
     """The oldest waiting job of each of the commonest shapes, and how many wait like it."""
     lines = (
         select(func.min(Job.seq).label("seq"), func.count().label("length"))
-        .where(Job.status == "pending", Job.unfinished_parents == 0)
+        .where(Job.status == "pending", Job.unfinished_parents == 0, owned_by(owner))
         .group_by(Job.shape)
         .order_by(func.count().desc(), func.min(Job.seq))
         .limit(limit)
@@ -35,13 +36,15 @@ def longest_lines(session: Session, limit: int) -> Sequence[tuple[Job, int]]:
     return session.execute(query.order_by(lines.c.length.desc(), Job.seq)).all()
 
 
-def newest_groups(session: Session, limit: int, offset: int) -> Sequence[Group]:
-    query = select(Group).where(_HAS_JOBS).order_by(Group.created_at.desc(), Group.id)
+def newest_groups(session: Session, limit: int, offset: int, owner: str | None) -> Sequence[Group]:
+    query = select(Group).where(_HAS_JOBS, owned_by(owner, Group))
+    query = query.order_by(Group.created_at.desc(), Group.id)
     return session.scalars(query.limit(limit).offset(offset)).all()
 
 
-def count_groups(session: Session) -> int:
-    return session.scalars(select(func.count()).select_from(Group).where(_HAS_JOBS)).one()
+def count_groups(session: Session, owner: str | None) -> int:
+    query = select(func.count()).select_from(Group).where(_HAS_JOBS, owned_by(owner, Group))
+    return session.scalars(query).one()
 
 
 def counts_by_group(session: Session, group_ids: Collection[str]) -> dict[str | None, Counter[str]]:

@@ -1,1 +1,1 @@
-"""The read-only dashboard, with /metrics and /healthz. It reads stores, and never a provider."""
+"""The dashboard, with /metrics and /healthz. It reads stores, and never a provider."""

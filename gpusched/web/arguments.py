@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from flask import abort, current_app, request
+from flask import abort, g, request
 
 from gpusched.runtime import Runtime
 
@@ -44,5 +44,6 @@ def words(name: str) -> str:
 
 
 def current_runtime() -> Runtime:
-    runtime: Runtime = current_app.extensions["gpusched"]
+    """The one that acts for whoever has signed in."""
+    runtime: Runtime = g.runtime
     return runtime

@@ -2,20 +2,14 @@
 
 import errno
 import socket
-from ipaddress import ip_address
+from collections.abc import Callable
 
 from gpusched.errors import InputError
+from gpusched.text import is_loopback
 
 
 class PortTaken(InputError):
     pass
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return host == "localhost" or ip_address(host).is_loopback
-    except ValueError:
-        return False
 
 
 def split_logins(logins: str) -> list[str]:
@@ -23,10 +17,12 @@ def split_logins(logins: str) -> list[str]:
     return [each.lstrip() for each in logins.split(",")]
 
 
-def require_login(address: str, logins: str | None, variable: str) -> None:
+def require_login(
+    address: str, logins: str | None, variable: str, has_users: Callable[[], bool] = bool
+) -> None:
     if logins and not all(all(each.partition(":")) for each in split_logins(logins)):
         raise InputError(f"{variable}: write it as user:password, with commas only between logins")
-    if not is_loopback(address) and not logins:
+    if not is_loopback(address) and not logins and not has_users():
         raise InputError(
             f"address: {address!r} is reachable from other machines; set {variable}=user:password"
         )

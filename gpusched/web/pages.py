@@ -116,7 +116,8 @@ def job(id: str) -> str:
     runtime, target = current_runtime(), _resolve(id)
     if group := dashboard.group(runtime, target):
         results = job_parts.results(runtime, target)
-        return render_template("group.html", group=group, **_job_list(target), **results)
+        shown = {"group": group, "totals": jobs.counts(runtime, [target])}
+        return render_template("group.html", **shown, **_job_list(target), **results)
     found = jobs.show(runtime, target)
     assert "events" in found
     return render_template(

@@ -101,6 +101,7 @@ def test_a_run_that_is_stopped_early_does_not_complete_without_its_outputs():
         world.traps.append(Trap("before host.pull_outputs", "fail", times=1000))
         machine.add("runpod", 10**6)
         world.work(100, until=lambda: any(box.commands for box in machine._boxes()))
+        machine.promises.harmed.update(machine._boxes())
         with world.runtime.db.write() as session:
             running = orders.lock_unclosed(session, machine._unfinished())
             messages = steps.ask_to_stop(running, EndReason.STOPPED_EARLY, "behind", world.clock())

@@ -42,6 +42,13 @@ COMMANDS = [
     ("doctor --report", None, r.Trials),
     ("backtest", "backtest", r.Backtest),
     ("migrate", "migrate", r.Migrated),
+    ("login", None, r.LoggedIn),
+    ("users add", None, r.NewToken),
+    ("users list", None, r.Users),
+    ("users set", None, r.User),
+    ("users remove", None, r.RemovedUser),
+    ("users tokens", None, r.Tokens),
+    ("secrets list", None, r.Secrets),
 ]
 INTRODUCTION = """\
 <!-- Generated from gpusched/results.py: python -m tests.interface.json_reference > docs/json.md -->

@@ -8,12 +8,13 @@ import pytest
 
 from gpusched import Client, InputError
 from gpusched.periodic.retention import prune_environments
-from gpusched.services.submit_local import read_spec
 from gpusched.settings import load_settings
+from gpusched.spec.source import read_spec
 from tests.support.sshd import ssh_servers
 from tests.support.waiting import until
 
 JOB = ("add", "--command", "true")
+BATCH = ("queue", "true", "--gpu", "4090")
 
 
 @pytest.mark.parametrize(
@@ -39,7 +40,7 @@ JOB = ("add", "--command", "true")
         (("status", "--limit", "9" * 20), "--limit"),
         (("wait", "abc", "--timeout", "soon"), "timeout: expected a duration"),
         (("prices", "--gpu", "RTX 4099"), "gpu: 'RTX 4099'"),
-        (("queue", "true", "--gpu", "4090"), "gpu: cannot be used with a batch"),
+        (BATCH, "gpu: cannot be used with a batch"),
         (("backtest", "trace.csv", "--availability"), "availability:"),
         (("add", "twice.toml"), "'max_cost' is given twice"),
         (("status", "--only", "done"), "choose from"),
@@ -50,7 +51,7 @@ JOB = ("add", "--command", "true")
         (("stats",), "status"),
     ],
 )
-def test_a_mistake_is_one_line_and_queues_nothing(here, command, arguments, words):
+def test_a_mistake_is_one_line_and_queues_nothing(here, both_ways, command, arguments, words):
     stack = here()
     (stack.work / "bad-pattern.toml").write_text('command="x"\noutputs=[{src="o", exclude=["!"]}]')
     (stack.work / "twice.toml").write_text('command="x"\nmax_cost=1\nmax-cost=100')
@@ -58,7 +59,8 @@ def test_a_mistake_is_one_line_and_queues_nothing(here, command, arguments, word
     code, out, errors = command(*arguments)
 
     assert (code, out, errors.count("\n")) == (2, "", 1), errors
-    assert words in errors
+    is_local_only = both_ways == "http" and arguments in (BATCH, ("backtest",))
+    assert ("works only on the computer" if is_local_only else words) in errors
     assert stack.client.status()["jobs"] == []
 
 
@@ -151,7 +153,7 @@ def test_status_loads_neither_numpy_nor_celery(make_stack):
     assert {"sqlalchemy", "numpy", "celery", "kombu"} & set(loaded) == {"sqlalchemy"}
 
 
-def test_a_file_flags_and_python_make_the_same_job(here, command):
+def test_a_file_flags_and_python_make_the_same_job(here, both_ways, command):
     stack = here()
     (stack.work / "job.toml").write_text(
         'command = "a b"\ngpu = ["4090", "L4"]\nmax_price = 0.35\nmax_runtime = "90m"\n'
@@ -185,7 +187,7 @@ def test_fields_are_laid_over_a_file_however_it_spells_them(tmp_path):
     assert (spec.env, spec.sweep) == ({"A": "1", "B": "2"}, {"n": [1], "m": ["3", "4"]})
 
 
-def test_a_swept_key_that_the_command_lacks_is_pointed_out(here, command, caplog):
+def test_a_swept_key_that_the_command_lacks_is_pointed_out(here, both_ways, command, caplog):
     here()
 
     assert command("add", "--command", "echo ${lr} {n}", "--sweep=lr=1,2", "--sweep=n=1")[0] == 0
@@ -215,7 +217,7 @@ def test_resume_tells_batches_apart_by_their_fields(here):
     assert queue(env={"LR": "1"}, resume=True)["id"] == first
 
 
-def test_the_life_of_a_job_with_no_worker(here, command):
+def test_the_life_of_a_job_with_no_worker(here, both_ways, command):
     here()
     job_id = json.loads(command(*JOB, "--name", "a\033[2Jb", "--json")[1])["id"]
 

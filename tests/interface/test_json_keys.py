@@ -8,7 +8,7 @@ from typing import get_type_hints
 from pydantic import TypeAdapter
 
 from gpusched import Client
-from gpusched.results import Costs, GroupDetails, JobDetails, Log, Trials, Waited
+from gpusched.results import Costs, GroupDetails, JobDetails, Log, LoggedIn, Trials, Waited
 from gpusched.sandbox import Sandbox
 from tests.interface.json_reference import COMMANDS, page, paths
 from tests.support.stack import Stack
@@ -16,12 +16,17 @@ from tests.support.waiting import until
 
 LISTED = set(Path(__file__).with_name("json_keys.txt").read_text().splitlines())
 TYPES = {method: kind for _, method, kind in COMMANDS if method and method != "costs"}
-TYPES |= {f"costs by {by}": Costs for by in ("job", "group", "provider", "day")}
+TYPES |= {f"costs by {by}": Costs for by in ("job", "group", "provider", "user", "day")}
+TYPES |= {
+    name: kind for name, _, kind in COMMANDS if name and name.startswith(("users", "secrets"))
+}
+TYPES |= {"login": LoggedIn}
 TYPES |= {"show": JobDetails, "show group": GroupDetails}
 TYPES |= {"logs": Log, "wait command": Waited, "doctor --rent": Trials}
 # Keys that the scenario below does not produce. Only the types are compared with the list.
 NOT_PRODUCED = re.compile(
-    r"^doctor --rent|^end_machine|(machines\[]|plan|orphans\[]|outlook\[]|last_save|transfer)\."
+    r"^doctor --rent|^login|own_counts|^end_machine"
+    r"|(machines\[]|plan|orphans\[]|outlook\[]|last_save|transfer)\."
     r"|gpu_use\.|\.(why|trial|distance_km|rtt_source)$|(estimate|placement)\.rtt_ms$"
 )
 FREE_FORM = ("spec", "machine", "metrics")  # their keys come from the job or its machine
@@ -69,7 +74,7 @@ def results(stack, sandbox):
     yield "wait command", stack.json("wait", job["id"])
     yield "fetch", client.fetch(job["id"], stack.work)
     yield "events", list(client.events(history=True, timeout=0))
-    for by in ("job", "group", "provider", "day"):
+    for by in ("job", "group", "provider", "user", "day"):
         yield f"costs by {by}", client.costs(by)
     until(lambda: client.prices(history="1d")["history"])
     yield "prices", client.prices(history="1d")
@@ -85,6 +90,14 @@ def results(stack, sandbox):
     yield "retry", client.retry(group)
     yield "remove", client.remove(group)
     yield "queue", client.queue(["true"], available_gpus=[0], save_dir=stack.work / "log")
+
+    yield "users add", stack.json("users", "add", "ada")
+    yield "users set", stack.json("users", "set", "ada", "--admin")
+    yield "users list", stack.json("users", "list")
+    yield "users tokens", stack.json("users", "tokens", "ada")
+    yield "users remove", stack.json("users", "remove", "ada")
+    stack.cli("secrets", "set", "A", input="a")
+    yield "secrets list", stack.json("secrets", "list")
 
     for trace in (AVAILABILITY, PRICES):
         (file := stack.work / "trace.csv").write_text(trace)

@@ -14,7 +14,7 @@ from tests.support.servers import Postgres
 from tests.support.waiting import until
 
 
-def test_delay_stores_the_job_and_its_result_reads_the_table(here, production):
+def test_delay_stores_the_job_and_its_result_reads_the_table(here, both_ways, production):
     stack = here(production=production, local_gpus="0 1")
     client = stack.client
     events = client.events(timeout=60)
@@ -43,7 +43,7 @@ def test_delay_stores_the_job_and_its_result_reads_the_table(here, production):
     assert next(e for e in events if e["kind"] == "failed")["job_id"] == bad.id
 
 
-def test_a_bad_field_or_a_canvas_raises_in_the_caller(here):
+def test_a_bad_field_or_a_canvas_raises_in_the_caller(here, both_ways):
     stack = here()
     job = launch.si(command="true")
 
@@ -61,7 +61,7 @@ def test_a_bad_field_or_a_canvas_raises_in_the_caller(here):
     assert stack.client.status()["jobs"] == []
 
 
-def test_a_result_is_its_own_jobs_and_waits_for_it_to_be_stored(here):
+def test_a_result_is_its_own_jobs_and_waits_for_it_to_be_stored(here, both_ways):
     stack = here()
     other = launch.apply_async(kwargs={"command": "true"}, task_id="run-10")
     other.revoke()
@@ -86,9 +86,9 @@ def test_a_celery_option_that_would_be_ignored_is_refused(here, option):
         launch.apply_async(kwargs={"command": "true"}, **{option: 5})
 
 
-def test_a_forked_producer_has_connections_of_its_own(here):
+def test_a_forked_producer_has_connections_of_its_own(here, both_ways):
     stack = here(production=True)
-    stack.client.migrate()
+    assert stack.client.status()["jobs"] == []
     script = """if True:
         import multiprocessing
         from gpusched import launch
@@ -103,9 +103,9 @@ def test_a_forked_producer_has_connections_of_its_own(here):
     assert stack.client.status()["counts"]["pending"] == 61
 
 
-def test_callers_that_race_with_one_task_id_share_one_job(here):
+def test_callers_that_race_with_one_task_id_share_one_job(here, both_ways):
     stack = here(production=True)
-    stack.client.migrate()
+    assert stack.client.status()["jobs"] == []
     together = threading.Barrier(4)
 
     def add(task_id):
@@ -118,7 +118,9 @@ def test_callers_that_race_with_one_task_id_share_one_job(here):
     assert stack.client.status()["counts"]["pending"] == 10
 
 
-def test_a_burst_of_jobs_shares_its_matches_and_leaves_none_for_the_next_poll(here, production):
+def test_a_burst_of_jobs_shares_its_matches_and_leaves_none_for_the_next_poll(
+    here, both_ways, production
+):
     stack = here(production=production, local_gpus="0", poll_interval=3600, scan_interval=3600)
     stack.start()
     launch.delay(command="true").get(timeout=60)

@@ -24,7 +24,9 @@ POOLS = '[pools.lab]\ntype = "ssh"\nhosts = "127.0.0.1"\n[pools.hpc]\ntype = "sl
 RENTED = {"max_price": 1, "providers": "vast"}
 
 
-def test_a_list_of_commands_is_one_job_with_a_readable_name_however_it_is_given(here, command):
+def test_a_list_of_commands_is_one_job_with_a_readable_name_however_it_is_given(
+    here, both_ways, command
+):
     stack = here(local_gpus="0")
     items = ["cd / # it's there", "echo $PWD {n}", "exit 3", "echo never"]
     flags = [word for item in items for word in ("--command", item)]

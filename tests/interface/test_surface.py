@@ -10,7 +10,8 @@ from pathlib import Path
 import click
 
 import gpusched
-from gpusched import cli, compat, plugin
+from gpusched import cli, compat, plugin, protocol
+from gpusched.api.app import ROUTES
 from gpusched.plugin import testing
 from gpusched.settings import Settings
 from gpusched.spec import Cluster, JobSpec, Placement
@@ -79,6 +80,15 @@ def surface():
     yield from (f"setting {name}" for name in Settings.model_fields)
     routes = make_app(runtime, "127.0.0.1").url_map.iter_rules()
     yield from (f"route {rule.rule}" for rule in routes)
+    for route in ROUTES:
+        for method in getattr(route, "methods", ["WEBSOCKET"]):
+            yield f"route {method} {route.path}"
+            yield from (
+                f"route {method} {route.path}?{p.alias}" for p in route.dependant.query_params
+            )
+    for name, model in vars(protocol).items():
+        if inspect.isclass(model) and issubclass(model, protocol.Request):
+            yield from (f"request {name}.{field}" for field in model.model_fields)
     # A stored job leaves its defaults out, so they are part of the stored format.
     defaults = JobSpec(command="true").model_dump(mode="json")
     for table, model in (("", JobSpec), ("placement", Placement), ("cluster", Cluster)):

@@ -9,7 +9,7 @@ import pytest
 
 from gpusched import InputError
 from gpusched.placement import gpus
-from gpusched.services.submit_local import read_spec
+from gpusched.spec.source import read_spec
 from tests.pools.support import Sleeper
 from tests.queue.support import AWKWARD, lines, most_at_once, wait_for
 from tests.support.waiting import until

@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from gpusched.lifecycle import job_secrets
 from gpusched.store.schema import HEAD
+from tests.fixtures.make import ENCRYPTION_KEY
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -26,7 +28,7 @@ def test_this_schema_has_its_fixture():
 
 @pytest.mark.parametrize("stored", sorted(FIXTURES.glob("schema-*")), ids=lambda path: path.name)
 def test_it_opens_whole_and_its_jobs_go_on(stored, make_stack, markets):
-    stack = make_stack(markets.env("vast"))
+    stack = make_stack(markets.env("vast"), encryption_key=ENCRYPTION_KEY)
     shutil.copytree(stored / "artifacts", stack.home / "artifacts")
     with closing(sqlite3.connect(stack.home / "gpusched.db")) as connection:
         connection.executescript((stored / "database.sql").read_text())
@@ -41,6 +43,13 @@ def test_it_opens_whole_and_its_jobs_go_on(stored, make_stack, markets):
     assert client.costs()["total_usd"] == pytest.approx(sum(j["cost_usd"] for j in jobs.values()))
     assert [alert["max_price"] for alert in client.alerts()["alerts"]] == [0.25]
     assert all(series["points"] for series in client.prices(history="100000d")["history"])
+    if stored.name >= "schema-0007":
+        (ada,) = stack.json("users", "list")["users"]
+        assert (ada["daily_budget_usd"], ada["pools"]) == (5, ["local"])
+        assert job_secrets.read(client._runtime, "default", ["STORED"]) == {
+            "STORED": "a stored value"
+        }
+    assert {job["owner"] for job in client.status()["jobs"]} == {"default"}
 
     markets.market("vast").add("0.30"), markets.market("vast").add("0.30")
     client.retry(jobs["failed"]["id"])

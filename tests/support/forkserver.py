@@ -17,7 +17,7 @@ import sys
 from contextlib import suppress
 
 PACKAGES = ("lifecycle", "scheduler", "periodic", "providers", "remote", "placement", "messaging")
-PACKAGES += ("services", "client", "cli")
+PACKAGES += ("services", "client", "cli", "api", "web")
 LIBRARIES = (
     "celery.app.amqp",
     "celery.app.control",

@@ -173,15 +173,17 @@ class Stack:
         self.processes.append(process)
         return process
 
+    def fork(self, *argv, env=None):
+        """As `spawn`, for `python -m ...`, and much quicker where it can be."""
+        if not self._can_fork(env):
+            return self.spawn(*module_command(*argv), env=env)
+        with self._new_log() as log:
+            process = self.fork_server.fork(argv, self.env | (env or {}), self.work, log, log)
+        return self._keep(process, log)
+
     def _start_role(self, role, env=None):
         self.client  # noqa: B018  (migrates)
-        if not self._can_fork(env):
-            return self.spawn(*module_command("workers", role), env=env)
-        with self._new_log() as log:
-            process = self.fork_server.fork(
-                ["workers", role], self.env | (env or {}), self.work, log, log
-            )
-        return self._keep(process, log)
+        return self.fork("workers", role, env=env)
 
     def worker(self, env=None):
         return self._start_role("worker", env)
@@ -256,5 +258,5 @@ class Stack:
             process.wait()
         if self._attached:
             self._attached.close()
-        if "client" in self.__dict__:
-            self.client._caller.unchecked.db.engine.dispose()
+        if "client" in self.__dict__ and "GPUSCHED_API_URL" not in self.own_env:
+            self.client._backend.local("a test").unchecked.db.engine.dispose()

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from click.testing import CliRunner
 
@@ -82,6 +84,10 @@ def test_odd_requests_get_a_plain_answer_under_the_policy(make_stack, dashboard,
     assert answer.headers["Content-Security-Policy"].startswith("default-src 'none'")
 
 
-def test_nothing_can_be_changed(make_stack, dashboard):
-    rules = dashboard(make_stack()).application.url_map.iter_rules()
-    assert {method for rule in rules for method in rule.methods} == {"GET", "HEAD", "OPTIONS"}
+def test_with_no_users_nothing_can_be_changed(make_stack, dashboard):
+    stack = make_stack()
+    web, job_id = dashboard(stack), stack.add()
+    for rule in web.application.url_map.iter_rules():
+        path = re.sub("<.*>", "cancel", rule.rule.replace("<id>", job_id))
+        assert web.post(path).status_code in (403, 405), path
+    assert "/cancel" not in web.get(f"/jobs/{job_id}").text

@@ -1,10 +1,10 @@
 """Collects a running job's log into the artifact store."""
 
 from gpusched.errors import ServiceError
+from gpusched.lifecycle import job_secrets
 from gpusched.lifecycle.allocations import masking, metrics
 from gpusched.lifecycle.context import StepContext
 from gpusched.remote.host import RunStatus
-from gpusched.settings import job_secrets
 
 PAST_ANY_LOG = 1 << 50  # the offset of a log that has reached its limit
 
@@ -26,7 +26,7 @@ def append(ctx: StepContext, report: RunStatus) -> bool:
         return False
     log = report.log
     if ctx.spec.secrets:
-        values = [value for name, value in job_secrets().items() if name in ctx.spec.secrets]
+        values = job_secrets.to_mask(ctx.runtime, ctx.job.owner, ctx.spec.secrets)
         log = masking.mask(log, values, is_last=report.phase != "running" and not report.more_log)
     is_full = allocation.log_offset + len(log) >= most
     notice = b"\n[gpusched: the log passed GPUSCHED_MAX_LOG_GB; the rest is not kept]\n"

@@ -7,11 +7,10 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from shlex import join, quote
 
-from gpusched.lifecycle import time_limits
+from gpusched.lifecycle import job_secrets, time_limits
 from gpusched.lifecycle.context import StepContext
 from gpusched.providers import activation
 from gpusched.remote.run import LONGEST_SAMPLE_S, Output, Run
-from gpusched.settings import job_secrets
 from gpusched.spec import JobSpec
 from gpusched.store import jobs
 
@@ -76,7 +75,7 @@ def describe(ctx: StepContext) -> Run:
 
 
 def prepare(ctx: StepContext) -> Run:
-    """Raises KeyError for a secret that this worker lacks, OSError for a lost environment."""
+    """Raises InputError for a missing secret, and OSError for a lost environment."""
     spec, run = ctx.spec, describe(ctx)
     env: dict[str, str] = {}
     setup = spec.setup
@@ -90,8 +89,7 @@ def prepare(ctx: StepContext) -> Run:
                 env["WORKON_HOME"] = str(folder)  # it is activated before the links are made
         if run.log_file:
             _head_log(Path(run.log_file), ctx)
-    secrets = job_secrets() if spec.secrets else {}
-    env |= spec.env | {name: secrets[name] for name in spec.secrets}
+    env |= spec.env | job_secrets.read(ctx.runtime, ctx.job.owner, spec.secrets)
     gpu_count = ctx.offer.gpu_count  # a cluster's offer has none: it gives what was asked for
     if gpus := ctx.allocation.gpus:
         gpu_count, env["CUDA_VISIBLE_DEVICES"] = len(gpus), ",".join(map(str, gpus))

@@ -18,7 +18,6 @@ from gpusched.lifecycle.context import StepContext
 from gpusched.lifecycle.instances import bidding
 from gpusched.lifecycle.transitions import Transition
 from gpusched.remote.host import Run
-from gpusched.settings import SECRET_PREFIX
 from gpusched.store.states import AllocationState, EndReason
 
 
@@ -29,8 +28,8 @@ def stage_and_start(ctx: StepContext) -> Transition:
         return ctx.end_as_asked()
     try:
         run = runs.prepare(ctx)
-    except KeyError as name:
-        return ctx.end(EndReason.INVALID, f"{SECRET_PREFIX}{name.args[0]} is not set on the worker")
+    except InputError as error:
+        return ctx.end(EndReason.INVALID, str(error))
     except OSError as error:
         return ctx.end(EndReason.INVALID, f"cannot read {error.filename}: {error.strerror}")
     has_inputs = (job.inputs and not run.workdir) or ctx.origin.reads_outputs

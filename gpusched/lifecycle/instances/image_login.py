@@ -1,21 +1,25 @@
 """The login to a private registry, from the secret that a job names."""
 
+from gpusched.actor import DEFAULT_OWNER
 from gpusched.errors import InputError
-from gpusched.settings import SECRET_PREFIX, job_secrets
-from gpusched.spec import JobSpec
+from gpusched.lifecycle import job_secrets
+from gpusched.lifecycle.context import StepContext
+from gpusched.settings import SECRET_PREFIX
 
 
-def read(spec: JobSpec) -> tuple[str, str] | None:
+def read(ctx: StepContext) -> tuple[str, str] | None:
     """The user and the password, or None if the job names no login.
 
     Raises InputError, whose message never holds any part of the secret.
     """
-    if spec.image_login is None:
+    if (name := ctx.spec.image_login) is None:
         return None
-    variable, secret = SECRET_PREFIX + spec.image_login, job_secrets().get(spec.image_login)
-    if secret is None:
-        raise InputError(f"image_login: {variable} is not set on the worker")
+    try:
+        secret = job_secrets.read(ctx.runtime, ctx.job.owner, [name])[name]
+    except InputError as error:
+        raise InputError(f"image_login: {error}") from None
     user, _, password = secret.strip().partition(":")  # a password may hold more colons
     if not (user and password and user.isprintable()) or " " in user:
+        variable = SECRET_PREFIX * (ctx.job.owner == DEFAULT_OWNER) + name
         raise InputError(f"image_login: {variable} must hold user:password")
     return user, password

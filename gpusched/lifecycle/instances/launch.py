@@ -7,7 +7,7 @@ from gpusched.artifacts import sources
 from gpusched.artifacts.bucket import Missing
 from gpusched.billing import metering
 from gpusched.errors import InputError, ServiceError
-from gpusched.lifecycle import time_limits
+from gpusched.lifecycle import job_secrets, time_limits
 from gpusched.lifecycle.allocations import job_inputs
 from gpusched.lifecycle.context import StepContext, Superseded
 from gpusched.lifecycle.instances import image_login, preemption, status, teardown
@@ -30,7 +30,6 @@ from gpusched.providers.base import (
     RateLimited,
 )
 from gpusched.scheduler import disk_space
-from gpusched.settings import SECRET_PREFIX, job_secrets
 from gpusched.store import jobs, orders
 from gpusched.store.states import AllocationState, EndReason, InstanceState
 
@@ -49,15 +48,14 @@ def launch_job(ctx: StepContext) -> Transition:
         return _find(ctx)
     if ctx.attempt.stop_reason:
         return ctx.end_as_asked()
-    if ctx.spec.secrets and (unset := sorted(set(ctx.spec.secrets) - job_secrets().keys())):
-        return ctx.end(EndReason.INVALID, f"{SECRET_PREFIX}{unset[0]} is not set on the worker")
     if ctx.origin.gcp_project not in (None, ctx.settings.gcp_project):
         theirs = ctx.settings.gcp_project
         return ctx.end(
             EndReason.INVALID, f"project_name: the workers' GPUSCHED_GCP_PROJECT is {theirs}"
         )
     try:
-        login = image_login.read(ctx.spec) if instance.rental else None
+        job_secrets.read(ctx.runtime, ctx.job.owner, ctx.spec.secrets)
+        login = image_login.read(ctx) if instance.rental else None
     except InputError as error:
         return ctx.end(EndReason.INVALID, str(error))
     try:

@@ -24,6 +24,10 @@ class Transport(ABC):
         """The arguments of a tunnel from this computer's loopback to the machine's, if it can."""
         return None
 
+    def connect_argv(self, port: int) -> list[str] | None:
+        """The arguments that join standard input and output to a port there, if it can."""
+        return None
+
     def environment(self) -> Mapping[str, str] | None:
         """The variables of the local process. None inherits the worker's."""
         return None

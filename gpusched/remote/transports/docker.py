@@ -18,6 +18,9 @@ class DockerExec(Transport):
     def forward_argv(self, local_port: int, port: int) -> list[str] | None:
         return self._outer.forward_argv(local_port, port)  # the container has the host's network
 
+    def connect_argv(self, port: int) -> list[str] | None:
+        return self._outer.connect_argv(port)
+
     def is_broken(self, code: int, stderr: str, *, started: bool) -> bool:
         return self._outer.is_broken(code, stderr, started=started)
 

@@ -82,6 +82,9 @@ class OpenSsh(Transport):
         options = ["-o", "ClearAllForwardings=no", "-o", "ExitOnForwardFailure=yes"]
         return self._login(["-N", *options, "-L", f"127.0.0.1:{local_port}:localhost:{port}"])
 
+    def connect_argv(self, port: int) -> list[str]:
+        return self._login(["-W", f"localhost:{port}"])
+
     def _login(self, own_options: Sequence[str] | None) -> list[str]:
         """With options of its own, it does not use the shared connection."""
         target = self._target

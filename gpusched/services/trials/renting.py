@@ -133,7 +133,7 @@ class Monitor:
         runtime, waiting, is_busy = self._runtime, [], False
         with runtime.db.read() as session:
             for trial in self._trials:
-                if trial.job_id is None or not jobs.exists(session, trial.job_id):
+                if trial.job_id is None or not jobs.holder_of_id(session, trial.job_id):
                     continue
                 job = show(runtime, session, trial.job_id)
                 for event in events.after(session, 0, trial.job_id):
