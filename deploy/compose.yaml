@@ -80,7 +80,7 @@ services:
     environment:
       <<: *settings
       GPUSCHED_WEB_BASIC_AUTH: ${GPUSCHED_WEB_BASIC_AUTH:?set it in deploy/.env, as user:password}
-    volumes: ["artifacts:/var/lib/gpusched-artifacts:ro"]
+    volumes: ["artifacts:/var/lib/gpusched-artifacts"]
     ports: ["127.0.0.1:8265:8265"]
 
 volumes:

@@ -522,7 +522,8 @@ class Task(TypedDict):
 class LogPiece(TypedDict):
     base64: str  # of the next bytes, as they are stored
     cursor: str  # where the next request goes on
-    is_last: bool
+    has_more: bool  # stored already
+    has_ended: bool  # the job has, and this is the end of its log
 
 
 class EventPage(TypedDict):

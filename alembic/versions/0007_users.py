@@ -47,3 +47,12 @@ def upgrade() -> None:
         )
     op.create_index("ix_jobs_owner", "jobs", ["owner", "seq"])
     op.create_index("ix_attempts_owner", "attempts", ["owner", "created_at"])
+    for name, column in (("idle", "idle_since"), ("unsaved", "checkpoint_overdue_at")):
+        where = sa.text(f"{column} IS NOT NULL")  # every `status` looks for these
+        op.create_index(
+            f"ix_allocations_{name}",
+            "allocations",
+            [column],
+            sqlite_where=where,
+            postgresql_where=where,
+        )

@@ -3,11 +3,11 @@
 import argparse
 import sys
 
-from benchmarks.scale import hold, log, matching, prices, producer, ssh, status, workers
+from benchmarks.scale import api, hold, log, matching, prices, producer, ssh, status, workers
 
 PARTS = {
     module.__name__.rpartition(".")[2]: module
-    for module in (hold, ssh, matching, producer, status, log, prices, workers)
+    for module in (hold, ssh, matching, producer, status, log, prices, workers, api)
 }
 
 

@@ -15,17 +15,7 @@ spec:
           ports: [{name: http, containerPort: 8265}]
           envFrom:
             - configMapRef: {name: settings}
-          env:  # no market's key, since it never calls one
-            - name: GPUSCHED_DATABASE_URL
-              valueFrom: {secretKeyRef: {name: secrets, key: GPUSCHED_DATABASE_URL}}
-            - name: GPUSCHED_BROKER_URL
-              valueFrom: {secretKeyRef: {name: secrets, key: GPUSCHED_BROKER_URL}}
-            - name: GPUSCHED_WEB_BASIC_AUTH
-              valueFrom: {secretKeyRef: {name: secrets, key: GPUSCHED_WEB_BASIC_AUTH}}
-            - name: AWS_ACCESS_KEY_ID
-              valueFrom: {secretKeyRef: {name: secrets, key: AWS_ACCESS_KEY_ID, optional: true}}
-            - name: AWS_SECRET_ACCESS_KEY
-              valueFrom: {secretKeyRef: {name: secrets, key: AWS_SECRET_ACCESS_KEY, optional: true}}
+            - secretRef: {name: secrets}  # the API calls the markets for `offers` and `prices`
           readinessProbe: {httpGet: {path: /healthz, port: http}, timeoutSeconds: 10}
           livenessProbe: {tcpSocket: {port: http}, initialDelaySeconds: 60}
           resources:

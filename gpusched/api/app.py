@@ -36,6 +36,7 @@ def make_api(runtime: Runtime) -> FastAPI:
         docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
+        telemetry={"tracing": False, "metrics": False, "logs": False},  # a request may hold secrets
         exception_handlers=dict.fromkeys(
             (HTTPException, RequestValidationError, WebSocketRequestValidationError), _refuse
         ),

@@ -1,14 +1,17 @@
-"""The route of a job's log. A follower's request waits for more, without holding a thread."""
+"""The routes of a job's log. A follower's request waits for more without holding a thread."""
 
 import asyncio
+import json
+from collections.abc import AsyncIterator
 from contextlib import suppress
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from fastapi import Query, Request, Response
+from fastapi.responses import StreamingResponse
 from starlette.concurrency import run_in_threadpool
 
 from gpusched import protocol, results
-from gpusched.api.errors import Json
+from gpusched.actor import Actor
 from gpusched.api.gate import token_of
 from gpusched.api.routing import Acting, Name, new_router
 from gpusched.errors import ServiceError
@@ -18,57 +21,85 @@ from gpusched.services import logs, tokens
 router = new_router()
 
 WATCH_EVERY_S = 0.3
+Cursor = Annotated[str, Query(pattern=r"^[0-9]{1,9}-[0-9]{1,18}$")]
+
+
+class Follower(NamedTuple):
+    token: str
+    actor: Actor
+    job_id: str
+    position: logs.Position
 
 
 class Watcher:
-    """One query at a time serves all the requests that wait."""
+    """Checks the logs and the tokens of all who wait, with one query for each."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._waiting: dict[asyncio.Event, tuple[str, logs.Position]] = {}
+        self._waiting: dict[asyncio.Future[logs.Position | None], Follower] = {}
         self._task: asyncio.Task[None] | None = None
 
-    async def has_moved(self, job_id: str, position: logs.Position, timeout_s: float) -> bool:
-        self._waiting[moved := asyncio.Event()] = job_id, position
+    async def next_position(self, follower: Follower, until: float) -> logs.Position | None:
+        """None at that time on the loop's clock, or once the follower's rights have changed."""
+        self._waiting[moved := asyncio.get_running_loop().create_future()] = follower
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._watch())
         try:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(moved.wait(), timeout_s)
+            async with asyncio.timeout_at(until):
+                return await moved
+        except TimeoutError:
+            return None
         finally:
             del self._waiting[moved]
-        return moved.is_set()
 
     async def _watch(self) -> None:
         while self._waiting:
-            await asyncio.sleep(WATCH_EVERY_S)
             waiting = dict(self._waiting)
             with suppress(ServiceError):
-                job_ids = {job_id for job_id, _ in waiting.values()}
-                found = await run_in_threadpool(logs.positions, self._runtime, job_ids)
-                for moved, (job_id, position) in waiting.items():
-                    if found[job_id] != position:
-                        moved.set()
+                found, actors = await run_in_threadpool(self._read, list(waiting.values()))
+                for moved, (token, actor, job_id, position) in waiting.items():
+                    is_allowed = actors.get(token) == actor
+                    if not moved.done() and (not is_allowed or found[job_id] != position):
+                        moved.set_result(found[job_id] if is_allowed else None)
+            await asyncio.sleep(WATCH_EVERY_S)
+
+    def _read(self, followers: list[Follower]) -> tuple[dict[str, logs.Position], dict[str, Actor]]:
+        found = logs.positions(self._runtime, {each.job_id for each in followers})
+        logs.request_fast_polling(self._runtime, found)
+        return found, tokens.actors(self._runtime, {each.token for each in followers})
 
 
-@router.get("/jobs/{id}/log", response_model=results.LogPiece)
-async def log(
+@router.get("/jobs/{id}/log")
+def log(runtime: Acting, id: Name, cursor: Cursor = "0-0", live: bool = False) -> results.LogPiece:
+    """Read a piece of the log from a cursor on. `live` has its machine polled more often."""
+    return logs.piece(runtime, *logs.locate(runtime, id, follow=live), cursor)
+
+
+@router.get(
+    "/jobs/{id}/log/stream",
+    response_class=Response,
+    responses={200: {"content": {"application/x-ndjson": {}}}},
+)
+async def follow_log(
     runtime: Acting,
     request: Request,
     id: Name,
-    cursor: Annotated[str, Query(pattern=r"^[0-9]{1,9}-[0-9]{1,18}$")] = "0-0",
-    follow: bool = False,
-    wait_s: Annotated[float, Query(ge=0, le=protocol.LONGEST_LOG_WAIT_S)] = 20,
+    cursor: Cursor = "0-0",
+    seconds: Annotated[float, Query(ge=0, le=protocol.LONGEST_LOG_WAIT_S)] = 0,
 ) -> Response:
-    """Read the log from a cursor on. With `follow`, it is the last piece once the job has ended."""
-
-    def read_again() -> results.LogPiece:
-        actor = tokens.authenticate(runtime, token_of(request))  # it may just have been revoked
-        return logs.piece(runtime.acting_as(actor), job_id, cursor, follow)[0]
-
-    piece, job_id, position = await run_in_threadpool(logs.piece, runtime, id, cursor, follow)
+    """Give such pieces as they come, one on each line, for so long or until the job has ended."""
+    job_id, first = await run_in_threadpool(logs.locate, runtime, id, follow=True)
     watcher: Watcher = request.app.state.log_watcher
-    must_wait = wait_s and not (piece["base64"] or piece["is_last"])
-    if must_wait and await watcher.has_moved(job_id, position, wait_s):
-        piece = await run_in_threadpool(read_again)
-    return Json(piece)
+    loop = asyncio.get_running_loop()
+
+    async def lines(position: logs.Position | None, cursor: str) -> AsyncIterator[str]:
+        until = loop.time() + seconds
+        while position:
+            piece = await run_in_threadpool(logs.piece, runtime, job_id, position, cursor)
+            yield json.dumps(piece) + "\n"
+            if piece["has_ended"] or piece["has_more"]:  # for more, the token is checked anew
+                return
+            follower = Follower(token_of(request), runtime.actor, job_id, position)
+            cursor, position = piece["cursor"], await watcher.next_position(follower, until)
+
+    return StreamingResponse(lines(first, cursor), media_type="application/x-ndjson")

@@ -6,6 +6,7 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -103,6 +104,12 @@ class Artifacts:
             for data in self.bucket.stream(chunk.key, start - chunk.start, chunk.end - start):
                 start += len(data)
                 yield (chunk.attempt, start), data
+
+    def log_chunk(self, job_id: str, attempt: int, start: int, end: int) -> bytes | None:
+        """Exactly this chunk, if it exists. It needs no listing, whose cost grows with the log."""
+        with suppress(Missing):
+            return self.bucket.read(f"{_job(job_id)}/log/{attempt}-{start}-{end}")
+        return None
 
     def tail_log(self, job_id: str, max_bytes: int) -> bytes:
         return b"".join(self.tail_by_attempt(job_id, max_bytes)[0].values())

@@ -1,11 +1,9 @@
 """An installation on a server. It needs only a URL and a token, and stores nothing here."""
 
-import base64
 import logging
 import os
 import secrets
 import tarfile
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -22,6 +20,7 @@ from gpusched.artifacts.progress import Tracker
 from gpusched.client.backend import Backend, Fields, LogReader
 from gpusched.client.connection import READING_S, SENDING_S, Connection, Unavailable, cause_of, path
 from gpusched.client.login import LOCAL, Login
+from gpusched.client.remote_log import RemoteLog
 from gpusched.client.uploads import Uploader
 from gpusched.errors import GpuschedError, InputError, ServiceError
 from gpusched.settings import Settings
@@ -30,7 +29,7 @@ from gpusched.spec import JobSpec
 from gpusched.spec.fields import check_ports
 from gpusched.spec.source import JobFile, Rereader, Source, first_to_rent, read_specs, updated
 from gpusched.spec.units import named_duration
-from gpusched.text import PrintableStream, native, printable
+from gpusched.text import native, printable
 from gpusched.wording import NO_WORKER, files_differ
 
 log = logging.getLogger(__name__)
@@ -57,46 +56,6 @@ def _given(request: protocol.Request) -> dict[str, Any]:
 
 def _seconds(name: str, duration: object) -> str | None:
     return None if duration is None else f"{named_duration(name, duration):f}"
-
-
-class _Log:
-    def __init__(self, connection: Connection, job_id: str) -> None:
-        self._connection, self._route = connection, path("jobs", job_id, "log")
-        self._cursor, self._text = "0-0", PrintableStream()
-
-    def _next(self, **options: Any) -> tuple[list[str], results.LogPiece]:
-        piece: results.LogPiece = self._connection.get(self._route, cursor=self._cursor, **options)
-        self._cursor, data = piece["cursor"], base64.b64decode(piece["base64"])
-        return [self._text.feed(data)] if data else [], piece
-
-    def read(self) -> Iterator[str]:
-        while True:
-            texts, piece = self._next()
-            yield from texts
-            if piece["is_last"]:
-                return
-
-    def read_live(self) -> Iterator[str]:
-        texts, piece = self._next(follow=True, wait_s=0)
-        yield from texts
-        if texts and not piece["is_last"]:
-            yield from self.read()
-
-    def follow(self) -> Iterator[str]:
-        is_cut_off = False
-        while True:
-            try:
-                texts, piece = self._next(follow=True)
-            except Unavailable as error:
-                if not is_cut_off:
-                    log.warning("note: %s; the log goes on when it is back", error)
-                is_cut_off = True
-                time.sleep(0.5)
-                continue
-            is_cut_off = False
-            yield from texts
-            if piece["is_last"]:
-                return
 
 
 class HttpBackend(Backend):
@@ -186,7 +145,7 @@ class HttpBackend(Backend):
         return dict(totals)
 
     def log_reader(self, id: str) -> LogReader:
-        return _Log(self._connection, self._job_id(id))
+        return RemoteLog(self._connection, self._job_id(id))
 
     def _job_id(self, id: str) -> str:
         if (target := self.target(id))["is_group"]:

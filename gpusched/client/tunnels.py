@@ -101,7 +101,7 @@ def _raw_terminal(link: ClientConnection) -> Iterator[None]:
 
     usual = termios.tcgetattr(0)
     signal.signal(signal.SIGWINCH, lambda *_: threading.Thread(target=resize).start())
-    tty.setraw(0)
+    tty.setraw(0, termios.TCSADRAIN)  # keeps what was typed ahead
     try:
         yield
     finally:

@@ -14,6 +14,7 @@ import requests
 from gpusched import keys, protocol
 from gpusched.artifacts import input_blobs, input_files
 from gpusched.artifacts.input_files import Folders, Reading
+from gpusched.artifacts.object_stores import COPY_SOURCE
 from gpusched.artifacts.progress import Tracker
 from gpusched.artifacts.trees import Entry, total_bytes
 from gpusched.client.connection import SENDING_S, TIMEOUTS_S, Connection
@@ -108,10 +109,13 @@ class Uploader:
     def _put_in_bucket(self, url: str | None, data: bytes) -> bool:
         if url is None or not self._reaches_bucket:
             return False
+        headers = {COPY_SOURCE: ""} if COPY_SOURCE in url else {}  # it was signed as empty
         for _ in range(_MOST_ROUNDS):
             with suppress(requests.RequestException):
                 # With an `auth`, requests adds no login from ~/.netrc to the signed URL.
-                if requests.put(url, data, timeout=TIMEOUTS_S, auth=lambda each: each).ok:
+                if requests.put(
+                    url, data, headers=headers, timeout=TIMEOUTS_S, auth=lambda each: each
+                ).ok:
                     return True
         self._reaches_bucket = False
         self.notes.append("inputs: the bucket cannot be reached, so they went through the server")

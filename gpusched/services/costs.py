@@ -33,7 +33,7 @@ def report(runtime: Runtime, by: str, since: object) -> Costs:
     if by not in GROUPINGS:
         raise InputError(f"by: choose from {', '.join(GROUPINGS)}, not {by!r}")
     totals: dict[str, _Total] = {}
-    with runtime.db.read() as session:
+    with runtime.db.snapshot() as session:
         for order, job_name, group_name in spending.ledger(session, first, runtime.actor.scope):
             (instance, attempt, _), (began, until) = order, shares.period(order, now)
             key, name = {

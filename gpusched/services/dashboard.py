@@ -107,7 +107,7 @@ def spending(
 ) -> tuple[dict[float, dict[str, Decimal]], Money, Decimal | None]:
     """`spend.by_day`, today's figures, and the part of the budget that is not reserved."""
     now = runtime.now()
-    with runtime.db.read() as session:
+    with runtime.db.snapshot() as session:
         spent = _by_day(runtime, session, days)
         if user := users.find(session, runtime.actor.scope or ""):
             left = user_left(session, user, now).get(USER_DAILY)
@@ -124,7 +124,7 @@ class Overview(NamedTuple):
 
 
 def overview(runtime: Runtime) -> Overview:
-    with runtime.db.read() as session:
+    with runtime.db.snapshot() as session:
         lines = statistics.longest_lines(session, LINES_CHARTED, runtime.actor.scope)
         heads = views.summaries(runtime, session, [job for job, _ in lines[:LINES_SHOWN]])
         return Overview(

@@ -33,11 +33,13 @@ def status(
         found = jobs.newest(session, targets, statuses, limit, offset, owner=runtime.actor.scope)
         view: Status = {
             "jobs": views.summaries(runtime, session, found[::-1]),
-            "counts": jobs.counts(session, targets),
+            "counts": {},
             "notes": views.notes(runtime, session),
         }
         if runtime.actor.scope and not targets:
-            view["own_counts"] = jobs.counts(session, owner=runtime.actor.scope)
+            view["counts"], view["own_counts"] = jobs.counts_with_own(session, runtime.actor.scope)
+        else:
+            view["counts"] = jobs.counts(session, targets)
         return view
 
 

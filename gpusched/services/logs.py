@@ -22,6 +22,7 @@ PIECE_BYTES = 1 << 20
 
 class Position(NamedTuple):
     has_ended: bool
+    attempt: int | None
     order_id: str | None
     log_offset: int | None
     is_polled_slowly: bool
@@ -42,12 +43,12 @@ class LogReader:
 
     def read_live(self) -> Iterator[str]:
         """As `read`, for a caller that will soon ask again."""
-        _request_fast_polling(self._runtime, positions(self._runtime, [self._job_id]))
+        request_fast_polling(self._runtime, positions(self._runtime, [self._job_id]))
         return self.read()
 
     def follow(self) -> Iterator[str]:
         while not (found := positions(self._runtime, [self._job_id]))[self._job_id].has_ended:
-            _request_fast_polling(self._runtime, found)
+            request_fast_polling(self._runtime, found)
             yield from self.read()
             time.sleep(0.3)
         yield from self.read()
@@ -60,6 +61,7 @@ def positions(runtime: Runtime, job_ids: Collection[str]) -> dict[str, Position]
     return {
         row.id: Position(
             row.status in ENDED,
+            row.number,
             row.order_id,
             row.log_offset,
             STEPS.get(row.state) == Step.MONITOR and row.followed_until < soon,
@@ -68,7 +70,7 @@ def positions(runtime: Runtime, job_ids: Collection[str]) -> dict[str, Position]
     }
 
 
-def _request_fast_polling(runtime: Runtime, found: Mapping[str, Position]) -> None:
+def request_fast_polling(runtime: Runtime, found: Mapping[str, Position]) -> None:
     """Have the workers poll the machines more often for the next `FOLLOW_S` seconds."""
     for position in found.values():
         if position.order_id and position.is_polled_slowly:
@@ -79,24 +81,35 @@ def _request_fast_polling(runtime: Runtime, found: Mapping[str, Position]) -> No
             runtime.send_steps(messages)
 
 
-def piece(runtime: Runtime, id: str, cursor: str, follow: bool) -> tuple[LogPiece, str, Position]:
-    """The log from a cursor on, with the job's id and its position before the reading."""
-    with runtime.db.read() as session:
-        job_id = ids.resolve(session, id, runtime.actor)
-    if not (found := positions(runtime, [job_id])):
+def locate(runtime: Runtime, id: str, *, follow: bool) -> tuple[str, Position]:
+    """The job's full id, and its position."""
+    if not (found := positions(runtime, [job_id := ids.find(runtime, id)])):
         raise InputError(f"{job_id} is a group; name one of its jobs")
     if follow:
-        _request_fast_polling(runtime, found)
-    data, (attempt, offset) = bytearray(), map(int, cursor.split("-"))
-    for reached, more in runtime.artifacts.read_log(job_id, (attempt, offset)):
-        attempt, offset = reached
-        data += more
-        if len(data) >= PIECE_BYTES:
-            break
-    is_last = len(data) < PIECE_BYTES and (found[job_id].has_ended or not follow)
-    text = base64.b64encode(data).decode()
-    view: LogPiece = {"base64": text, "cursor": f"{attempt}-{offset}", "is_last": is_last}
-    return view, job_id, found[job_id]
+        request_fast_polling(runtime, found)
+    return job_id, found[job_id]
+
+
+def piece(runtime: Runtime, job_id: str, position: Position, cursor: str) -> LogPiece:
+    """The log from a cursor on. Read `position` before calling."""
+    store, (attempt, offset) = runtime.artifacts, map(int, cursor.split("-"))
+    data, end = bytearray(), position.log_offset or 0
+    is_near = attempt == position.attempt and 0 < end - offset < PIECE_BYTES
+    if is_near and (chunk := store.log_chunk(job_id, attempt, offset, end)):
+        data, offset = bytearray(chunk), end
+    else:
+        for reached, more in store.read_log(job_id, (attempt, offset)):
+            attempt, offset = reached
+            data += more
+            if len(data) >= PIECE_BYTES:
+                break
+    has_more = len(data) >= PIECE_BYTES
+    return {
+        "base64": base64.b64encode(data).decode(),
+        "cursor": f"{attempt}-{offset}",
+        "has_more": has_more,
+        "has_ended": position.has_ended and not has_more,
+    }
 
 
 def read(runtime: Runtime, id: str, *, follow: bool = False) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import secrets
+from collections.abc import Collection
 from typing import Any
 
 from gpusched import results
@@ -78,6 +79,18 @@ def authenticate(runtime: Runtime, text: str, *, is_session: bool = False) -> Ac
     with runtime.db.read() as session:
         found = _valid(runtime, session, text, is_session=is_session)
     return Actor(found.name, found.is_admin, found.grants)
+
+
+def actors(runtime: Runtime, texts: Collection[str]) -> dict[str, Actor]:
+    """For those of these tokens that are still valid."""
+    by_digest = {_digest(text): text for text in texts}
+    with runtime.db.read() as session:
+        found, now = users.tokens_with_users(session, by_digest), runtime.now()
+    return {
+        by_digest[each.digest]: Actor(each.name, each.is_admin, each.grants)
+        for each in found
+        if _state(each, now) == "valid"
+    }
 
 
 def begin_session(runtime: Runtime, text: str) -> str:

@@ -59,7 +59,10 @@ class Database:
         self.embedded = parsed.drivername == "sqlite"
         self.file = parsed.database if self.embedded else None
         self.engine = _sqlite(url) if self.embedded else _postgres(url, lease_s)
-        self._reader = self.engine.execution_options(reading=True)
+        # On PostgreSQL a transaction would only add round trips, and drop prepared statements.
+        self._reader = self.engine.execution_options(
+            reading=True, **({} if self.embedded else {"isolation_level": "AUTOCOMMIT"})
+        )
         # SQLite makes a second writer sleep and try again; within a process, a lock is quicker.
         self._writing = threading.RLock() if self.embedded else nullcontext()
         self._clock_offset = 0.0
@@ -92,9 +95,12 @@ class Database:
     @contextmanager
     def snapshot(self) -> Iterator[Session]:
         """Like `read`, but every query sees the database as it was at the first."""
-        with self.read() as session:
-            if not self.embedded:  # SQLite always reads so
-                session.execute(text("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ"))
+        if self.embedded:  # SQLite always reads so
+            with self.read() as session:
+                yield session
+            return
+        with explained(), self.engine.begin() as connection, Session(connection) as session:
+            connection.execute(text("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ"))
             yield session
 
     def _connect_reader(self) -> Connection:
@@ -209,8 +215,9 @@ def _sqlite(url: str) -> Engine:
 def _postgres(url: str, lease_s: float) -> Engine:
     engine = create_engine(
         url,
-        pool_size=8,
-        max_overflow=12,
+        pool_size=20,
+        max_overflow=0,  # those would be opened and closed anew for each use
+        pool_use_lifo=True,
         hide_parameters=True,
         connect_args={"connect_timeout": 5, "keepalives_idle": 10, "tcp_user_timeout": 30_000},
     )

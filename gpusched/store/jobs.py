@@ -35,6 +35,7 @@ from gpusched.store.models import (
 from gpusched.store.states import JobStatus, check_transition
 from gpusched.wording import ENDED as ENDED
 
+_STATUSES = ("pending", "running", *ENDED)
 _READY = (Job.status == "pending", Job.unfinished_parents == 0)
 # Building a statement costs more than running it, so those of every step and launch are built once.
 _LOCK = select(Installation).with_for_update()
@@ -189,7 +190,16 @@ def counts(
 ) -> dict[str, int]:
     query = select(Job.status, func.count()).group_by(Job.status)
     found = dict(session.execute(query.where(_listed(ids, search, owner))).all())
-    return {status: found.get(status, 0) for status in ("pending", "running", *ENDED)}
+    return {status: found.get(status, 0) for status in _STATUSES}
+
+
+def counts_with_own(session: Session, owner: str) -> tuple[dict[str, int], dict[str, int]]:
+    """Everyone's counts and one owner's, in one pass over the table."""
+    query = select(Job.status, func.count(), func.count().filter(Job.owner == owner))
+    everyone, own = dict.fromkeys(_STATUSES, 0), dict.fromkeys(_STATUSES, 0)
+    for status, total, theirs in session.execute(query.where(~Job.removed).group_by(Job.status)):
+        everyone[status], own[status] = total, theirs
+    return everyone, own
 
 
 def newest(

@@ -355,6 +355,12 @@ class Allocation(Leased, Base):
     __table_args__ = (
         Index("uq_allocations_rank", "attempt_id", "rank", unique=True),
         _partial("ix_allocations_due", "next_run_at", where="next_run_at IS NOT NULL"),
+        _partial("ix_allocations_idle", "idle_since", where="idle_since IS NOT NULL"),
+        _partial(
+            "ix_allocations_unsaved",
+            "checkpoint_overdue_at",
+            where="checkpoint_overdue_at IS NOT NULL",
+        ),
     )
     state: Mapped[AllocationState]
     attempt_id: Mapped[str] = mapped_column(ForeignKey("attempts.id"))

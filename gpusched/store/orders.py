@@ -80,7 +80,7 @@ _RECENT_ENDINGS = (
     .where(Attempt.end_reason != "completed", Attempt.end_reason != "failed")
 )
 _LOG_POSITIONS = (
-    select(Job.id, Job.status, Allocation.id.label("order_id"))
+    select(Job.id, Job.status, Attempt.number, Allocation.id.label("order_id"))
     .add_columns(Allocation.log_offset, Allocation.state, Allocation.followed_until)
     .outerjoin(Attempt, (Attempt.job_id == Job.id) & Attempt.live)
     .outerjoin(Allocation, Allocation.attempt_id == Attempt.id)
@@ -173,7 +173,7 @@ def _unclosed(ids: Collection[str]) -> Select[*tuple[Any, ...]]:
 
 
 def log_positions(session: Session, job_ids: Collection[str]) -> Sequence[Any]:
-    """Each job's id and status, with its live order's id, log offset, state and followed_until."""
+    """Each job's id and status, and what its live order tells of its log."""
     return session.connection().execute(_LOG_POSITIONS, {"ids": list(job_ids)}).all()
 
 

@@ -25,7 +25,10 @@ def open_since(moment: float) -> ColumnElement[bool]:
 def ledger(
     session: Session, since: float, owner: str | None
 ) -> Iterator[tuple[Order, str, str | None]]:
-    """The orders that held a machine since then, each with the names of its job and its group."""
+    """The orders that held a machine since then, each with the names of its job and its group.
+
+    They are streamed, which needs the session of a snapshot.
+    """
     query = (
         ORDERS.add_columns(Job.name, Group.name)
         .join(Job, Job.id == Attempt.job_id)

@@ -12,12 +12,14 @@ from gpusched.store.models import Secret, Token, User
 
 _ALL = select(User).order_by(User.name)
 _ANY = select(select(User.name).exists())
-_BY_DIGEST = (
-    select(Token.id, Token.parent_id, Token.expires_at, Token.revoked_at)
+_WITH_USERS = (
+    select(Token.digest, Token.id, Token.parent_id, Token.expires_at, Token.revoked_at)
     .add_columns(User.name, User.is_admin, User.grants)
     .join(User)
-    .where(Token.digest == bindparam("digest"), ~User.removed)
+    .where(~User.removed)
 )
+_BY_DIGEST = _WITH_USERS.where(Token.digest == bindparam("digest"))
+_BY_DIGESTS = _WITH_USERS.where(Token.digest.in_(bindparam("digests", expanding=True)))
 
 
 def everyone(session: Session) -> Sequence[User]:
@@ -43,6 +45,10 @@ def as_actor(session: Session, owner: str) -> Actor:
 def token_with_user(session: Session, digest: str) -> Any:
     """The columns that a sign-in needs, or None."""
     return session.connection().execute(_BY_DIGEST, {"digest": digest}).one_or_none()
+
+
+def tokens_with_users(session: Session, digests: Collection[str]) -> Sequence[Any]:
+    return session.connection().execute(_BY_DIGESTS, {"digests": list(digests)}).all()
 
 
 def tokens(session: Session, name: str) -> Sequence[Token]:

@@ -261,6 +261,7 @@ def test_schemathesis_finds_no_server_error(make_server, tmp_path):
             *("schemathesis", "run", f"{server.url}{protocol.PREFIX}/openapi.json"),
             *("--header", f"Authorization: Bearer {admin.token}", "--checks", checks),
             *("--phases=examples,fuzzing", "--max-examples=10", "--generation-deterministic"),
+            f"--request-timeout={2 * protocol.LONGEST_LOG_WAIT_S}",
         ],
         cwd=tmp_path,
         capture_output=True,

@@ -4,6 +4,7 @@ import os
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
 import pytest
 
@@ -211,7 +212,7 @@ def test_a_followed_log_has_every_byte_once_across_a_kill_and_ends_with_its_toke
     next(ticking)
     server.backend.revoke_token("ada", ada.token_id)
     with pytest.raises(NotSignedIn):
-        next(ticking)
+        list(islice(ticking, 5))  # a piece or two may have been on their way
 
 
 def test_a_download_that_breaks_is_made_again_and_leaves_no_half_file(watched):

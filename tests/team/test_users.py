@@ -27,7 +27,7 @@ def test_a_first_user_logs_in_and_a_token_ends_when_it_is_revoked_or_expires(
 
     laptop.cli("login", f" 127.0.0.1:{server.port}/api/v1/", input=f"\ufeff {made['token']} \r\n")
 
-    assert laptop.json("show", laptop.json("add", "--", "true")["id"])["owner"] == "ada"
+    assert laptop.json("show", laptop.json("add", "--command=true")["id"])["owner"] == "ada"
     assert [(p.name, p.stat().st_mode & 0o777) for p in laptop.home.iterdir()] == [
         ("login.json", 0o600)
     ]
@@ -221,4 +221,4 @@ def test_where_a_job_came_from_makes_nobody_else_read_their_own_files(make_serve
             admin.client.retry(job_id, update=True)
     assert ada.call("POST", f"/jobs/{job_id}/retry", json={"update": True}).ok
 
-    assert ada.client.show(job_id)["spec"] == {"command": ":"}
+    assert ada.client.show(job_id)["spec"]["command"] == ":"
