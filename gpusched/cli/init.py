@@ -33,7 +33,7 @@ inputs = ["."]                # sent to the machine, without the files that git 
 # outputs = ["out"]           # fetched at the end; all else is lost with the machine
 # checkpoint = "checkpoints"  # stored while the job runs, and restored after a preemption
 metrics = ["loss"]            # read from log lines such as loss=0.31
-# secrets = ["HF_TOKEN"]      # each is read from GPUSCHED_SECRET_<NAME>
+# secrets = ["HF_TOKEN"]      # from GPUSCHED_SECRET_<NAME>, or `gpusched secrets set`
 
 # To try several values, write {{lr}} in the command and turn these lines on.
 # goal = "min loss"

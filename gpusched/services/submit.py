@@ -43,6 +43,7 @@ from gpusched.text import job_id_for, native, one_line, printable
 log = logging.getLogger(__name__)
 
 SNAPSHOTS_TO_COPY_FROM = 10
+_LARGEST_INTEGER = 2**31 - 1  # in a column of PostgreSQL
 _NOT_FOR_PLACEMENT = {"name", "command", "env", "secrets", "inputs", "outputs", "after", "retries"}
 _NOT_FOR_PLACEMENT |= {"metrics", "goal", "early_stop", "max_idle"}
 
@@ -390,7 +391,7 @@ def _add_group(session: Session, submission: Submission, owner: str, now: float)
             id=submission.id,
             owner=owner,
             name=spec.name or _default_name(spec.command),
-            max_running=spec.max_running,
+            max_running=spec.max_running and min(spec.max_running, _LARGEST_INTEGER),
             max_cost=spec.group_max_cost,
             batch_key=submission.batch_key,
             created_at=now,

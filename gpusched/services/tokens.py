@@ -68,7 +68,7 @@ def _valid(runtime: Runtime, session: Session, text: str, *, is_session: bool) -
                 "the server has no users; run `gpusched users add NAME --admin` there"
             )
         problem = "this token is not known" if text else "no token was given"
-        raise NotSignedIn(f"{problem}; get one from an admin, and run `gpusched login`")
+        raise NotSignedIn(f"{problem}; get one from an admin, and sign in with it")
     if (state := _state(found, runtime.now())) != "valid":
         raise NotSignedIn(f"this token is {state}; ask an admin for a new one")
     return found
