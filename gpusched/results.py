@@ -447,6 +447,11 @@ class Backtest(TypedDict):
     notes: Annotated[list[str], "Traces that were left out"]
 
 
+class Converted(TypedDict):
+    jobs: Annotated[list[dict[str, Any]], "The fields of the job, or of each stage of a pipeline"]
+    notes: Annotated[list[str], "What was ignored, and what the job still needs"]
+
+
 class Migrated(TypedDict):
     schema: Annotated[str, "The database schema's revision"]
 

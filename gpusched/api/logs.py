@@ -41,7 +41,8 @@ class Watcher:
 
     async def next_position(self, follower: Follower, until: float) -> logs.Position | None:
         """None at that time on the loop's clock, or once the follower's rights have changed."""
-        self._waiting[moved := asyncio.get_running_loop().create_future()] = follower
+        moved = asyncio.Future[logs.Position | None]()
+        self._waiting[moved] = follower
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._watch())
         try:

@@ -8,7 +8,7 @@ import sys
 
 import click
 
-from gpusched.cli import init, jobs, machines, markets, processes, running, sweeps, team
+from gpusched.cli import convert, init, jobs, machines, markets, processes, running, sweeps, team
 from gpusched.errors import GpuschedError, InputError
 from gpusched.text import plain
 
@@ -21,7 +21,7 @@ def gpusched() -> None:
     """Queue GPU jobs with a price limit; rent, run, resume and tear down unattended."""
 
 
-for _module in (init, running, jobs, sweeps, machines, markets, processes, team):
+for _module in (init, convert, running, jobs, sweeps, machines, markets, processes, team):
     for _command in _module.COMMANDS:
         gpusched.add_command(_command)
 

@@ -107,18 +107,20 @@ def run(file: str | None, sandbox: bool, as_json: bool, fields: Fields) -> int:
 @contextmanager
 def _rehearsal(file: str | None, fields: Fields) -> Iterator[Backend]:
     """An installation with a temporary home, which ignores every configured key, URL and pool."""
-    from gpusched.sandbox.rehearsal import rehearse
+    from gpusched.sandbox.rehearsal import rehearse, remove_mounts
     from gpusched.settings import SECRET_PREFIX, is_ours, job_secrets
-    from gpusched.spec.source import read_spec
+    from gpusched.spec.source import first_to_rent, read_specs
 
     # The market lives in this process, and its workers would wait for it for ever.
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         signal.signal(signal.SIGHUP, signal.default_int_handler)
-    spec = read_spec(file, fields)
+    whole, stages, *_ = read_specs(file, fields)
+    spec = first_to_rent(whole, stages)[1]
     secrets = {SECRET_PREFIX + name: value for name, value in job_secrets().items()}
     for name in list(filter(is_ours, os.environ)):
         del os.environ[name]
-    with tempfile.TemporaryDirectory(prefix="gpusched-") as folder:
+    with tempfile.TemporaryDirectory(prefix="gpusched-") as folder, ExitStack() as stack:
+        stack.callback(remove_mounts, Path(folder), [whole, *stages.values()])
         os.environ.update(secrets | REHEARSAL_SETTINGS, GPUSCHED_HOME=f"{folder}/home")
         observer = backend()
         observer.local("run --sandbox").migrate()

@@ -96,7 +96,7 @@ class HttpBackend(Backend):
         runs: Sequence[protocol.Run] | None = None,
         needs_secrets: bool = False,
     ) -> results.Added:
-        (spec, stages, folder), uploader = read_specs(file, fields), self._uploader()
+        (spec, stages, folder, converted), uploader = read_specs(file, fields), self._uploader()
         for name, each in (stages or {"": spec}).items():
             uploader.include(name, folder, each.inputs)
         body = {
@@ -113,7 +113,7 @@ class HttpBackend(Backend):
         except Unavailable as error:
             doubt = "; before you add the job again, see `gpusched status`"
             raise ServiceError(f"{error}{doubt * self._connection.has_connected}") from None
-        notes = dict.fromkeys([*added.get("warnings", ()), *uploader.notes])
+        notes = dict.fromkeys([*converted, *added.get("warnings", ()), *uploader.notes])
         added["warnings"] = list(map(printable, notes))
         for warning in added["warnings"]:
             log.warning("note: %s", warning)
@@ -255,10 +255,14 @@ class HttpBackend(Backend):
         return cast(results.EventPage, reply.json())
 
     def offers(self, file: JobFile, fields: Fields) -> results.Offers:
-        spec, stages, folder = read_specs(file, fields if file else {"command": ":", **fields})
+        spec, stages, folder, notes = read_specs(
+            file, fields if file else {"command": ":", **fields}
+        )
         size = self._uploader().size(folder, first_to_rent(spec, stages)[1].inputs)
         body = {"job": _job_fields(spec, stages), "input_bytes": size}
-        return cast(results.Offers, self._send("POST", "offers", body=body, patience_s=READING_S))
+        found: results.Offers = self._send("POST", "offers", body=body, patience_s=READING_S)
+        found["notes"] += notes
+        return found
 
     def prices(self, gpu: str | None, history: object) -> results.Prices:
         found: results.Prices = self._get("prices", gpu=gpu, history=_seconds("history", history))

@@ -121,7 +121,7 @@ def _job(
     if "command" not in stated:
         defaults["command"] = shlex.join(_program(folder))
     fields |= {name: value for name, value in defaults.items() if name not in stated}
-    spec, stages, _ = read_specs(file, fields)
+    spec, stages, *_ = read_specs(file, fields)
     if spec.sweep or stages:
         raise InputError("sweep and stages: Hydra makes the runs, so leave them out of the job")
     passed_on = [

@@ -88,6 +88,10 @@ class Admission:
             yield Rule(self._outside("provider", spec.providers), lambda _: "not in providers")
         if spec.price_limit is None:
             yield Rule(self._rental, lambda _: NO_LIMIT)
+        if spec.mounts:
+            yield Rule(~self._rental, lambda _: "mounts are made only on rented machines")
+        if spec.needs_slurm:
+            yield Rule(self._rental, lambda _: "the script's several tasks need a Slurm pool")
         if spec.kind != "any":
             yield Rule(
                 self._rental & self._outside("kind", [spec.kind]),

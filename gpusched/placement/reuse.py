@@ -39,7 +39,8 @@ def reuse_key(spec: JobSpec, owner: str) -> str | None:
 def setup_key(spec: JobSpec) -> str:
     """Equal for setups that do the same, given the same inputs."""
     cluster = spec.cluster
-    return _digest(spec.setup, spec.env, sorted(spec.secrets), cluster.conda_env, cluster.venv)
+    given = spec.env, sorted(spec.secrets), cluster.conda_env, cluster.venv, spec.written_for
+    return _digest(spec.setup, *given)
 
 
 def capacity(spec: JobSpec, offer: Offer) -> dict[str, Any]:

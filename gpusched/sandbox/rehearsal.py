@@ -5,7 +5,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from decimal import Decimal
 from pathlib import Path
@@ -61,6 +61,13 @@ def rehearse(
         finally:
             script.over.set()
             thread.join()
+
+
+def remove_mounts(folder: Path, specs: Iterable[JobSpec]) -> None:
+    """A mount at an absolute path is a link on this computer, into the rehearsal's `folder`."""
+    for link in (Path(path) for spec in specs for path in spec.mounts if path.startswith("/")):
+        if link.is_symlink() and link.readlink().is_relative_to(folder.resolve()):
+            link.unlink()
 
 
 def _network_settings() -> dict[str, str]:

@@ -36,8 +36,10 @@ OUTLOOK_S = 7 * 86400
 
 
 def for_job(runtime: Runtime, file: JobFile, fields: Mapping[str, Any]) -> results.Offers:
-    spec, stages, folder = read_specs(file, fields if file else {"command": ":", **fields})
-    return _for_first_stage(runtime, spec, stages, folder, 0)
+    spec, stages, folder, notes = read_specs(file, fields if file else {"command": ":", **fields})
+    found = _for_first_stage(runtime, spec, stages, folder, 0)
+    found["notes"] += notes
+    return found
 
 
 def for_request(runtime: Runtime, request: protocol.FindOffers) -> results.Offers:

@@ -75,6 +75,7 @@ class Submission:
     batch_key: str | None = None
     pool: PoolConfig | None = None  # the settings of the private pool that `origin.pool` names
     upload: Upload | None = None  # for a job that came through the API
+    notes: Sequence[str] = ()  # from reading its file
     stages: Sequence[
         "Submission"
     ] = ()  # a pipeline's, in running order; `spec` is then the group's
@@ -140,8 +141,11 @@ def _check_providers(runtime: Runtime, session: Session, spec: JobSpec) -> None:
             close = get_close_matches(name.lower(), known, 1)
             advice = f"did you mean {close[0]}?" if close else f"choose from {', '.join(known)}"
             raise InputError(f"providers: no provider {name!r}; {advice}")
-    if spec.providers and set(spec.providers) <= set(MARKETS) and spec.price_limit is None:
-        raise InputError("max_price: is needed to rent, such as 0.35 (USD per hour)")
+    if spec.mounts and spec.providers and set(spec.providers).isdisjoint(MARKETS):
+        raise InputError("mounts: are made only on rented machines, and providers names no market")
+    must_rent = spec.mounts or (spec.providers and set(spec.providers) <= set(MARKETS))
+    if must_rent and spec.price_limit is None:
+        raise InputError("max_price: is needed to rent, such as --max-price 0.35 (USD per hour)")
 
 
 def _check_gpus(runtime: Runtime, session: Session, spec: JobSpec) -> None:

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ STORE_CHECK_LIFE_S = 600
 
 def prepare(caller: Caller, file: JobFile, fields: Mapping[str, Any]) -> Submission:
     """Parse a job and give it an id. Nothing is queued until `send`."""
-    spec, stages, folder = read_specs(file, fields)
+    spec, stages, folder, notes = read_specs(file, fields)
     toolchain = {name: os.environ[name] for name in TOOLCHAIN if name in os.environ}
     source = Source.here(file, folder, fields)
 
@@ -34,7 +35,7 @@ def prepare(caller: Caller, file: JobFile, fields: Mapping[str, Any]) -> Submiss
             caller.unchecked, folder, toolchain, slots=slots, file=source.file, flags=source.flags
         )
 
-    return submission_of(spec, stages, origin_of)
+    return replace(submission_of(spec, stages, origin_of), notes=notes)
 
 
 def context_in(
@@ -56,7 +57,7 @@ def send(caller: Caller, submission: Submission, *, advise: bool = True) -> Adde
         runtime = caller.runtime
         runtime.celery  # noqa: B018  (rejects a bad broker URL before the job is stored)
         caller.warn_if_workers_differ()
-    advised = advice(runtime, submission) if advise else []
+    advised = [*submission.notes, *(advice(runtime, submission) if advise else ())]
     advised += _check_store(runtime, any(part.spec.own_inputs for part in submission.parts))
     submitted = submit(runtime, submission)
     added = receipt(runtime, submission, submitted.jobs, [*advised, *submitted.notes])

@@ -173,6 +173,13 @@ def inside(value: object) -> str:
     return path
 
 
+def _outside(value: object) -> str:
+    path = posixpath.normpath(_line(value))
+    if not re.match(r"~?/[^/]", path):
+        raise InputError(f"{shown(value)} is not a path such as /data or ~/data")
+    return path
+
+
 def _landing(value: object) -> str:
     """A path in the work folder, or the URL of a place in a bucket."""
     url = _filled(value)
@@ -221,6 +228,7 @@ Line = Annotated[str, BeforeValidator(_line), Field(max_length=1000)]
 Joined = Annotated[str, BeforeValidator(_joined)]
 Identifier = Annotated[str, BeforeValidator(_identifier)]
 InsidePath = Annotated[str, BeforeValidator(inside)]
+OutsidePath = Annotated[str, BeforeValidator(_outside)]
 Landing = Annotated[str, BeforeValidator(_landing)]
 MetricName = Annotated[str, BeforeValidator(_metric_name)]
 Goal = Annotated[str, BeforeValidator(_goal)]

@@ -3,33 +3,65 @@
 import json
 import re
 import tomllib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import date, datetime, time
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpusched.errors import InputError
+from gpusched.spec.formats import dstack, sbatch, skypilot
+from gpusched.spec.formats.conversion import Conversion
 from gpusched.spec.tables import MAX_FILE_BYTES, VERBATIM_TABLES, unique_keys
 from gpusched.spec.toml import check_keys
 from gpusched.spec.units import shown
+from gpusched.text import as_text, plain
+
+_SCRIPTS = (".sh", ".sbatch", ".slurm")
+_UNKNOWN_KIND = "a job file's name ends in .toml, .yaml, .yml or .json, unless it has #SBATCH lines"
+
+
+class Content(NamedTuple):
+    fields: dict[str, Any]
+    folder: Path  # where its relative paths start
+    notes: list[str] | None = None  # a list if it was converted from another tool's format
 
 
 def read_job_file(path: str | Path) -> dict[str, Any]:
     """The file's fields, for `parse_job`."""
+    return read_content(path).fields
+
+
+def read_content(path: str | Path, given_env: Mapping[str, Any] = {}) -> Content:
+    """`given_env` holds the variables that were given beside the file."""
     path = Path(path)
+    folder, suffix = path.absolute().parent, path.suffix.lower()
     with naming(path):
-        read = _READERS.get(path.suffix.lower())
-        if read is None:
-            raise InputError("a job file's name ends in .toml, .yaml, .yml or .json")
+        if suffix not in _READERS and not (suffix in _SCRIPTS or path.is_file()):
+            raise InputError(_UNKNOWN_KIND)
         text = read_text(path)
         if not text.strip():
             raise InputError("is empty")
-        fields = read(text)
-        if not isinstance(fields, dict) or not fields:
+        name = plain(as_text(path.name)).strip(". ").partition(".")[0][:200] or "job"
+        if suffix not in _READERS:
+            if not sbatch.recognises(text):
+                raise InputError(_UNKNOWN_KIND)
+            return _converted(sbatch.convert(text, name), Path.cwd())
+        documents = _READERS[suffix](text)
+        if _READERS[suffix] is _yaml and dstack.recognises(documents):
+            return _converted(dstack.convert(documents[0], name), folder)
+        if _READERS[suffix] is _yaml and skypilot.recognises(documents):
+            return _converted(skypilot.convert(documents, name, given_env), Path.cwd())
+        if len(documents) > 1:
+            raise InputError("holds several YAML documents; keep one job in a file")
+        if not (documents and documents[0] and isinstance(documents[0], dict)):
             raise InputError("holds no table of fields, such as command and gpu")
-        return fields
+        return Content(documents[0], folder)
+
+
+def _converted(conversion: Conversion, folder: Path) -> Content:
+    return Content(conversion.fields, folder, list(dict.fromkeys(conversion.notes)))
 
 
 def read_text(path: Path) -> str:
@@ -117,21 +149,18 @@ def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield key, value
 
 
-def _yaml(text: str) -> Any:
+def _yaml(text: str) -> list[Any]:
     import yaml  # slow to load
 
     from gpusched.spec.yaml_loader import JobLoader
 
     try:
-        documents = list(filter(None, yaml.load_all(text, JobLoader)))
+        return list(filter(None, yaml.load_all(text, JobLoader)))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise _syntax("YAML", str(error.problem), text, line) from None
     except yaml.YAMLError:
         raise InputError("holds a control character; save it as plain UTF-8 text") from None
-    if len(documents) > 1:
-        raise InputError("holds several YAML documents; keep one job in a file")
-    return documents[0] if documents else None
 
 
 def _syntax(language: str, problem: str, text: str, line: int) -> InputError:
@@ -164,9 +193,9 @@ _CAUSES = (
     (["JSON"], r",\s*[\]}]", "take out the comma before the closing bracket"),
     (["JSON"], r"(?m)^\s*(//|/\*|#)", "JSON has no comments"),
 )
-_READERS: dict[str, Callable[[str], Any]] = {
-    ".toml": _toml,
+_READERS: dict[str, Callable[[str], list[Any]]] = {  # each gives a file's documents
+    ".toml": lambda text: [_toml(text)],
     ".yaml": _yaml,
     ".yml": _yaml,
-    ".json": _json,
+    ".json": lambda text: [_json(text)],
 }

@@ -165,6 +165,7 @@ class JobSpec(_Table):
     setup: f.Script | None = None
     image: f.Line = DEFAULT_IMAGE
     image_login: f.Identifier | None = None
+    written_for: Annotated[Literal["skypilot", "dstack", "slurm"], f.AsChoice] | None = None
 
     gpu: f.Names = ()
     gpu_count: Annotated[f.Count, Field(le=4096)] = 1
@@ -188,6 +189,7 @@ class JobSpec(_Table):
 
     inputs: Inputs = ()
     outputs: Outputs = ()
+    mounts: Annotated[dict[f.OutsidePath, f.InsidePath], f.AsPairs, Field(max_length=100)] = {}
     checkpoint: f.InsidePath | None = None
     checkpoint_every: f.Period = 600
     checkpoint_marker: f.InsidePath | None = None
@@ -253,6 +255,12 @@ class JobSpec(_Table):
         return by_gpus if self.max_price is None else min(self.max_price, by_gpus)
 
     @property
+    def needs_slurm(self) -> bool:
+        """Whether its script expects srun to start several tasks."""
+        counts = [each for each in self.cluster.options if each.startswith("--ntasks=")]
+        return self.written_for == "slurm" and counts[-1:] not in ([], ["--ntasks=1"])
+
+    @property
     def shares_machines(self) -> bool:
         return self.max_price_per_gpu is not None and self.reuse
 
@@ -287,6 +295,8 @@ class JobSpec(_Table):
             object.__setattr__(self, "providers", ("runpod",))
         if self.volume and self.providers != ("runpod",):
             raise InputError("volume: is a Runpod network volume; leave providers out")
+        if self.mounts:  # the next job would find the links
+            object.__setattr__(self, "reuse", False)
         if self.checkpoint_marker and not self.checkpoint:
             raise InputError("checkpoint_marker: needs checkpoint, the folder that holds it")
         if self.gpu and self.gpu_count == 0:

@@ -5,13 +5,14 @@ import socket
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
 from gpusched.errors import InputError
 from gpusched.spec import fields as f
-from gpusched.spec.files import read_job_file
+from gpusched.spec.files import read_content, read_job_file
+from gpusched.spec.formats import flags as converted
 from gpusched.spec.job import JobSpec
 from gpusched.spec.parse import parse_job
 from gpusched.spec.stages import merged, parse_stages
@@ -49,18 +50,34 @@ class Source(BaseModel, frozen=True, extra="forbid"):
             raise InputError(f"update: {job_id} was added on {self.host}; update it there")
 
 
-def read_specs(
-    file: JobFile, fields: Mapping[str, Any]
-) -> tuple[JobSpec, dict[str, JobSpec], Path]:
-    """What `parse_stages` gives, and the base folder of the relative paths."""
+class Specs(NamedTuple):
+    spec: JobSpec  # as `parse_stages` gives them
+    stages: dict[str, JobSpec]
+    folder: Path  # where relative paths start
+    notes: list[str]  # on converting a file of another tool
+
+
+def read_specs(file: JobFile, fields: Mapping[str, Any]) -> Specs:
     if file is None:
-        return *parse_stages(fields), Path.cwd()
-    return *parse_stages(read_job_file(Path(file)), fields), Path(file).absolute().parent
+        return Specs(*parse_stages(fields), Path.cwd(), [])
+    flags = f.respelled(fields)
+    try:
+        env = f.pairs(flags.get("env", {}))
+    except InputError as error:
+        raise InputError(f"env: {error}") from None
+    given, folder, notes = read_content(Path(file), env)
+    if notes is None:
+        return Specs(*parse_stages(given, flags), folder, [])
+    converted.adapt(given, flags)
+    spec, stages = parse_stages(given, flags)
+    notes = converted.without_settled(notes, flags)
+    notes += dict.fromkeys(converted.what_is_missing(stages.values() or [spec]))
+    return Specs(spec, stages, folder, notes)
 
 
 def read_spec(file: JobFile, fields: Mapping[str, Any]) -> JobSpec:
     """The job, or a pipeline's first stage that may rent."""
-    spec, stages, _ = read_specs(file, fields)
+    spec, stages, *_ = read_specs(file, fields)
     return first_to_rent(spec, stages)[1]
 
 
@@ -95,6 +112,8 @@ class Rereader:
             fields["command"] = self._commands(source.file, stage).get(run)
         names = {name for name in FROM_THE_FILE if name not in source.flags}
         names -= set() if fields.get("command") else {"command"}
+        if fields.get("written_for") == "slurm" and "inputs" not in fields:
+            names -= {"inputs"}  # they were not from the script
         new = parse_job({"command": ":"} | {name: fields.get(name) for name in names})
         return new.model_dump(mode="json", include=names)
 

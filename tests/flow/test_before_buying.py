@@ -1,9 +1,11 @@
 """What is checked before any money is spent."""
 
 import shutil
+from functools import partial
 
 import pytest
 
+from gpusched.actor import DEFAULT_OWNER
 from gpusched.errors import InputError
 from gpusched.lifecycle.instances import image_login
 from gpusched.spec import parse_job
@@ -11,19 +13,25 @@ from gpusched.spec import parse_job
 PRIVATE = parse_job({"command": "true", "image": "ghcr.io/me/net:1", "image_login": "HUB"})
 
 
-def test_a_login_splits_at_its_first_colon(monkeypatch):
+@pytest.fixture
+def read_login(make_stack):
+    (client := make_stack().client).migrate()
+    return partial(image_login.read, client._runtime, DEFAULT_OWNER)
+
+
+def test_a_login_splits_at_its_first_colon(monkeypatch, read_login):
     monkeypatch.setenv("GPUSCHED_SECRET_HUB", '_json_key:{"a": "b c"}\n')
 
-    assert image_login.read(PRIVATE) == ("_json_key", '{"a": "b c"}')
-    assert image_login.read(parse_job({"command": "true"})) is None
+    assert read_login(PRIVATE) == ("_json_key", '{"a": "b c"}')
+    assert read_login(parse_job({"command": "true"})) is None
 
 
 @pytest.mark.parametrize("secret", ["", "hunter2", ":hunter2", "hunter2:", "a b:hunter2"])
-def test_a_malformed_login_is_named_and_not_shown(monkeypatch, secret):
+def test_a_malformed_login_is_named_and_not_shown(monkeypatch, read_login, secret):
     monkeypatch.setenv("GPUSCHED_SECRET_HUB", secret)
 
     with pytest.raises(InputError) as raised:
-        image_login.read(PRIVATE)
+        read_login(PRIVATE)
 
     assert str(raised.value) == "image_login: GPUSCHED_SECRET_HUB must hold user:password"
 

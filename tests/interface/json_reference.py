@@ -16,6 +16,7 @@ COMMANDS = [
     (None, "queue", r.Added),
     ("run", None, r.Details),
     ("queue", None, r.GroupDetails),
+    ("convert", None, r.Converted),
     ("status", "status", r.Status),
     ("show", "show", r.Details),
     ("results", "results", r.Results),

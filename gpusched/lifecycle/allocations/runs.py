@@ -10,6 +10,7 @@ from shlex import join, quote
 from gpusched.lifecycle import job_secrets, time_limits
 from gpusched.lifecycle.context import StepContext
 from gpusched.providers import activation
+from gpusched.remote import emulation
 from gpusched.remote.run import LONGEST_SAMPLE_S, Output, Run
 from gpusched.spec import JobSpec
 from gpusched.store import jobs
@@ -100,11 +101,12 @@ def prepare(ctx: StepContext) -> Run:
     }
     provider = ctx.runtime.provider(ctx.instance.provider)
     parks = provider.capabilities.parks and spec.unattended == "park" and not ctx.origin.trial
+    emulated = emulation.prelude(spec, run.limit_s, is_scheduled=ctx.access.scheduled)
     return replace(
         run,
         env=env,
         setup=setup,
-        prelude=activation.prompt_tools(spec),
+        prelude=activation.prompt_tools(spec) + emulated,
         activation=activation.on_rental(spec) if ctx.instance.rental else "",
         self_destruct=provider.self_destruct,
         park=provider.park if parks else "",

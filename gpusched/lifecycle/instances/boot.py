@@ -93,7 +93,7 @@ def _prepare(ctx: StepContext) -> Transition:
 
 def _start_container(ctx: StepContext) -> Transition:
     try:
-        login = image_login.read(ctx)
+        login = image_login.read(ctx.runtime, ctx.job.owner, ctx.spec)
     except InputError as error:
         return ctx.end(EndReason.INVALID, str(error))
     outcome = vm.poll_container(ctx.host, ctx.machine_spec, ctx.offer, login)

@@ -55,7 +55,7 @@ def launch_job(ctx: StepContext) -> Transition:
         )
     try:
         job_secrets.read(ctx.runtime, ctx.job.owner, ctx.spec.secrets)
-        login = image_login.read(ctx) if instance.rental else None
+        login = image_login.read(ctx.runtime, ctx.job.owner, ctx.spec) if instance.rental else None
     except InputError as error:
         return ctx.end(EndReason.INVALID, str(error))
     try:

@@ -1,0 +1,63 @@
+"""Shell lines that give a job its `mounts`, and what the tool in `written_for` would give it."""
+
+import math
+import re
+from shlex import quote
+
+from gpusched.remote.run import assignments, path_word, whole_seconds
+from gpusched.remote.scripts import sh_source
+from gpusched.spec import JobSpec
+
+_SIGNAL = re.compile(r"--signal=(?:R?(B)?R?:)?(?:SIG)?(\w+)(?:@(\d+))?", re.I | re.A)
+_DEFAULT_WARNING_S = 60  # Slurm's
+_VARIABLES = {
+    "skypilot": """\
+export SKYPILOT_NUM_NODES=1 SKYPILOT_NODE_RANK=0 SKYPILOT_NODE_IPS=127.0.0.1
+export SKYPILOT_SETUP_NODE_RANK=0 SKYPILOT_SETUP_NODE_IPS=127.0.0.1
+export SKYPILOT_NUM_GPUS_PER_NODE="${GPUSCHED_GPU_COUNT-}" SKYPILOT_TASK_ID="$GPUSCHED_JOB_ID"
+""",
+    "dstack": """\
+export DSTACK_NODES_NUM=1 DSTACK_NODE_RANK=0 DSTACK_NODES_IPS=127.0.0.1
+export DSTACK_MASTER_NODE_IP=127.0.0.1 DSTACK_RUN_ID="$GPUSCHED_JOB_ID"
+export DSTACK_GPUS_PER_NODE="${GPUSCHED_GPU_COUNT-}" DSTACK_GPUS_NUM="${GPUSCHED_GPU_COUNT-}"
+""",
+}
+_MPI_HOSTS = """\
+export DSTACK_MPI_HOSTFILE="$GPUSCHED_ORDER_DIR/run/hosts"
+echo "127.0.0.1 slots=$((GPUSCHED_GPU_COUNT ? GPUSCHED_GPU_COUNT : 1))" >"$DSTACK_MPI_HOSTFILE"
+"""
+
+
+def prelude(spec: JobSpec, limit_s: float | None, *, is_scheduled: bool) -> str:
+    """Empty for a job with neither field. `limit_s` is the running time that the job has left."""
+    steps = [sh_source("mounts")] * bool(spec.mounts)
+    steps += [
+        f"gpusched_mount {path_word(outside)} {quote(inside)} || exit\n"
+        for outside, inside in sorted(spec.mounts.items())
+    ]
+    variables = _VARIABLES.get(spec.written_for or "", "")
+    if spec.written_for == "dstack":
+        variables += f"export DSTACK_RUN_NAME={quote(spec.name or '')}\n"
+        steps.append(_MPI_HOSTS)
+    if spec.written_for == "slurm":
+        steps.append(_slurm(spec, limit_s, is_scheduled))
+    # `gpusched ssh` runs the prelude too, and must only get the variables.
+    return variables + (f'if [ -n "${{GPUSCHED_RUN-}}" ]; then\n{"".join(steps)}fi\n' * bool(steps))
+
+
+def _slurm(spec: JobSpec, limit_s: float | None, is_scheduled: bool) -> str:
+    signal, after_s = "", 0
+    for found in filter(None, map(_SIGNAL.fullmatch, spec.cluster.options)) if limit_s else ():
+        signal = "B:" * bool(found[1]) + found[2].upper()
+        # A signal that comes before the script has set its trap would end it.
+        after_s = max(whole_seconds((limit_s or 0) - int(found[3] or _DEFAULT_WARNING_S)), 5)
+    settings = assignments(
+        gpusched_scheduled="1" * is_scheduled,
+        gpusched_name=spec.name or "job",
+        gpusched_several="1" * spec.needs_slurm,
+        gpusched_cpus=math.ceil(spec.cpus or 1),
+        gpusched_signal=signal,
+        gpusched_signal_after_s=after_s,
+        gpusched_srun=sh_source("srun"),
+    )
+    return settings + sh_source("slurm")

@@ -1,0 +1,48 @@
+"""A converted file together with the flags that were given beside it."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from gpusched.spec import fields as f
+from gpusched.spec.job import JobSpec
+
+
+def jobs_in(fields: dict[str, Any]) -> list[dict[str, Any]]:
+    return list(fields["stages"].values()) if "stages" in fields else [fields]
+
+
+def adapt(fields: dict[str, Any], flags: Mapping[str, Any]) -> None:
+    """Changes what the conversion has filled in, where it would clash with a flag or be lost."""
+    names_a_count = any(":" in str(each) for each in f.listed(flags.get("gpu", ())))
+    for job in jobs_in(fields):
+        job["secrets"] = [
+            n for n in job.get("secrets", ()) if n not in f.pairs(flags.get("env", {}))
+        ]
+        if names_a_count or ("gpu" in flags and not job["gpu_count"]):
+            del job["gpu_count"]
+        if job["written_for"] == "slurm" and flags.keys() & {"max_price", "max_price_per_gpu"}:
+            job["inputs"] = ["."]  # a cluster shares the folder, and a rental does not
+
+
+def without_settled(notes: Iterable[str], flags: Mapping[str, Any]) -> list[str]:
+    """Leaves out the notes about a field or a variable that a flag gives."""
+    settled = {*flags, *f.pairs(flags.get("env", {}))}
+    return [note for note in notes if note.partition(":")[0] not in settled]
+
+
+def what_is_missing(specs: Iterable[JobSpec]) -> Iterator[str]:
+    """What the other formats have no field for."""
+    for spec in specs:
+        if spec.price_limit is None:
+            yield "max_price: is not given, so nothing is rented; pass --max-price to rent"
+        elif not spec.gpu_count:
+            yield "gpu_count: is 0, so only a machine without GPUs is rented; pass --gpu for one"
+        if not spec.outputs:
+            yield (
+                "outputs: none are named, so the files that the job writes are lost with its"
+                " working folder; pass --outputs FOLDER"
+            )
+        if spec.kind != "on-demand" and not spec.checkpoint:
+            yield "checkpoint: is not given, so a preempted job starts again; pass --checkpoint"
+        if spec.written_for == "slurm" and not spec.inputs:
+            yield "inputs: none are sent; pass --inputs . unless the cluster shares this folder"
