@@ -68,8 +68,7 @@ def read_specs(file: JobFile, fields: Mapping[str, Any]) -> Specs:
     given, folder, notes = read_content(Path(file), env)
     if notes is None:
         return Specs(*parse_stages(given, flags), folder, [])
-    converted.adapt(given, flags)
-    spec, stages = parse_stages(given, flags)
+    spec, stages = parse_stages(given, converted.adapt(given, flags))
     notes = converted.without_settled(notes, flags)
     notes += dict.fromkeys(converted.what_is_missing(stages.values() or [spec]))
     return Specs(spec, stages, folder, notes)

@@ -66,7 +66,8 @@ def test_notes(yaml, more, words):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("type: service\nport: 80", "runs only dstack's tasks"),
+        ("type: service\nport: 80", "runs only dstack's `type: task`"),
+        ("commands: [a]\nresources: {gpu: 1}", "type: is ''"),
         ("type: task\nimage: a", "commands: is missing"),
         (task("nodes: 2"), "nodes: is '2'"),
         (task("volumes: [/a:/b]"), "volumes: "),

@@ -181,3 +181,12 @@ def test_a_pipeline_hands_on_a_bucket(yaml):
     second = read.stages["task-2"]
     assert (second.after, second.inputs[0].job) == (("train-a-b",), "train-a-b")
     assert (copies(second), second.outputs) == ([("mounts/out", "mounts/in")], ())
+
+
+def test_flags_add_to_the_files_and_secrets_of_the_task(yaml):
+    text = "run: a\nsecrets: {A: }\nfile_mounts: {d: d, /out: {name: b}}"
+
+    job = yaml.read(text, inputs="more", outputs="logs", secrets="B").spec
+
+    assert [rule.src for rule in (*job.inputs, *job.outputs)] == ["d", "more", "mounts/out", "logs"]
+    assert job.secrets == ("A", "B")

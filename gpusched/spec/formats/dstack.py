@@ -56,14 +56,15 @@ _REFUSED = {
 
 def recognises(documents: Sequence[Any]) -> bool:
     only = documents[0] if len(documents) == 1 else None
-    return isinstance(only, Mapping) and "type" in only and "command" not in only
+    keys = set(only) if isinstance(only, Mapping) else set()
+    return "command" not in keys and ("type" in keys or {"commands", "resources"} <= keys)
 
 
 def convert(document: Mapping[str, Any], name: str) -> Conversion:
     job = Conversion()
     task = Table(document, "", job.notes)
-    if (kind := task.raw("type")) != "task":
-        raise InputError(f"type: is {shown(kind)}, and gpusched runs only dstack's tasks")
+    if (kind := task.raw("type") or "") != "task":
+        raise InputError(f"type: is {shown(kind)}, and gpusched runs only dstack's `type: task`")
     task.take("nodes", one_node)
     commands = task.take("commands", partial(_commands, task)) or []
     job.set(name=task.take("name", f.text) or name, written_for="dstack", command=commands)

@@ -6,22 +6,27 @@ from typing import Any
 from gpusched.spec import fields as f
 from gpusched.spec.job import JobSpec
 
+_PRICES = ("max_price", "max_price_per_gpu")
+_ADDED_TO = {"inputs", "outputs", "secrets"}  # the user cannot see what the conversion put there
+
 
 def jobs_in(fields: dict[str, Any]) -> list[dict[str, Any]]:
     return list(fields["stages"].values()) if "stages" in fields else [fields]
 
 
-def adapt(fields: dict[str, Any], flags: Mapping[str, Any]) -> None:
-    """Changes what the conversion has filled in, where it would clash with a flag or be lost."""
+def adapt(fields: dict[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Changes `fields` where they would clash with a flag. Returns the flags that override them."""
     names_a_count = any(":" in str(each) for each in f.listed(flags.get("gpu", ())))
+    given_env, may_rent = f.pairs(flags.get("env", {})), any(name in flags for name in _PRICES)
     for job in jobs_in(fields):
-        job["secrets"] = [
-            n for n in job.get("secrets", ()) if n not in f.pairs(flags.get("env", {}))
-        ]
+        job["secrets"] = [name for name in job.get("secrets", ()) if name not in given_env]
+        for name in _ADDED_TO & flags.keys():
+            job[name] = [*job.get(name, ()), *f.listed(flags[name])]
         if names_a_count or ("gpu" in flags and not job["gpu_count"]):
             del job["gpu_count"]
-        if job["written_for"] == "slurm" and flags.keys() & {"max_price", "max_price_per_gpu"}:
-            job["inputs"] = ["."]  # a cluster shares the folder, and a rental does not
+        if job["written_for"] == "slurm" and may_rent:
+            job.setdefault("inputs", ["."])  # a cluster shares the folder, and a rental does not
+    return {name: value for name, value in flags.items() if name not in _ADDED_TO}
 
 
 def without_settled(notes: Iterable[str], flags: Mapping[str, Any]) -> list[str]:

@@ -63,11 +63,11 @@ _GIVEN = "true"  # the value of an option that takes none
 
 
 def recognises(text: str) -> bool:
-    return bool(_DIRECTIVE.search(text))
+    return any(map(_DIRECTIVE.match, text.splitlines()))
 
 
 def convert(text: str, name: str) -> Conversion:
-    script = text.replace("\r\n", "\n")
+    script = re.sub("\r\n?", "\n", text)
     job = Conversion()
     header, body = _split(script)
     ours, passed_on = _options(header)
