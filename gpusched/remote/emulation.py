@@ -2,7 +2,9 @@
 
 import math
 import re
+import zlib
 from shlex import quote
+from typing import NamedTuple
 
 from gpusched.remote.run import assignments, path_word, whole_seconds
 from gpusched.remote.scripts import sh_source
@@ -28,8 +30,15 @@ echo "127.0.0.1 slots=$((GPUSCHED_GPU_COUNT ? GPUSCHED_GPU_COUNT : 1))" >"$DSTAC
 """
 
 
-def prelude(spec: JobSpec, limit_s: float | None, *, is_scheduled: bool) -> str:
-    """Empty for a job with neither field. `limit_s` is the running time that the job has left."""
+class Attempt(NamedTuple):
+    job_id: str
+    group_id: str | None
+    limit_s: float | None  # the running time that the job has left
+    is_scheduled: bool
+
+
+def prelude(spec: JobSpec, attempt: Attempt) -> str:
+    """Empty for a job with neither field."""
     steps = [sh_source("mounts")] * bool(spec.mounts)
     steps += [
         f"gpusched_mount {path_word(outside)} {quote(inside)} || exit\n"
@@ -40,19 +49,25 @@ def prelude(spec: JobSpec, limit_s: float | None, *, is_scheduled: bool) -> str:
         variables += f"export DSTACK_RUN_NAME={quote(spec.name or '')}\n"
         steps.append(_MPI_HOSTS)
     if spec.written_for == "slurm":
-        steps.append(_slurm(spec, limit_s, is_scheduled))
+        steps.append(_slurm(spec, attempt))
     # `gpusched ssh` runs the prelude too, and must only get the variables.
     return variables + (f'if [ -n "${{GPUSCHED_RUN-}}" ]; then\n{"".join(steps)}fi\n' * bool(steps))
 
 
-def _slurm(spec: JobSpec, limit_s: float | None, is_scheduled: bool) -> str:
-    signal, after_s = "", 0
+def _number(id: str) -> int:
+    """Scripts make port numbers of Slurm's ids."""
+    return zlib.crc32(id.encode())
+
+
+def _slurm(spec: JobSpec, attempt: Attempt) -> str:
+    signal, after_s, limit_s = "", 0, attempt.limit_s
     for found in filter(None, map(_SIGNAL.fullmatch, spec.cluster.options)) if limit_s else ():
         signal = "B:" * bool(found[1]) + found[2].upper()
         # A signal that comes before the script has set its trap would end it.
         after_s = max(whole_seconds((limit_s or 0) - int(found[3] or _DEFAULT_WARNING_S)), 5)
     settings = assignments(
-        gpusched_scheduled="1" * is_scheduled,
+        gpusched_scheduled="1" * attempt.is_scheduled,
+        gpusched_number=_number(attempt.job_id),
         gpusched_name=spec.name or "job",
         gpusched_several="1" * spec.needs_slurm,
         gpusched_cpus=math.ceil(spec.cpus or 1),
@@ -60,4 +75,6 @@ def _slurm(spec: JobSpec, limit_s: float | None, is_scheduled: bool) -> str:
         gpusched_signal_after_s=after_s,
         gpusched_srun=sh_source("srun"),
     )
+    if attempt.group_id and "SLURM_ARRAY_TASK_COUNT" in spec.env:
+        settings += f"export SLURM_ARRAY_JOB_ID={_number(attempt.group_id)}\n"
     return settings + sh_source("slurm")

@@ -48,6 +48,7 @@ ARRAY = """\
 #SBATCH --gres=gpu:1 --cpus-per-task=2 --array=3,5 --time=5
 cp value $SLURM_TMPDIR/v
 mkdir out
+echo $SLURM_ARRAY_JOB_ID >out/array
 exec srun -n 1 --cpu-bind none --label sh -c \\
   'echo $SLURM_ARRAY_TASK_ID $SLURM_CPUS_PER_TASK $((SLURM_JOB_ID > 0)) $(cat $SLURM_TMPDIR/v)' \\
   >out/r
@@ -108,6 +109,7 @@ def test_all_three_run_on_rentals(markets, make_stack, tmp_path):
 
     assert fetched("score") == ["7 7 t0ken 1 0/1 127.0.0.1 1\n"]
     assert fetched("result") == ["8\n127.0.0.1 slots=1\n1 0 127.0.0.1\n"]
+    assert len(set(map(int, fetched("array")))) == 1
     assert fetched("r") == ["3 2 1 8\n", "5 2 1 8\n"]
 
 

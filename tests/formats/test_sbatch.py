@@ -1,5 +1,8 @@
+import subprocess
+
 import pytest
 
+from gpusched.remote.scripts import sh_source
 from gpusched.spec import expand_sweep
 from gpusched.spec.source import read_specs
 
@@ -32,6 +35,8 @@ def test_times_mean_what_they_mean_to_slurm(script, time, seconds):
         ("-c 4 -n 2 --mem-per-cpu=512", {"cpus": 8, "memory_gb": 4, "gpu_count": 0}),
         ("--mem=2048  # in MB", {"memory_gb": 2}),
         ("--mem=1T -N 1-2", {"memory_gb": 1024}),
+        ("--gpus=2 --gres=gpu:a100:2 -D ./", {"gpu": ("a100",), "gpu_count": 2}),
+        ("--export=ALL,LR=0.1,HF", {"env": {"LR": "0.1"}, "secrets": ("HF",)}),
         ("--mem=0", {"memory_gb": None}),
         ('--job="my run" --cpus-per-t=2', {"name": "my run", "cpus": 2}),
         ("-t 5 -t 10", {"max_runtime": 600, "name": "train"}),
@@ -124,3 +129,29 @@ def test_a_script_saved_on_windows_with_no_suffix_is_the_same(script, tmp_path):
 def test_the_folder_is_sent_only_to_a_job_that_may_rent(script):
     assert not script.read(batch("-t 1")).spec.inputs
     assert script.read(batch("-t 1"), max_price=1).spec.inputs[0].src == "."
+
+
+def test_a_flag_neither_erases_the_scripts_options_nor_loses_to_them(script):
+    text = batch("--qos=a --gres=gpu:1,scratch:9")
+
+    job = script.read(text, cluster={"options": "--qos=b", "account": "lab"}).spec
+
+    assert job.cluster.options == ("--qos=a", "--gres=gpu:1,scratch:9", "--qos=b")
+    assert job.cluster.account == "lab"
+    assert "--gres would override it" in script.refusal(text, gpu="h100")
+
+
+@pytest.mark.parametrize(
+    ("options", "runs"),
+    [
+        *(("-l -n1 -N 1 -K1", True), ("--mem-per-cpu 4G --label --export=ALL --", True)),
+        *(("-n 2", False), ("--ntasks=2", False), ("-oresult", False), ("--export ALL,A=1", False)),
+    ],
+)
+def test_the_stand_in_for_srun_runs_the_same_task_or_none(options, runs):
+    argv = ["sh", "-c", sh_source("srun"), "srun", *options.split(), "echo", "-e", "ran"]
+
+    done = subprocess.run(argv, capture_output=True, text=True, check=False)
+
+    assert ("ran" in done.stdout, done.returncode) == (runs, int(not runs))
+    assert ("only on a Slurm pool" in done.stderr) != runs

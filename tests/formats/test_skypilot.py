@@ -61,7 +61,7 @@ def test_resources(yaml, resources, expected):
         (task("accelerators: ['L4:1', 'L4:2']"), "alternatives that differ"),
         (task("use_spot: true"), "a preempted job starts again"),
         ("run: a\nconfig: {docker: {}}", "config: is ignored"),
-        ("run: a", "disk_gb: is 256"),
+        ("run: a\nworkdir: ~nobody-at-all/code", "disk_gb: is 256"),
         ("run: a", "pass --max-price"),
         ("run: a", "pass --outputs"),
     ],
@@ -103,6 +103,7 @@ def test_flags_settle_the_notes_and_replace_the_gpus(yaml):
         ("run: a\nfile_mounts: {../d: d}", "leaves the work folder"),
         ("run: a\nenvs: {B: null}\nfile_mounts: {/d: 's3://$B'}", "a path uses $B"),
         ("name: p\nexecution: parallel\n---\nrun: a\n---\nrun: b", "execution: "),
+        ("---\nrun: a\nfile_mounts: {/o: {source: 's3://b'}}\n" * 2, "would not arrive here"),
         ("run: a\n---\nname: second\nrun: b\nnum_nodes: 4", "second: num_nodes"),
     ],
 )
@@ -173,7 +174,8 @@ def test_a_pipeline_hands_on_a_bucket(yaml):
         file_mounts: {/out: {name: shared}}
         run: a
         ---
-        file_mounts: {/in: {name: shared, mode: COPY}}
+        envs: {B: shared}
+        file_mounts: {/in: {name: $B, mode: COPY}}
         run: b
     """)
 

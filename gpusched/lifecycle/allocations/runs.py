@@ -101,12 +101,12 @@ def prepare(ctx: StepContext) -> Run:
     }
     provider = ctx.runtime.provider(ctx.instance.provider)
     parks = provider.capabilities.parks and spec.unattended == "park" and not ctx.origin.trial
-    emulated = emulation.prelude(spec, run.limit_s, is_scheduled=ctx.access.scheduled)
+    attempt = emulation.Attempt(ctx.job.id, ctx.job.group_id, run.limit_s, ctx.access.scheduled)
     return replace(
         run,
         env=env,
         setup=setup,
-        prelude=activation.prompt_tools(spec) + emulated,
+        prelude=activation.prompt_tools(spec) + emulation.prelude(spec, attempt),
         activation=activation.on_rental(spec) if ctx.instance.rental else "",
         self_destruct=provider.self_destruct,
         park=provider.park if parks else "",

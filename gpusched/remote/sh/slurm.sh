@@ -1,5 +1,5 @@
 # What a batch script expects of Slurm, for one task on one node.
-# Set above: gpusched_scheduled, _name, _several, _cpus, _signal, _signal_after_s and _srun.
+# Set above: gpusched_scheduled, _name, _number, _several, _cpus, _signal, _signal_after_s and _srun.
 
 if [ -z "${SLURM_TMPDIR-}" ]; then
     export SLURM_TMPDIR="$GPUSCHED_ORDER_DIR/run/tmp"
@@ -21,9 +21,7 @@ elif [ -n "$gpusched_several" ]; then
     echo "gpusched: the script's several tasks need a Slurm pool; pass --providers" >&2
     exit 1
 else
-    # A number, since scripts make port numbers of it.
-    SLURM_JOB_ID=$(echo "$GPUSCHED_JOB_ID" | cksum)
-    export SLURM_JOB_ID="${SLURM_JOB_ID%% *}" SLURM_JOBID="${SLURM_JOB_ID%% *}"
+    export SLURM_JOB_ID="$gpusched_number" SLURM_JOBID="$gpusched_number"
     export SLURM_NNODES=1 SLURM_JOB_NUM_NODES=1 SLURM_NTASKS=1 SLURM_NTASKS_PER_NODE=1
     export SLURM_JOB_NAME="$gpusched_name" SLURM_NODEID=0 SLURM_PROCID=0 SLURM_LOCALID=0
     export SLURM_NODELIST=localhost SLURM_JOB_NODELIST=localhost

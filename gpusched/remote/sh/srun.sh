@@ -1,20 +1,27 @@
-# Stands in for srun where there is no Slurm: it drops the options, and runs the one task.
-tasks=1
+# Stands in for srun where there is no Slurm. It runs the one task, and drops the options that ask
+# for resources. It refuses those that would change what the task does.
+refuse() {
+    printf 'gpusched: srun %s works only on a Slurm pool\n' "$1" >&2
+    exit 1
+}
+
 while :; do
-    case ${1-} in
+    option=${1-} value=
+    case $option in
         --) shift; break ;;
-        -n | --ntasks | --ntasks-per-node) tasks=$2; shift 2 ;;
-        --ntasks=* | --ntasks-per-node=*) tasks=${1#*=}; shift ;;
-        -n*) tasks=${1#-n}; shift ;;
-        -[AcCeGJNopqtw] | --nodes | --cpus-per-task | --gpus | --gpus-per-task | --gres | --mem | \
-            --jobid | --job-name | --time | --output | --error | --export | --cpu-bind | --mpi)
-            shift 2 ;;
-        -*) shift ;;
+        --*=*) value=${option#*=} option=${option%%=*}; shift ;;
+        -[lukKvQOsXZ]* | --label | --unbuffered | --overlap | --exact | --exclusive | --pty | \
+            --kill-on-bad-exit | --verbose | --quiet | --overcommit | --no-kill | --preserve-env)
+            shift ;;
+        --* | -?) value=${2-}; shift 2 ;;
+        -?*) value=${option#-?} option=${option%"$value"}; shift ;;
         *) break ;;
     esac
+    case $option=$value in
+        -n=1 | --ntasks=1 | --ntasks-per-node=1 | --export=ALL) ;;
+        -[nDioe]=* | --ntasks=* | --ntasks-per-node=* | --chdir=* | --input=* | --output=* | \
+            --error=* | --export=* | --container* | --multi-prog=*)
+            refuse "$option" ;;
+    esac
 done
-if [ "$tasks" != 1 ]; then
-    echo "gpusched: srun can start $tasks tasks only on a Slurm pool" >&2
-    exit 1
-fi
 exec "$@"

@@ -147,9 +147,22 @@ def _read_resources(job: Conversion, table: Table) -> None:
         return table.take(name, parse)
 
     job.set(**table.take("gpu", partial(_gpu_fields, job)) or {"gpu_count": 0})
-    job.set(cpus=least("cpu", number, "count"), memory_gb=least("memory", gigabytes))
+    cpus = table.take("cpu", _without_architecture)
+    job.set(cpus=cpus and lower_bound(cpus, number, "resources.cpu", job.notes))
+    job.set(memory_gb=least("memory", gigabytes))
     job.set_disk(least("disk", gigabytes, "size"), DEFAULT_DISK_GB)
     table.finish({"shm_size": "each market decides the size of shared memory"})
+
+
+def _without_architecture(cpu: Any) -> Any:
+    if isinstance(cpu, Mapping):
+        parts = [cpu.get("arch"), cpu.get("count")] if set(cpu) <= {"arch", "count"} else [cpu]
+    else:
+        parts = list(f.text(cpu).lower().split(":"))
+    counts = [part for part in parts if part not in (None, "x86")]
+    if "arm" in counts or counts[1:]:
+        raise InputError(f"expected a number of x86 cores, not {shown(cpu)}")
+    return counts[0] if counts else None
 
 
 def _gpu_fields(job: Conversion, given: object) -> dict[str, Any]:
@@ -174,18 +187,19 @@ def _read_files(job: Conversion, task: Table) -> None:
     if workdir and not workdir.startswith(("/", "~/")):
         raise InputError("working_dir: must be an absolute path")
 
+    landed: list[str] = []
+
     def copy(entries: object, where: str) -> None:
         for entry in f.listed(entries):
             source, target = _source_and_target(entry, where, job.notes)
-            job.add_input(
-                source, job.place(target or ("." if where == "repos" else source), workdir)
-            )
+            landed.append(job.place(target or ("." if where == "repos" else source), workdir))
+            job.add_input(source, landed[-1])
 
     for where in ("repos", "files"):
         task.take(where, partial(copy, where=where))
-    if workdir and "inputs" in job.fields:
+    if workdir and set(landed) - set(job.fields.get("mounts", {}).values()):
         job.mount(workdir, ".")
-    elif workdir and "command" in job.fields:  # a folder of the image
+    elif workdir and "command" in job.fields:  # a folder of the image, or of a mount
         word = shlex.quote(workdir) if workdir[0] == "/" else f"~/{shlex.quote(workdir[2:])}"
         job.fields["command"].insert(0, f"mkdir -p {word} && cd {word}")
         task.note("working_dir", "is outside the job's own folder, so no output can come from it")

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from gpusched.errors import InputError
 from gpusched.spec import fields as f
 from gpusched.spec.job import JobSpec
 
@@ -18,15 +19,21 @@ def adapt(fields: dict[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
     """Changes `fields` where they would clash with a flag. Returns the flags that override them."""
     names_a_count = any(":" in str(each) for each in f.listed(flags.get("gpu", ())))
     given_env, may_rent = f.pairs(flags.get("env", {})), any(name in flags for name in _PRICES)
+    cluster = f.respelled(flags.get("cluster", {}))
     for job in jobs_in(fields):
         job["secrets"] = [name for name in job.get("secrets", ()) if name not in given_env]
         for name in _ADDED_TO & flags.keys():
             job[name] = [*job.get(name, ()), *f.listed(flags[name])]
+        if options := job.get("cluster", {}).get("options"):
+            if flags.keys() & {"gpu", "gpu_count"} and any(o.startswith("--gres") for o in options):
+                raise InputError("gpu: the script's --gres would override it; change that instead")
+            options += f.listed(cluster.pop("options", []))
         if names_a_count or ("gpu" in flags and not job["gpu_count"]):
             del job["gpu_count"]
         if job["written_for"] == "slurm" and may_rent:
             job.setdefault("inputs", ["."])  # a cluster shares the folder, and a rental does not
-    return {name: value for name, value in flags.items() if name not in _ADDED_TO}
+    left = {name: value for name, value in flags.items() if name not in _ADDED_TO}
+    return left | {"cluster": cluster or None}
 
 
 def without_settled(notes: Iterable[str], flags: Mapping[str, Any]) -> list[str]:

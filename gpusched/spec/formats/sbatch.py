@@ -1,6 +1,7 @@
 """Shell scripts with `#SBATCH` lines. The script itself becomes the command, unchanged."""
 
 import math
+import posixpath
 import re
 import shlex
 from collections.abc import Iterator
@@ -48,7 +49,6 @@ _IGNORED = {
     **dict.fromkeys(("parsable", "wait"), "gpusched calls sbatch itself"),
 }
 _REFUSED = {
-    "chdir": "the job starts in its own folder; take it out, and begin the script with cd",
     "input": "the job has no standard input; redirect it in the script",
     "clusters": "put it in the options of the pool instead",
     **dict.fromkeys(("hold", "test-only", "wrap"), "the job would never run; take it out"),
@@ -57,6 +57,7 @@ _READ = (
     *("job-name", "time", "nodes", "ntasks", "ntasks-per-node", "tasks-per-node", "ntasks-per-gpu"),
     *("cpus-per-task", "cpus-per-gpu", "gres", "gpus", "gpus-per-node", "gpus-per-task", "mem"),
     *("mem-per-gpu", "mem-per-cpu", "partition", "account", "exclude", "array", "dependency"),
+    *("chdir", "export"),
 )
 _KNOWN = (*_READ, *_IGNORED, *_REFUSED)
 _GIVEN = "true"  # the value of an option that takes none
@@ -76,6 +77,8 @@ def convert(text: str, name: str) -> Conversion:
     first_lines = [*_shell_options(script), *(options.take("--array", partial(_array, job)) or [])]
     job.set(command="\n".join([*first_lines, script]))
     options.take("--nodes", _one_node)
+    options.take("--chdir", _check_folder)
+    options.take("--export", partial(_export, job))
     passed_on += _read_resources(job, options)
     job.set(
         max_runtime=options.take("--time", _duration), after=options.take("--dependency", _after)
@@ -167,6 +170,21 @@ def _one_node(value: str) -> None:
         raise InputError(f"is {shown(value)}; {ONE_NODE}")
 
 
+def _check_folder(value: str) -> None:
+    if posixpath.normpath(value) != ".":
+        raise InputError("the job starts in its own folder; begin the script with cd instead")
+
+
+def _export(job: Conversion, value: str) -> None:
+    for name, equals, text in (each.partition("=") for each in value.split(",")):
+        if equals:
+            job.set(env=job.fields.get("env", {}) | {name: text})
+        elif name.upper() in ("ALL", "NONE", "NIL"):
+            job.notes.append(f"--export: {name} is ignored; pass --env for your shell's variables")
+        else:
+            job.need_secret(name)
+
+
 def _duration(value: str) -> str | None:
     """Slurm reads 30 as minutes, 1:30 as minutes and seconds, and 1-12 as days and hours."""
     if value.upper() in ("UNLIMITED", "INFINITE"):
@@ -198,7 +216,7 @@ def _array(job: Conversion, value: str) -> list[str]:
         if (total := total + len(indexes)) > MAX_JOBS:
             raise InputError(f"makes over {MAX_JOBS:,} jobs; split it")
         ids |= dict.fromkeys(indexes)
-    facts = {"COUNT": len(ids), "MIN": min(ids), "MAX": max(ids)}
+    facts = {"COUNT": len(ids), "MIN": min(ids), "MAX": max(ids), "STEP": indexes.step}
     job.set(
         sweep={ARRAY_KEY: list(ids)},
         max_running=_count(at_once) or None if percent else None,
@@ -226,7 +244,9 @@ def _read_resources(job: Conversion, options: Table) -> list[str]:
         options.take("--gpus-per-node", _typed_count),
         *(_typed_count(each.partition("gpu")[2].lstrip(":")) for each in cards),
     ]
-    kind, gpus = next(filter(None, for_the_job), (None, 0))
+    asked = list(filter(None, for_the_job))
+    kind = next((kind for kind, _ in asked if kind), None)
+    gpus = max((count for _, count in asked), default=0)
     counts = [
         options.take(f"--{n}", _count) for n in ("ntasks", "ntasks-per-node", "tasks-per-node")
     ]
@@ -247,7 +267,7 @@ def _read_resources(job: Conversion, options: Table) -> list[str]:
     job.set(memory_gb=memory_gb and tidy(memory_gb), env=job.fields.get("env", {}) | env)
     passed_on = [f"--gres={','.join(gres)}"] * (gres != cards) + ["--mem=0"] * (sizes["--mem"] == 0)
     if tasks > 1:
-        job.notes.append(f"--ntasks: is {tasks}, so the job can run only on a Slurm pool")
+        job.notes.append(f"--ntasks: is {tasks}, so the job needs a Slurm node that fits them all")
         passed_on += [f"--ntasks={tasks}", f"--ntasks-per-node={tasks}"]
         passed_on += [f"--cpus-per-task={math.ceil(cpus / tasks) or 1}"]
     return passed_on

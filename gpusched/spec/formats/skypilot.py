@@ -1,5 +1,6 @@
 """SkyPilot's task YAML, and its pipelines of several documents."""
 
+import os
 import re
 import shlex
 from collections.abc import Mapping, Sequence
@@ -69,7 +70,7 @@ class _Task:
         document: object,
         name: str,
         given_env: Mapping[str, Any],
-        buckets: dict[str, dict[str, str]],  # by name: the stage and output that last wrote to it
+        buckets: dict[str, dict[str, str]],  # by name or source: who last wrote to it
     ) -> None:
         self._job, self._name = Conversion(), name
         self._task = Table(document, "", self._job.notes)
@@ -125,7 +126,7 @@ class _Task:
         if isinstance(given, Mapping):
             return self._clone(Table(given, "workdir", self._job.notes))
         folder = self._expanded(given)
-        ignore_file = Path(folder, ".skyignore").expanduser()
+        ignore_file = Path(os.path.expanduser(folder), ".skyignore")
         lines = ignore_file.read_text("utf-8-sig").splitlines() if ignore_file.is_file() else []
         patterns = [line for line in lines if line.strip() and not line.startswith("#")]
         self._job.add_input(folder, ".", **({"exclude": patterns} if patterns else {}))
@@ -153,6 +154,11 @@ class _Task:
     def _copy(self, source: str, inside: str) -> None:
         if "://" in source and not source.startswith(_READABLE):
             raise InputError(f"{shown(source)} cannot be read; use one of {', '.join(_READABLE)}")
+        if (writer := self._buckets.get(source, {}).get("job", self._name)) != self._name:
+            raise InputError(
+                f"what {writer} writes to {shown(source)} would not arrive here; give that bucket"
+                " a name in place of its source, in both tasks"
+            )
         self._job.add_input(source, inside)
 
     def _read_bucket(self, bucket: Table, inside: str) -> None:
@@ -161,6 +167,8 @@ class _Task:
         bucket.finish(_ABOUT_THE_BUCKET)
         if source:
             for each in map(self._expanded, f.listed(source)):
+                if is_mounted and "://" in each:
+                    self._buckets.setdefault(each, {"job": self._name})
                 self._copy(
                     each, f"{inside}/{Path(each).name}" if isinstance(source, list) else inside
                 )
@@ -171,6 +179,7 @@ class _Task:
             return
         if not name:
             raise InputError("a bucket needs a name or a source")
+        name = Template(name).safe_substitute(self._env | dict(self._given_env))
         if earlier := self._buckets.get(name):
             job.add("inputs", earlier | {"dst": inside})
         else:
