@@ -56,3 +56,4 @@ def upgrade() -> None:
             sqlite_where=where,
             postgresql_where=where,
         )
+    op.add_column("events", sa.Column("owner", sa.Text(), nullable=True))

@@ -1,14 +1,14 @@
 """Copies the outputs whose `dst` is a bucket URL from the artifact store to that URL."""
 
 import posixpath
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from gpusched.artifacts import trees
 from gpusched.artifacts.bucket import Bucket
 from gpusched.artifacts.progress import Tracker
 from gpusched.artifacts.store import Artifacts
 from gpusched.artifacts.trees import Entry, is_within, joined
-from gpusched.errors import InputError
+from gpusched.errors import Forbidden, InputError
 from gpusched.spec import PathRule
 
 _MOST_LINKS_IN_A_ROW = 8
@@ -29,9 +29,17 @@ def check(rule: PathRule) -> None:
 
 
 def export(
-    artifacts: Artifacts, pointer: str, rule: PathRule, subfolder: str, tracker: Tracker
+    artifacts: Artifacts,
+    pointer: str,
+    rule: PathRule,
+    subfolder: str,
+    tracker: Tracker,
+    may_write: Callable[[str], bool],
 ) -> None:
-    """Safe to repeat. `subfolder` keeps the runs of a sweep apart."""
+    """Safe to repeat. `subfolder` keeps the runs of a sweep apart.
+
+    Raises Forbidden, before any file is written, unless `may_write` accepts the URL of each.
+    """
     bucket, key = _destination(rule)
     store, manifest = artifacts.bucket, artifacts.read_manifest(pointer)
     files = []
@@ -39,6 +47,10 @@ def export(
         folder, name = (key, below) if below else posixpath.split(key)
         parts = folder.rstrip("/"), subfolder, name or posixpath.basename(rule.src)
         files.append(entry._replace(path="/".join(filter(None, parts))))
+    top = "/".join((rule.dst or "").split("/")[:3])
+    for url in (f"{top}/{entry.path}" for entry in files):
+        if not may_write(url):
+            raise Forbidden(f"{url} is not below a URL that is open to the job's owner")
     # A file that is a whole blob can be copied by the server.
     sizes = store.sizes(pointer) if bucket.shares_a_server_with(store) else {}
     with tracker.tracking(f"copying the outputs to {rule.dst}", trees.total_bytes(files)):

@@ -39,11 +39,16 @@ def not_stored(actor: Actor, name: str) -> str:
 
 
 def to_mask(runtime: Runtime, owner: str, names: Collection[str]) -> list[str]:
-    """Every value that a running job may have under these names, whatever it may have now."""
+    """Every value that a running job may have under these names.
+
+    Never one that the owner may not have, since masking would tell them which guesses are right.
+    """
     with runtime.db.read() as session:
+        actor = users.as_actor(session, owner)
         own = [each for each in users.secrets(session, owner) if each.name in names]
         stored = [(each.name, each.ciphertext) for each in own]
-    values = [value for name, value in job_secrets().items() if name in names]
+    shared = [name for name in names if actor.may_use("secrets", name)]
+    values = [value for name, value in job_secrets().items() if name in shared]
     for name, ciphertext in stored:
         with suppress(InputError):  # a log is not held up by a worker that lacks the key
             values.append(encryption.decrypt(runtime.settings, owner, name, ciphertext))

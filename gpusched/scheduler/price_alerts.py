@@ -38,4 +38,4 @@ def check(runtime: Runtime) -> None:
                     f"{best.gpu} is ${price:.3f}/h on {best.provider} ({best.kind}), "
                     f"within your alert at ${alert.max_price.normalize():f}"
                 )
-                events.record(session, now, "alert", message)
+                events.record(session, now, "alert", message, owner=alert.owner)

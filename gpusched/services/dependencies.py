@@ -18,8 +18,13 @@ from gpusched.store.models import Job, Json
 MOST_DEPENDENCIES = 1_000_000
 
 
-def resolved(runtime: Runtime, spec: JobSpec, stages: Collection[str]) -> JobSpec:
-    """The job with all its parents in `after`, and with ids in place of the names of jobs."""
+def resolved(
+    runtime: Runtime, spec: JobSpec, stages: Collection[str], *, is_uploaded: bool
+) -> JobSpec:
+    """The job with all its parents in `after`, and with ids in place of the names of jobs.
+
+    No file of this computer becomes an input of a job that `is_uploaded`.
+    """
     if not (names := parents_of(spec)):
         return spec
     with runtime.db.read() as session:
@@ -28,7 +33,7 @@ def resolved(runtime: Runtime, spec: JobSpec, stages: Collection[str]) -> JobSpe
             for name in names
         }
         inputs = [
-            _from_job(runtime, session, rule, ids[rule.job])
+            _from_job(session, rule, ids[rule.job], None if is_uploaded else runtime.host)
             if rule.job and rule.job not in stages
             else rule
             for rule in spec.inputs
@@ -54,7 +59,7 @@ def _find(session: Session, spec: JobSpec, name: str, stages: Collection[str], a
         raise InputError(f"{field}: {error}") from None
 
 
-def _from_job(runtime: Runtime, session: Session, rule: PathRule, parent_id: str) -> PathRule:
+def _from_job(session: Session, rule: PathRule, parent_id: str, host: str | None) -> PathRule:
     parents = jobs.members(session, [parent_id])
     problems = []
     for parent in {each.shape: each for each in parents}.values():
@@ -68,13 +73,13 @@ def _from_job(runtime: Runtime, session: Session, rule: PathRule, parent_id: str
         raise problems[0]
     (parent, *others) = parents
     if parent.status == "completed" and not (others or parent.outputs or parent.pruned):
-        return _left_in_place(runtime, rule, parent)
+        return _left_in_place(rule, parent, host)
     return replace(rule, job=parent_id)
 
 
-def _left_in_place(runtime: Runtime, rule: PathRule, parent: Job) -> PathRule:
+def _left_in_place(rule: PathRule, parent: Job, host: str | None) -> PathRule:
     """A job that ran in its caller's folder has stored no outputs, so they are read from there."""
-    if parent.origin.get("host") != runtime.host:
+    if host is None or parent.origin.get("host") != host:
         raise InputError(
             f"inputs: the outputs of {parent.id} are only on {parent.origin.get('host')}"
         )

@@ -107,14 +107,20 @@ def opened(runtime: Runtime, id: str, *, checkpoint: bool) -> Iterator[tuple[int
         pointer = job.checkpoint if checkpoint else job.outputs
         if not (pointer or checkpoint) and job.status == "running":
             store, pointer = stack.enter_context(_pulled_so_far(runtime, job, None))
-        elif not (pointer or checkpoint) and job.status == "completed" and _left_in_place(job):
+        elif (
+            not (pointer or checkpoint) and job.status != "pending" and _left_in_place(runtime, job)
+        ):
             raise Unreadable(f"{job.id} left its outputs in its own folder on {job.origin['host']}")
         entries = store.read_manifest(pointer) if pointer else []
         yield total_bytes(entries), store.read_tree(entries)
 
 
-def _left_in_place(job: Job) -> bool:
-    return bool(job.spec.get("outputs") and job.origin.get("host")) and not job.pruned
+def _left_in_place(runtime: Runtime, job: Job) -> bool:
+    if job.pruned or not (job.spec.get("outputs") and job.origin.get("host")):
+        return False
+    with runtime.db.read() as session:
+        hosts = [order.instance.worker_host for order in orders.of_jobs(session, [job.id])]
+    return job.status == "completed" or hosts[-1:] == [job.origin["host"]]
 
 
 def _job(runtime: Runtime, job_id: str) -> Job:

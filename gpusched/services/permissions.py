@@ -1,10 +1,7 @@
 """What a member's job may ask of the installation's own credentials and machines."""
 
-from urllib.parse import unquote
-
-from gpusched.artifacts import input_files, sources
+from gpusched.artifacts import input_files, sources, url_grants
 from gpusched.artifacts.bucket import without_credentials
-from gpusched.artifacts.store import OWN_FOLDERS
 from gpusched.errors import Forbidden
 from gpusched.placement.matching import closed_pool
 from gpusched.runtime import Runtime
@@ -41,19 +38,4 @@ def _refusal(runtime: Runtime, field: str, url: str, or_else: str) -> Forbidden:
 
 
 def _is_allowed(runtime: Runtime, url: str) -> bool:
-    path = _normal(url)
-    steps = unquote(path).partition("://")[2].replace("\\", "/").removesuffix("/").split("/")
-    if {"", ".", ".."} & set(steps):
-        return False
-    store = _normal(runtime.settings.storage)
-    for own in (f"{store}{name}/" for name in OWN_FOLDERS):
-        if path.startswith(own) or own.startswith(path):
-            return False
-    return any(path.startswith(_normal(each)) for each in runtime.actor.grants.get("urls", ()))
-
-
-def _normal(url: str) -> str:
-    """With one spelling for each scheme, and a slash at the end."""
-    scheme, separator, rest = url.partition("://")
-    scheme = {"gcs": "gs", "s3a": "s3"}.get(scheme, scheme)
-    return scheme + separator + (rest.removesuffix("/") + "/" if rest else "")
+    return url_grants.allows(runtime.actor, runtime.settings.storage, url)

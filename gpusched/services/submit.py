@@ -207,7 +207,7 @@ def _checked(runtime: Runtime, part: Submission, stages: Collection[str]) -> Sub
         if not (spec.sweep or part.batch) and (spec.max_running or spec.group_max_cost is not None):
             raise InputError("max_running and group_max_cost: are for a sweep; use max_cost")
         check_exports(runtime, spec)
-        spec = dependencies.resolved(runtime, spec, stages)
+        spec = dependencies.resolved(runtime, spec, stages, is_uploaded=part.upload is not None)
     except InputError as error:
         raise type(error)(f"stages.{origin.stage}: {error}") if origin.stage else error from None
     facts = {

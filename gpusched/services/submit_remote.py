@@ -32,7 +32,7 @@ def add(runtime: Runtime, request: protocol.AddJob, idempotency_key: str | None)
         return _add(runtime, request, id, digest)
     except InputError:  # a deadline may have passed, say, since the first request was taken
         with runtime.db.read() as session:
-            if id and digest and (jobs := submit.queued_before(runtime, session, id, digest)):
+            if id and (jobs := submit.queued_before(runtime, session, id, digest)):
                 return {"id": id, "jobs": jobs}
         raise
 

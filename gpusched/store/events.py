@@ -21,9 +21,10 @@ def record(
     message: str,
     job_id: str | None = None,
     order_id: str | None = None,
+    owner: str | None = None,
 ) -> None:
     values = {"at": at, "kind": kind, "message": message, "job_id": job_id, "order_id": order_id}
-    session.connection().execute(_INSERT, {**values, "unsent": kind in NOTIFIED})
+    session.connection().execute(_INSERT, {**values, "owner": owner, "unsent": kind in NOTIFIED})
 
 
 def record_for_each(
@@ -39,11 +40,11 @@ def after(session: Session, event_id: int, job_id: str | None = None) -> Sequenc
 
 
 def page(session: Session, event_id: int, limit: int, owner: str | None) -> Sequence[Event]:
-    """The events after this one. An owner sees those of their jobs, and price alerts."""
+    """The events after this one. An owner sees those of their jobs, and of their price alerts."""
     query = select(Event).where(Event.id > event_id).order_by(Event.id).limit(limit)
     if owner is not None:
         is_theirs = select(Job.id).where(Job.id == Event.job_id, Job.owner == owner).exists()
-        query = query.where(is_theirs | (Event.kind == "alert"))
+        query = query.where(is_theirs | (Event.owner == owner))
     return session.scalars(query).all()
 
 

@@ -451,6 +451,7 @@ class Event(Base):
     message: Mapped[str]
     job_id: Mapped[str | None] = mapped_column(index=True)
     order_id: Mapped[str | None]
+    owner: Mapped[str | None]  # of a price alert, which has no job
     unsent: Mapped[bool] = mapped_column(default=False)  # a notification is owed
 
 

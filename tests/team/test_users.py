@@ -9,7 +9,7 @@ import pytest
 
 from gpusched import Client, InputError, ServiceError
 from gpusched.client.login import server_url
-from gpusched.errors import Forbidden
+from gpusched.errors import Forbidden, GpuschedError
 from tests.support.waiting import until
 from tests.support.web import TOKEN, web_server
 
@@ -125,6 +125,9 @@ def test_each_job_gets_its_owners_secrets_and_only_shared_ones_of_the_workers(ma
         "bob has no secret HF",
         "bob has no secret TEAM",
     ]
+    bob.cli("secrets", "set", "ROOT", input="bobs-own\n")
+    guess = bob.ended(bob.add("echo root-value $ROOT", secrets="ROOT"))
+    assert bob.log(guess["id"]) == "root-value ********\n", "stars would confirm the guess"
     listed = ada.client._backend.secrets()["secrets"]
     assert [(each["name"], each["shared"]) for each in listed] == [("HF", False), ("TEAM", True)]
     database = b"".join(path.read_bytes() for path in server.stack.home.glob("gpusched.db*"))
@@ -185,6 +188,48 @@ def test_the_server_uses_its_bucket_keys_only_below_a_members_urls(make_server, 
     ada.client.cancel(job_id := ada.client.status()["jobs"][0]["id"])
     update = {"update": True, "fields": {job_id: {"inputs": [other]}}}
     assert ada.call("POST", f"/jobs/{job_id}/retry", json=update).status_code == 403
+
+
+def test_a_runs_subfolder_takes_no_output_out_of_a_members_urls(make_server, s3):
+    server = make_server(s3.env, local_gpus="0 1")
+    ada = server.user("ada", pools="local", urls=f"{s3.url}/ada")
+    server.stack.start()
+
+    def ended(dst):
+        job = {"command": ":", "outputs": [{"src": "f", "dst": f"{s3.url}/{dst}"}]}
+        runs = [{"name": "a", "command": "echo x >f", "subfolder": "bob", "params": {}}]
+        added = ada.call("POST", "/jobs", json={"job": job, "runs": runs}).json()
+        return ada.ended(added["jobs"][0]["id"])
+
+    assert f"{s3.url}/bob/ada is not below a URL" in ended("ada")["reason"]
+    assert ended("ada/f")["status"] == "completed"
+
+
+def test_outputs_that_stay_on_the_server_are_not_missed_in_silence(make_server, tmp_path):
+    server = make_server(local_gpus="0 1")
+    boss, stack = server.user("boss", admin=True), server.stack
+    stack.start()
+    good, bad = (stack.add(f"echo x >out; exit {code}", outputs="out") for code in (0, 1))
+    stack.ended(good), stack.ended(bad)
+
+    with pytest.raises(InputError, match=f"the outputs of {good} are only on"):
+        boss.add(inputs=[{"job": good, "src": "out"}])
+    with pytest.raises(GpuschedError, match="left its outputs in its own folder"):
+        boss.client.fetch(bad, tmp_path / "got")
+
+
+def test_a_member_hears_only_of_their_own_price_alerts(make_server, markets):
+    markets.market("runpod").add("0.30", gpu="RTX 4090")
+    server = make_server(markets.env("runpod"))
+    ada, bob = server.user("ada"), server.user("bob")
+    ada.client.add_alert("RTX 4090", 1)
+    server.stack.start()
+
+    def alerts(user):
+        return [e for e in user.client.events(history=True, timeout=0) if e["kind"] == "alert"]
+
+    until(lambda: alerts(ada), what=server.stack.logs)
+    assert alerts(bob) == []
 
 
 def test_a_member_gets_public_models_but_not_the_servers_token_or_network(make_server, tmp_path):

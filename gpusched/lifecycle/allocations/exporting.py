@@ -1,9 +1,12 @@
 """Copies outputs to the buckets that the job names, once its machine no longer bills."""
 
-from gpusched.artifacts import exports
-from gpusched.errors import GpuschedError
+from functools import partial
+
+from gpusched.artifacts import exports, url_grants
+from gpusched.errors import Forbidden, GpuschedError
 from gpusched.lifecycle.context import StepContext, brief
 from gpusched.lifecycle.transitions import Transition
+from gpusched.store import users
 from gpusched.store.states import EndReason
 
 
@@ -17,13 +20,17 @@ def export_outputs(ctx: StepContext) -> Transition | None:
     subfolder, tracker = ctx.origin.subfolder or "", ctx.traffic.tracker
     if ctx.origin.stage:  # only the runs of a sweep need to be kept apart
         subfolder = subfolder.partition("/")[2]
+    with ctx.runtime.db.read() as session:
+        owner = users.as_actor(session, ctx.job.owner)
+    may_write = partial(url_grants.allows, owner, ctx.settings.storage)
     try:
         for rule in ctx.spec.exports:
-            exports.export(ctx.runtime.artifacts, pointer, rule, subfolder, tracker)
+            exports.export(ctx.runtime.artifacts, pointer, rule, subfolder, tracker, may_write)
     except GpuschedError as error:
         allocation.unreachable_since = allocation.unreachable_since or ctx.now()
         is_in_time = ctx.now() - allocation.unreachable_since < ctx.settings.output_grace
-        if is_in_time and attempt.stop_reason != EndReason.CANCELLED:
+        may_pass = is_in_time and not isinstance(error, Forbidden)
+        if may_pass and attempt.stop_reason != EndReason.CANCELLED:
             return ctx.retry(error)
         problem = f"the outputs are stored for `gpusched fetch`, but were not copied: {error}"
         if attempt.end_reason in (EndReason.COMPLETED, EndReason.STOPPED_EARLY):

@@ -155,10 +155,11 @@ def _read_resources(job: Conversion, table: Table) -> None:
 
 
 def _without_architecture(cpu: Any) -> Any:
+    parts: list[Any]
     if isinstance(cpu, Mapping):
         parts = [cpu.get("arch"), cpu.get("count")] if set(cpu) <= {"arch", "count"} else [cpu]
     else:
-        parts = list(f.text(cpu).lower().split(":"))
+        parts = f.text(cpu).lower().split(":")
     counts = [part for part in parts if part not in (None, "x86")]
     if "arm" in counts or counts[1:]:
         raise InputError(f"expected a number of x86 cores, not {shown(cpu)}")
