@@ -35,6 +35,9 @@ class Offer:
     claims: tuple[str, ...] = ()
     stock_known: bool = True
     host_id: str | None = None  # the physical machine, where the provider names it
+    # Machines of this provider with the same value reach each other on every port, so a job with
+    # several nodes can use them together. None where they do not.
+    network: str | None = None
     worker_host: str | None = None  # set when only workers on that host can serve the order
 
     vram_gb: float | None = None  # per GPU

@@ -10,6 +10,7 @@ from gpusched.providers.base import (
     AuthError,
     CreateResult,
     Declined,
+    Gang,
     InsufficientFunds,
     InvalidRequest,
     Machine,
@@ -34,10 +35,10 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Access", "ApiClient", "ApiKey", "AuthError", "BaseUrl", "Capabilities", "CreateResult",
-    "Declined", "InsufficientFunds", "InvalidRequest", "Machine", "Names", "Offer", "OfferQuery",
-    "OfferUnavailable", "Plugin", "PluginTarget", "PoolConfig", "Provider", "ProviderConfig",
-    "ProviderContext", "ProviderError", "Purchase", "RateLimited", "RateLimiter", "ScanResult",
-    "SshTarget", "StopCause", "Transport", "watchdog_script",
+    "Declined", "Gang", "InsufficientFunds", "InvalidRequest", "Machine", "Names", "Offer",
+    "OfferQuery", "OfferUnavailable", "Plugin", "PluginTarget", "PoolConfig", "Provider",
+    "ProviderConfig", "ProviderContext", "ProviderError", "Purchase", "RateLimited", "RateLimiter",
+    "ScanResult", "SshTarget", "StopCause", "Transport", "watchdog_script",
 ]  # fmt: skip
 
 if "pytest" in sys.modules:  # so that a failed contract test shows its values

@@ -103,6 +103,15 @@ class SearchPage:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Gang:
+    """The machines of one job with several nodes. Each is a purchase of its own, rank 0 first."""
+
+    rank: int  # of this purchase
+    labels: Sequence[str]  # of every node, by rank
+    first_machine_id: str | None  # of rank 0; None while that is being bought
+
+
+@dataclass(frozen=True, kw_only=True)
 class Purchase:
     label: str  # unique to installation and order; [a-z][a-z0-9-]*, at most 40 characters
     offer: Offer
@@ -112,11 +121,12 @@ class Purchase:
     start_within_s: float  # a machine on which no job has started by then must end itself
     end_within_s: float | None  # for the provider's own timer; None on a pool with no limit
     image_login: tuple[str, str] | None = field(default=None, repr=False)  # user and password
+    gang: Gang | None = None  # only for an offer that has a `network`
 
 
 State = Literal[
     "booting",
-    "queued",  # waiting in a cluster's queue; its login node can be reached
+    "queued",  # waiting in a pool's queue, with no time limit; `detail` says why
     "running",
     "stopped",  # outbid, preempted, out of credit or being deleted; it may still bill
     "failed",  # the provider says that the machine is broken
@@ -137,6 +147,7 @@ class Machine:
     billing: Billing = "full"
     label: str | None = None
     access: Access | None = None
+    private_address: str | None = None  # where the other machines of its `network` reach it
     usd_per_hour: Decimal | None = None  # all-in rate when running, as the provider states it
     ports: Mapping[str, str] = field(default_factory=dict)  # "8080/udp" to "host:port"
     detail: str = ""  # the provider's description of the state, for messages only

@@ -25,7 +25,8 @@ def await_ready(ctx: StepContext) -> Transition:
         return parking.await_restart(ctx)
     if ctx.attempt.stop_reason:
         return ctx.end_as_asked()
-    waited_s = ctx.now() - (instance.held_from or instance.created_at)
+    began = instance.held_from if instance.rental else instance.create_done_at
+    waited_s = ctx.now() - (began or instance.created_at)
     has_answered = instance.host_key is not None
     limit_s = time_limits.ready_within_s(ctx) if has_answered else time_limits.boot_timeout_s(ctx)
     left_s = limit_s - waited_s
@@ -35,7 +36,13 @@ def await_ready(ctx: StepContext) -> Transition:
             again = ctx.retry(f"{instance.provider} does not show the machine")
         elif ending := preemption.ending_for(ctx, machine):
             return ending
-        elif machine.state == "booting" and instance.rental:
+        elif machine.state == "queued" and machine.access is None:
+            instance.create_done_at = ctx.now()  # the wait in the queue is no boot time
+            return ctx.retry(machine.detail or "waiting in the queue")
+        elif machine.state == "booting" and not instance.rental:
+            left_s = ctx.settings.boot_timeout - waited_s
+            again = ctx.retry(machine.detail or "it is still starting")
+        elif machine.state == "booting":
             again = ctx.again(
                 min(POLL_INTERVALS_WHILE_BOOTING * ctx.settings.poll_interval, left_s)
             )
@@ -43,7 +50,7 @@ def await_ready(ctx: StepContext) -> Transition:
             if ctx.row.last_error == NO_SSH_PORT and ctx.row.retry_count >= POLLS_FOR_A_PORT:
                 return preemption.end_bad_host(ctx, NO_SSH_PORT)
             again = ctx.retry(NO_SSH_PORT)
-        elif machine.state == "booting" or machine.access is None:
+        elif machine.access is None:
             again = ctx.retry("it has no SSH address yet")
         else:
             if not has_answered:
