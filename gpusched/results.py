@@ -115,6 +115,7 @@ class Order(Offer, Cost):
     closed_at: Annotated[str | None, "When its machine was confirmed gone, or was handed on"]
     instance_id: Annotated[str, "gpusched's id of the machine, which other orders may share"]
     gpus: Annotated[list[int] | None, "Its own GPUs, if other jobs may run beside it"]
+    node: Annotated[int, "Its rank among the job's nodes; 0 if there is only one"]
     held_s: Annotated[float, "How long it held the machine"]
     boot_s: Annotated[float, "The part of `held_s` that `boot_usd` is for"]
     setup_s: Annotated[float, "The part that `setup_usd` is for"]

@@ -61,6 +61,10 @@ def lines(results):
             f"{result['starts']} commands started: {result['starts_on_used_machines']} on a machine"
             f" that had had one, {result['starts_beside_another']} beside one"
         )
+        yield (
+            f"{result['sets_of_nodes']} sets of two nodes, {result['sets_bought_in_part']} bought"
+            f" in part; a node billed alone for at most {result['longest_alone_s']:.0f} s"
+        )
         yield f"{result['deliveries']} machines delivered to the bucket, {result['parked']} parked"
         yield f"{result['reaped']} machines reaped"
         yield f"rounds until a late rental was ended: {_counted(result['late_rounds'])}"

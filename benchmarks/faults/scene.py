@@ -10,6 +10,7 @@ from gpusched.settings import MARKETS
 MAX_PRICE = Decimal(30)  # a second costs about 7,000 micro-dollars, so rounding cannot matter
 RATE_LIMIT_SCALE = 0.02
 FAILING_CODE = 3
+WITH_NETWORKS = ("gcp", "aws")
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,11 @@ class Plan:
     def written_off_s(self):
         """By now another worker has taken a silent one's order over, and given its create up."""
         return self.lease_s + self.grace_s + 4 * self.poll_s
+
+    @property
+    def longest_alone_s(self):
+        """Without its partner: the other's boot timeout, a last fetch, and two frozen workers."""
+        return 7 * self.lease_s + 2 * self.written_off_s
 
     def settings(self):
         return {
@@ -103,10 +109,10 @@ def stock(sandbox, plan):
 
 def job(random, plan, journal, market=None):
     """A job's fields. Its command records its own start and end, and the machine it is on."""
-    market = market or random.choice([*MARKETS, None])
+    may_span, market = market is None, market or random.choice([*MARKETS, None])
     code = FAILING_CODE if random.random() < 0.05 else 0
     seconds = plan.job_s * random.uniform(0.75, 1.25)
-    place = "$GPUSCHED_ATTEMPT ${CUDA_VISIBLE_DEVICES:-all} $HOME"
+    place = "$GPUSCHED_ATTEMPT $GPUSCHED_NODE_RANK ${CUDA_VISIBLE_DEVICES:-all} $HOME"
     note = f'echo "$GPUSCHED_JOB_ID $1 $(date +%s.%N) {place}" >>{quote(str(journal))}'
     fields = {
         "command": (
@@ -122,7 +128,10 @@ def job(random, plan, journal, market=None):
     }
     if random.random() < 0.4:
         fields["outputs"] = ["result"]
-    if (sharing := random.random()) < 0.3:
+    sharing = random.random()
+    if may_span and market in WITH_NETWORKS and random.random() < 0.5:
+        fields |= {"nodes": 2, "reuse": False}
+    elif sharing < 0.3:
         fields["max_price_per_gpu"] = MAX_PRICE
         fields["keep_warm"] = plan.job_s / 2 * (sharing < 0.1)
     elif sharing < 0.6:

@@ -28,6 +28,7 @@ class Start:
     home: str
     at: float
     attempt: str
+    rank: int
     gpus: set[str]
     exit_code: int | None = None
     exited_at: float | None = None
@@ -42,15 +43,39 @@ class Start:
 def read_journal(text, rentals_by_home):
     starts = defaultdict(list)
     for line in text.splitlines():
-        job_id, what, at, attempt, gpus, home = line.split(" ", 5)
+        job_id, what, at, attempt, rank, gpus, home = line.split(" ", 6)
         if what == "start":
             rental = rentals_by_home[home]
             own = map(str, range(rental.host.gpu_count)) if gpus == "all" else gpus.split(",")
-            starts[job_id].append(Start(rental, home, float(at), attempt, set(own)))
+            starts[job_id].append(Start(rental, home, float(at), attempt, int(rank), set(own)))
         else:
             start = next(each for each in reversed(starts[job_id]) if each.home == home)
             start.exit_code, start.exited_at = int(what.removeprefix("exit")), float(at)
     return starts
+
+
+def _last_attempt(starts):
+    """The starts on each of its nodes, by rank."""
+    last = [each for each in starts if each.attempt == starts[-1].attempt]
+    return sorted(last, key=lambda each: each.rank)
+
+
+def _sets(shown, rentals):
+    """The rentals of each try at a job with several nodes, with their job."""
+    by_label = {each.label.rpartition("-")[2]: each for each in rentals if each.label}
+    found = defaultdict(list)
+    for job in (each for each in shown if each["spec"].get("nodes")):
+        for order in (each for each in job["orders"] if each["id"] in by_label):
+            found[job["id"], order["created_at"]].append(by_label[order["id"]])
+    return found
+
+
+def _billed_alone_s(run, nodes):
+    """For how long a node ran on after the first of its set had stopped, while a worker was up."""
+    ends = [min(r.stopped_at or math.inf, r.ended_at or math.inf) for r in nodes]
+    began, until = min(ends) if len(nodes) > 1 else nodes[0].created_at, max(ends)
+    down_s = sum(max(min(b, until) - max(a, began), 0) for a, b in run.outages)
+    return until - began - down_s
 
 
 def judge(run):
@@ -77,6 +102,9 @@ def judge(run):
         "starts": sum(map(len, starts.values())),
         "starts_on_used_machines": sum(len(each) - 1 for each in _by_rental(starts).values()),
         "starts_beside_another": len({id(b) for _, b in _overlapping(starts)}),
+        "sets_of_nodes": len(sets := _sets(shown, rentals)),
+        "sets_bought_in_part": sum(len(each) < 2 for each in sets.values()),
+        "longest_alone_s": max((_billed_alone_s(run, each) for each in sets.values()), default=0),
         "deliveries": len(run.delivered),
         "parked": len(run.parked),
         "bought_as_prices_rose": len(_bought_as_prices_rose(run, rentals, shown, starts)),
@@ -97,7 +125,7 @@ def _note_clearings(shown, starts):
             )
             ends = (datetime.fromisoformat(each).timestamp() for each in ends if each)
             start.cleared_at = min((end for end in ends if end > start.at), default=None)
-            if job["status"] == "cancelled" and start is starts[job["id"]][-1]:
+            if job["status"] == "cancelled" and start in _last_attempt(starts[job["id"]]):
                 start.cleared_at = datetime.fromisoformat(job["finished_at"]).timestamp()
 
 
@@ -113,19 +141,23 @@ def _overlapping(starts):
     return [(a, b) for a, b in pairs if b.at < a.until]
 
 
-def _ended_under_a_job(run, shown, starts):
+def _ended_under_a_job(run, rentals, shown, starts):
     """While a command ran that no fault had harmed, and that nobody had stopped."""
     stopped = {
         j["id"]
         for j in shown
         if any(o["end_reason"] in ("cancelled", "moved") for o in j["orders"])
     }
+    hit = run.harmed | run.disturbed
+    failed = {each.rental for found in starts.values() for each in found if each.exit_code}
+    for nodes in _sets(shown, rentals).values():  # when one node fails, all stop
+        hit |= set(nodes) if (hit | failed) & set(nodes) else set()
     return [
         f"{_name(start.rental)} under {job_id}"
         for job_id, each in starts.items()
         for start in each
         if start.exited_at is None
-        and start.rental not in run.harmed | run.disturbed
+        and start.rental not in hit
         and job_id not in stopped | run.cancelled
     ]
 
@@ -136,6 +168,7 @@ def _name(rental):
 
 def _violations(run, rentals, shown, starts):
     pairs = [(job, a, b) for job, each in starts.items() for a, b in combinations(each, 2)]
+    pairs = [(job, a, b) for job, a, b in pairs if a.attempt != b.attempt or a.rank == b.rank]
     labels = Counter(each.label for each in rentals if each.label)
     used = {start.rental for each in starts.values() for start in each}
     leaked = [_name(r) for r in rentals if _is_leaked(run, r, r in used)]
@@ -168,7 +201,12 @@ def _violations(run, rentals, shown, starts):
         "two jobs on one GPU": [
             _name(a.rental) for a, b in _overlapping(starts) if a.gpus & b.gpus
         ],
-        "machines ended under a running job": _ended_under_a_job(run, shown, starts),
+        "machines ended under a running job": _ended_under_a_job(run, rentals, shown, starts),
+        "partial sets of nodes left billing": [
+            job_id
+            for (job_id, _), nodes in _sets(shown, rentals).items()
+            if _billed_alone_s(run, nodes) > run.plan.longest_alone_s
+        ],
         "rates over the limit": [
             _name(each) for each in rentals if _is_over_the_limit(each) and each not in excused
         ],
@@ -210,7 +248,10 @@ def _lost_kept_results(run, job, starts):
         if each.exit_code == 0
         and (each.rental.id in delivered or each.rental in run.parked - run.harmed)
     ]
-    is_used = job["status"] == "completed" and kept == starts[-1:]
+    if job["spec"].get("nodes"):  # one node's results are of no use without the other's
+        good = Counter(s.attempt for s in starts if s.exit_code == 0 and s.rental not in run.harmed)
+        kept = [each for each in kept if good[each.attempt] == 2]
+    is_used = job["status"] == "completed" and all(each in _last_attempt(starts) for each in kept)
     return bool(kept) and not is_used and job["id"] not in run.cancelled
 
 
@@ -250,7 +291,7 @@ def _escaped_exceptions(folder):
 
 def _ended_rightly(run, job, starts):
     if job["status"] == "failed":
-        failed = any(start.exit_code for start in starts[job["id"]][-1:])
+        failed = any(start.exit_code for start in _last_attempt(starts[job["id"]]))
         return failed or _lost_with_machine(run, job, starts)
     asked = job["id"] in run.cancelled
     return job["status"] == "completed" or (job["status"] == "cancelled" and asked)
@@ -260,20 +301,24 @@ def _lost_with_machine(run, job, starts):
     """The machine was taken between the exit and the fetch; such a job fails, and says so."""
     return (
         job["status"] == "failed"
-        and job["reason"].startswith("outputs lost")
-        and any(s.exit_code == 0 and s.rental in run.harmed for s in starts[job["id"]][-1:])
+        and re.match(r"(node \d: )?outputs lost", job["reason"]) is not None
+        and any(
+            s.exit_code == 0 and s.rental in run.harmed for s in _last_attempt(starts[job["id"]])
+        )
     )
 
 
 def _truly_succeeded(run, job, starts):
-    if not (last := starts[job["id"]][-1:]) or last[0].exit_code != 0:
+    last = _last_attempt(starts[job["id"]])
+    if [each.exit_code for each in last] != [0] * run.jobs[job["id"]].get("nodes", 1):
         return False
     if "outputs" not in run.jobs[job["id"]]:
         return True
     folder = run.folder / "fetched" / job["id"]
     try:
         run.client.fetch(job["id"], folder)
-        return (folder / "result").read_text() == f"{job['id']} {last[0].home}\n"
+        results = [folder / "result", folder / "node-1/result"][: len(last)]
+        return [path.read_text() for path in results] == [f"{job['id']} {s.home}\n" for s in last]
     except (InputError, FileNotFoundError):
         return False
 

@@ -13,7 +13,7 @@ from starlette.concurrency import run_in_threadpool
 from gpusched import protocol, results
 from gpusched.actor import Actor
 from gpusched.api.gate import token_of
-from gpusched.api.routing import Acting, Name, new_router
+from gpusched.api.routing import Acting, Name, Node, new_router
 from gpusched.errors import ServiceError
 from gpusched.runtime import Runtime
 from gpusched.services import logs, tokens
@@ -59,21 +59,29 @@ class Watcher:
             with suppress(ServiceError):
                 found, actors = await run_in_threadpool(self._read, list(waiting.values()))
                 for moved, (token, actor, job_id, position) in waiting.items():
-                    is_allowed = actors.get(token) == actor
-                    if not moved.done() and (not is_allowed or found[job_id] != position):
-                        moved.set_result(found[job_id] if is_allowed else None)
+                    is_allowed, latest = actors.get(token) == actor, found[position.node][job_id]
+                    if not moved.done() and (not is_allowed or latest != position):
+                        moved.set_result(latest if is_allowed else None)
             await asyncio.sleep(WATCH_EVERY_S)
 
-    def _read(self, followers: list[Follower]) -> tuple[dict[str, logs.Position], dict[str, Actor]]:
-        found = logs.positions(self._runtime, {each.job_id for each in followers})
-        logs.request_fast_polling(self._runtime, found)
+    def _read(
+        self, followers: list[Follower]
+    ) -> tuple[dict[int, dict[str, logs.Position]], dict[str, Actor]]:
+        """The positions are by node and job."""
+        found = {}
+        for node in {each.position.node for each in followers}:
+            job_ids = {each.job_id for each in followers if each.position.node == node}
+            found[node] = logs.positions(self._runtime, job_ids, node)
+            logs.request_fast_polling(self._runtime, found[node])
         return found, tokens.actors(self._runtime, {each.token for each in followers})
 
 
 @router.get("/jobs/{id}/log")
-def log(runtime: Acting, id: Name, cursor: Cursor = "0-0", live: bool = False) -> results.LogPiece:
+def log(
+    runtime: Acting, id: Name, cursor: Cursor = "0-0", live: bool = False, node: Node = 0
+) -> results.LogPiece:
     """Read a piece of the log from a cursor on. `live` has its machine polled more often."""
-    return logs.piece(runtime, *logs.locate(runtime, id, follow=live), cursor)
+    return logs.piece(runtime, *logs.locate(runtime, id, node, follow=live), cursor)
 
 
 @router.get(
@@ -87,9 +95,10 @@ async def follow_log(
     id: Name,
     cursor: Cursor = "0-0",
     seconds: Annotated[float, Query(ge=0, le=protocol.LONGEST_LOG_WAIT_S)] = 0,
+    node: Node = 0,
 ) -> Response:
     """Give such pieces as they come, one on each line, for so long or until the job has ended."""
-    job_id, first = await run_in_threadpool(logs.locate, runtime, id, follow=True)
+    job_id, first = await run_in_threadpool(logs.locate, runtime, id, node, follow=True)
     watcher: Watcher = request.app.state.log_watcher
     loop = asyncio.get_running_loop()
 

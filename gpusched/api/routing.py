@@ -6,7 +6,7 @@ from functools import wraps
 from typing import Annotated, Any
 from urllib.parse import unquote
 
-from fastapi import APIRouter, Depends, Request, Response
+from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.routing import APIRoute
 from pydantic import AfterValidator
 from starlette.requests import HTTPConnection
@@ -15,6 +15,7 @@ from gpusched import protocol
 from gpusched.api.errors import Json, Problem
 from gpusched.errors import InputError
 from gpusched.runtime import Runtime
+from gpusched.spec.job import MAX_NODES
 
 
 async def _acting(connection: HTTPConnection) -> Runtime:
@@ -25,6 +26,7 @@ async def _acting(connection: HTTPConnection) -> Runtime:
 Acting = Annotated[Runtime, Depends(_acting)]
 # A name may hold a slash, so clients quote it twice.
 Name = Annotated[str, AfterValidator(unquote)]
+Node = Annotated[int, Query(ge=0, lt=MAX_NODES)]
 
 
 class _Route(APIRoute):

@@ -17,7 +17,7 @@ from starlette.concurrency import run_in_threadpool
 
 from gpusched import protocol, results
 from gpusched.api.gate import token_of
-from gpusched.api.routing import Acting, Name, new_router
+from gpusched.api.routing import Acting, Name, Node, new_router
 from gpusched.errors import GpuschedError, InputError, ServiceError
 from gpusched.runtime import Runtime
 from gpusched.services import access, jobs, tokens
@@ -32,23 +32,26 @@ _SIZE = TypeAdapter(protocol.TerminalSize)
 
 @router.get("/jobs/{id}/access")
 def check_access(
-    runtime: Acting, id: Name, port: Annotated[int | None, Query(ge=1, le=65535)] = None
+    runtime: Acting,
+    id: Name,
+    port: Annotated[int | None, Query(ge=1, le=65535)] = None,
+    node: Node = 0,
 ) -> results.Target:
     """Refuse unless a shell, or a tunnel to the port, can be opened on the job's machine now."""
     if port is None:
-        access.shell_relay(runtime, id, (), terminal=False)
+        access.shell_relay(runtime, id, (), node, terminal=False)
     else:
         access.port_relay(runtime, id, port)
     return jobs.target(runtime, id)
 
 
 @router.websocket("/jobs/{id}/shell")
-async def shell(link: WebSocket, runtime: Acting, id: Name) -> None:
-    job_id = (await run_in_threadpool(check_access, runtime, id))["id"]
+async def shell(link: WebSocket, runtime: Acting, id: Name, node: Node = 0) -> None:
+    job_id = (await run_in_threadpool(check_access, runtime, id, None, node))["id"]
     async with _accepted(link):
         asked = protocol.OpenShell.model_validate_json(await link.receive_text())
         relay = await run_in_threadpool(
-            access.shell_relay, runtime, job_id, asked.command, terminal=bool(asked.terminal)
+            access.shell_relay, runtime, job_id, asked.command, node, terminal=bool(asked.terminal)
         )
         await _relay(link, runtime, job_id, relay, asked)
 

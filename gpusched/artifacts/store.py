@@ -89,26 +89,30 @@ class Artifacts:
             contents = ((e, tracker.counted(chunks)) for e, chunks in self.read_tree(entries))
             return trees.unpack(contents, destination)
 
-    def append_log(self, job_id: str, attempt: int, offset: int, data: bytes) -> None:
+    def append_log(
+        self, job_id: str, attempt: int, offset: int, data: bytes, node: int = 0
+    ) -> None:
         """Chunks may repeat or overlap; reading gives each byte once."""
         if not data:
             return
-        key = f"{_job(job_id)}/log/{attempt}-{offset}-{offset + len(data)}"
+        key = f"{_log(job_id, node)}/{attempt}-{offset}-{offset + len(data)}"
         self.bucket.write(key, [data])
 
     def read_log(
-        self, job_id: str, cursor: Sequence[int] | None = None
+        self, job_id: str, cursor: Sequence[int] | None = None, node: int = 0
     ) -> Iterator[tuple[LogCursor, bytes]]:
         """The log after `cursor`, across attempts, each piece with the cursor that follows it."""
-        for chunk, start in self._unread(job_id, cursor):
+        for chunk, start in self._unread(job_id, cursor, node):
             for data in self.bucket.stream(chunk.key, start - chunk.start, chunk.end - start):
                 start += len(data)
                 yield (chunk.attempt, start), data
 
-    def log_chunk(self, job_id: str, attempt: int, start: int, end: int) -> bytes | None:
+    def log_chunk(
+        self, job_id: str, attempt: int, start: int, end: int, node: int = 0
+    ) -> bytes | None:
         """Exactly this chunk, if it exists. It needs no listing, whose cost grows with the log."""
         with suppress(Missing):
-            return self.bucket.read(f"{_job(job_id)}/log/{attempt}-{start}-{end}")
+            return self.bucket.read(f"{_log(job_id, node)}/{attempt}-{start}-{end}")
         return None
 
     def tail_log(self, job_id: str, max_bytes: int) -> bytes:
@@ -130,8 +134,10 @@ class Artifacts:
             max_bytes -= size
         return {attempt: b"".join(reversed(pieces[attempt])) for attempt in sorted(pieces)}, is_cut
 
-    def _unread(self, job_id: str, cursor: Sequence[int] | None) -> Iterator[tuple[_Chunk, int]]:
-        found = ((key, _LOG_CHUNK.search(key)) for key in self.bucket.keys(f"{_job(job_id)}/log"))
+    def _unread(
+        self, job_id: str, cursor: Sequence[int] | None, node: int = 0
+    ) -> Iterator[tuple[_Chunk, int]]:
+        found = ((key, _LOG_CHUNK.search(key)) for key in self.bucket.keys(_log(job_id, node)))
         chunks = (_Chunk(int(m[1]), int(m[2]), int(m[3]), key) for key, m in found if m)
         attempt, offset = cursor or (0, 0)
         for chunk in sorted(chunks):
@@ -182,6 +188,10 @@ def _job(job_id: str) -> str:
     if not job_id:
         raise ValueError("a job id cannot be empty")
     return "jobs/" + re.sub(r"[^A-Za-z0-9-]", lambda found: f"_{ord(found[0]):x}_", job_id)
+
+
+def _log(job_id: str, node: int) -> str:
+    return f"{_job(job_id)}/{f'node-{node}-log' if node else 'log'}"
 
 
 def _generation(key: str) -> int:

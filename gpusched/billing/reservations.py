@@ -1,5 +1,6 @@
 """Renews the reservations of open orders, and stops the attempts whose money runs out."""
 
+from collections import Counter
 from collections.abc import Sequence
 from decimal import Decimal
 
@@ -87,12 +88,15 @@ def _fund_all(
     }
     totals = budgets.committed(session, Scope.JOB, limits, keep=True)
     left = shared | {(OWN, job_id): limit - totals[job_id] for job_id, limit in limits.items()}
-    amounts = []
+    amounts, unfunded = [], Counter(attempt.gang_id for _, attempt, *_ in funded)
     for instance, attempt, allocation, _ in funded:
         keys = [(GROUP, attempt.group_id), (DAILY, None), (OWN, attempt.job_id)]
         keys += [(USER_DAILY, attempt.owner), (USER_MONTHLY, attempt.owner)]
         its_own = {key: left[key] for key in keys if key in left}
-        by_name = {name: usd for (name, _), usd in its_own.items()}
+        # A job's nodes share what is left, since the first to run out stops them all.
+        sharers = unfunded[attempt.gang_id] if attempt.gang_id else 1
+        unfunded[attempt.gang_id] -= 1
+        by_name = {name: usd / sharers for (name, _), usd in its_own.items()}
         usd = _fund(
             Order(instance, attempt, allocation), by_name, now, runtime.settings.reserve_ahead
         )

@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 
 Result = TypeVar("Result")
 
+node_option = click.option(
+    "--node", type=click.IntRange(0), default=0, help="Of a job's several nodes, the one to use."
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print only JSON.")
 file_argument = click.argument("file", required=False, type=click.Path(readable=False))
 

@@ -70,7 +70,9 @@ def receipt(job: results.Details) -> None:
         job_table(job["jobs"])
     elif job["orders"]:
         headings = ("PROVIDER", "OFFER", "GPU", "KIND", "RATE", "HELD", "END", "COST", "BILLED")
-        table(headings, map(_order_row, job["orders"]))
+        nodes = slice(any(order["node"] for order in job["orders"]))
+        rows = ((*[order["node"]][nodes], *_order_row(order)) for order in job["orders"])
+        table((*["NODE"][nodes], *headings), rows)
     say(f"total {dollars(job['cost_usd'])}{by_phase(job['orders'])}")
     sampled = [order for order in job["orders"] if order["gpu_idle_s"] is not None]
     if held_s := sum(order["held_s"] for order in sampled if order["cost_usd"]):
@@ -124,7 +126,7 @@ def details(job: results.Details) -> None:
         say(f"a preemption now would lose {span(job['work_at_risk_s'])} of work")
     for port, address in job["ports"].items():
         say(f"port {port} is open at {address}")
-    for order in job["orders"]:
+    for order in (each for each in job["orders"] if not each["node"]):
         placement = order["placement"]
         if "parts" in placement:
             score = dollars(placement["score_usd"])

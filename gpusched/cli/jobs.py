@@ -17,6 +17,7 @@ from gpusched.cli.common import (
     file_argument,
     id_argument,
     json_option,
+    node_option,
     remark,
     report,
     say,
@@ -123,10 +124,11 @@ def show(id: str, as_json: bool) -> None:
 @click.command()
 @id_argument
 @click.option("-f", "--follow", is_flag=True, help="Keep printing until the job ends.")
+@node_option
 @json_option
-def logs(id: str, follow: bool, as_json: bool) -> None:
+def logs(id: str, follow: bool, node: int, as_json: bool) -> None:
     """Print a job's log, across all its machines."""
-    pieces = client().logs(id, follow=follow)
+    pieces = client().logs(id, follow=follow, node=node)
     if as_json:
         log: results.Log = {"log": "".join(pieces)}
         report(log, as_json, print)

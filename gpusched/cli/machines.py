@@ -12,6 +12,7 @@ from gpusched.cli.common import (
     dollars,
     id_argument,
     json_option,
+    node_option,
     rate,
     remark,
     report,
@@ -78,9 +79,10 @@ def end(id: str, as_json: bool) -> None:
 @click.command()
 @id_argument
 @click.argument("command", nargs=-1)
-def ssh(id: str, command: tuple[str, ...]) -> int:
+@node_option
+def ssh(id: str, command: tuple[str, ...], node: int) -> int:
     """Open a shell, or run the COMMAND after --, in a job's folder and environment."""
-    return backend().ssh(id, list(map(as_text, command)))
+    return backend().ssh(id, list(map(as_text, command)), node)
 
 
 @click.command()

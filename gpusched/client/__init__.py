@@ -70,9 +70,9 @@ class Client:
         """What `show` gives for each, once all have ended. Raises TimeoutError after `timeout`."""
         return self._backend.wait(ids, timeout, on_progress)
 
-    def logs(self, id: str, *, follow: bool = False) -> Iterator[str]:
+    def logs(self, id: str, *, follow: bool = False, node: int = 0) -> Iterator[str]:
         """The log of all attempts, in pieces, with terminal control sequences removed."""
-        reader = self._backend.log_reader(id)
+        reader = self._backend.log_reader(id, node)
         return reader.follow() if follow else reader.read()
 
     def fetch(
@@ -112,9 +112,9 @@ class Client:
     def remove(self, id: str) -> results.Removed:
         return self._backend.remove(id)
 
-    def ssh_command(self, id: str, *command: str) -> list[str]:
+    def ssh_command(self, id: str, *command: str, node: int = 0) -> list[str]:
         """The argv that opens a shell, or runs a command, in the job's folder and environment."""
-        return self._backend.ssh_command(id, command)
+        return self._backend.ssh_command(id, command, node)
 
     def forward_command(self, id: str, port: int, local_port: int | None = None) -> list[str]:
         """The argv that leads a port on this computer to one on the job's machine, until killed."""

@@ -91,7 +91,7 @@ class Backend(ABC):
     def counts(self, full_ids: Sequence[str]) -> results.Counts: ...
 
     @abstractmethod
-    def log_reader(self, id: str) -> LogReader: ...
+    def log_reader(self, id: str, node: int = 0) -> LogReader: ...
 
     @abstractmethod
     def fetch(
@@ -117,13 +117,13 @@ class Backend(ABC):
     def remove(self, id: str) -> results.Removed: ...
 
     @abstractmethod
-    def ssh_command(self, id: str, command: Sequence[str]) -> list[str]: ...
+    def ssh_command(self, id: str, command: Sequence[str], node: int) -> list[str]: ...
 
     @abstractmethod
     def forward_command(self, id: str, port: int, local_port: int | None) -> list[str]: ...
 
     @abstractmethod
-    def ssh(self, id: str, command: Sequence[str]) -> int:
+    def ssh(self, id: str, command: Sequence[str], node: int) -> int:
         """Takes over this process's input and output. Returns the exit code, if it returns."""
 
     @abstractmethod

@@ -144,8 +144,8 @@ class HttpBackend(Backend):
             totals.update(self.task(each)["counts"])
         return dict(totals)
 
-    def log_reader(self, id: str) -> LogReader:
-        return RemoteLog(self._connection, self._job_id(id))
+    def log_reader(self, id: str, node: int = 0) -> LogReader:
+        return RemoteLog(self._connection, self._job_id(id), node)
 
     def _job_id(self, id: str) -> str:
         if (target := self.target(id))["is_group"]:
@@ -213,10 +213,11 @@ class HttpBackend(Backend):
     def remove(self, id: str) -> results.Removed:
         return cast(results.Removed, self._send("DELETE", "jobs", id))
 
-    def ssh_command(self, id: str, command: Sequence[str]) -> list[str]:
+    def ssh_command(self, id: str, command: Sequence[str], node: int) -> list[str]:
         from gpusched.client import tunnels
 
-        return tunnels.argv(self._connection.login, "ssh", self._reachable(id), *command)
+        job_id = self._reachable(id, node=node)
+        return tunnels.argv(self._connection.login, "ssh", job_id, str(node), *command)
 
     def forward_command(self, id: str, port: int, local_port: int | None) -> list[str]:
         from gpusched.client import tunnels
@@ -225,13 +226,13 @@ class HttpBackend(Backend):
         ports = str(port), str(local_port or port)
         return tunnels.argv(self._connection.login, "forward", self._reachable(id, port), *ports)
 
-    def _reachable(self, id: str, port: int | None = None) -> str:
-        return str(self._get("jobs", id, "access", port=port)["id"])
+    def _reachable(self, id: str, port: int | None = None, node: int = 0) -> str:
+        return str(self._get("jobs", id, "access", port=port, node=node)["id"])
 
-    def ssh(self, id: str, command: Sequence[str]) -> int:
+    def ssh(self, id: str, command: Sequence[str], node: int) -> int:
         from gpusched.client import tunnels
 
-        return tunnels.shell(self._connection, self._reachable(id), command)
+        return tunnels.shell(self._connection, self._reachable(id, node=node), command, node)
 
     def forward(
         self, id: str, port: int, local_port: int | None, on_ready: Callable[[], None]

@@ -89,8 +89,8 @@ class LocalBackend(Backend):
     def counts(self, full_ids: Sequence[str]) -> results.Counts:
         return jobs.counts(self._runtime, full_ids)
 
-    def log_reader(self, id: str) -> LogReader:
-        return logs.LogReader(self._runtime, ids.find_job(self._runtime, id))
+    def log_reader(self, id: str, node: int = 0) -> LogReader:
+        return logs.LogReader(self._runtime, ids.find_job(self._runtime, id), node)
 
     def fetch(
         self,
@@ -117,14 +117,14 @@ class LocalBackend(Backend):
     def remove(self, id: str) -> results.Removed:
         return jobs.remove(self._runtime, id)
 
-    def ssh_command(self, id: str, command: Sequence[str]) -> list[str]:
-        return access.ssh_command(self._runtime, id, command, terminal=not command)
+    def ssh_command(self, id: str, command: Sequence[str], node: int) -> list[str]:
+        return access.ssh_command(self._runtime, id, command, node, terminal=not command)
 
     def forward_command(self, id: str, port: int, local_port: int | None) -> list[str]:
         return access.forward_command(self._runtime, id, port, local_port)
 
-    def ssh(self, id: str, command: Sequence[str]) -> int:
-        argv = self.ssh_command(id, command)
+    def ssh(self, id: str, command: Sequence[str], node: int) -> int:
+        argv = self.ssh_command(id, command, node)
         os.execvp(argv[0], argv)
 
     def forward(

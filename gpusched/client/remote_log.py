@@ -17,9 +17,9 @@ log = logging.getLogger(__name__)
 
 
 class RemoteLog:
-    def __init__(self, connection: Connection, job_id: str) -> None:
+    def __init__(self, connection: Connection, job_id: str, node: int) -> None:
         self._connection, self._route = connection, path("jobs", job_id, "log")
-        self._cursor, self._text = "0-0", PrintableStream()
+        self._cursor, self._text, self._node = "0-0", PrintableStream(), node
 
     def _take(self, piece: LogPiece) -> Iterator[str]:
         self._cursor = piece["cursor"]
@@ -29,7 +29,9 @@ class RemoteLog:
     def read(self, *, live: bool = False) -> Iterator[str]:
         has_more = True
         while has_more:
-            piece: LogPiece = self._connection.get(self._route, cursor=self._cursor, live=live)
+            piece: LogPiece = self._connection.get(
+                self._route, cursor=self._cursor, live=live, node=self._node
+            )
             yield from self._take(piece)
             has_more = piece["has_more"]
 
@@ -52,7 +54,7 @@ class RemoteLog:
                 time.sleep(0.5)
 
     def _stream(self) -> Iterator[LogPiece]:
-        query = {"cursor": self._cursor, "seconds": protocol.LONGEST_LOG_WAIT_S}
+        query = {"cursor": self._cursor, "seconds": protocol.LONGEST_LOG_WAIT_S, "node": self._node}
         route, unfinished = f"{self._route}/stream", b""
         try:
             with self._connection.request("GET", route, query=query, stream=True) as reply:

@@ -114,11 +114,11 @@ def _write_out(stream: int, data: bytes) -> None:
     file.flush()
 
 
-def shell(connection: Connection, job_id: str, command: Sequence[str]) -> int:
+def shell(connection: Connection, job_id: str, command: Sequence[str], node: int) -> int:
     """Returns the command's exit code."""
     wants_terminal = not command and os.isatty(0)
     terminal = os.environ.get("TERM") or "xterm" if wants_terminal else None
-    with _open(connection, path("jobs", job_id, "shell")) as link:
+    with _open(connection, f"{path('jobs', job_id, 'shell')}?node={node}") as link:
         link.send(json.dumps({"command": command, "terminal": terminal, "size": _size()}))
         with _raw_terminal(link) if terminal else nullcontext():
             _pass_input(link, lambda: os.read(0, _READ_BYTES))
@@ -163,7 +163,7 @@ def _main(login_file: str, what: str, job_id: str, *rest: str) -> int:
     if (login := Login.load(Path(login_file))) is None:
         raise InputError("the program that made this command has ended; use `gpusched ssh`")
     if what == "ssh":
-        return shell(Connection(login), job_id, list(map(as_text, rest)))
+        return shell(Connection(login), job_id, list(map(as_text, rest[1:])), int(rest[0]))
     forward(Connection(login), job_id, int(rest[0]), int(rest[1]), lambda: None)
     return 0
 

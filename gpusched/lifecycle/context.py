@@ -22,7 +22,7 @@ from gpusched.runtime import Runtime
 from gpusched.scheduler.offer_cache import OFFER
 from gpusched.scheduler.submit_context import SubmitContext
 from gpusched.spec import JobSpec
-from gpusched.store import Session, curves, events, jobs, markets, steps
+from gpusched.store import Session, curves, events, jobs, markets, orders, steps
 from gpusched.store.leases import Lease
 from gpusched.store.models import Curve, Instance, Job
 from gpusched.store.orders import Order
@@ -110,6 +110,23 @@ class StepContext:
         return self.spec.packed(self.attempt.placement.get("shared_by", 1))
 
     @cached_property
+    def gang(self) -> list[Order]:
+        """The orders of all the job's nodes, by rank. The others are a snapshot."""
+        if self.attempt.gang_id is None:
+            return [self.order]
+        with self.runtime.db.read() as session:
+            return orders.gang_of(session, self.order)
+
+    @property
+    def peers(self) -> list[Order]:
+        return [each for each in self.gang if each.id != self.order.id]
+
+    @property
+    def stores_checkpoint(self) -> bool:
+        """Rank 0 does so for all nodes."""
+        return bool(self.spec.checkpoint) and not self.attempt.rank
+
+    @cached_property
     def origin(self) -> SubmitContext:
         return SubmitContext.model_validate(self.job.origin)
 
@@ -131,11 +148,14 @@ class StepContext:
 
     def note(self, kind: str, message: str) -> None:
         """Add an event to the job's history, with the next commit."""
-        self._events.append((self.now(), kind, brief(message)))
+        self._events.append((self.now(), kind, self.as_noted(message)))
+
+    def as_noted(self, message: str) -> str:
+        return brief(f"node {self.attempt.rank}: {message}" if self.attempt.rank else message)
 
     def has_noted(self, kind: str, message: str) -> bool:
         """Since the last commit."""
-        return (kind, brief(message)) in (event[1:] for event in self._events)
+        return (kind, self.as_noted(message)) in (event[1:] for event in self._events)
 
     def remember(self, what: What, value: float, subject: str = "") -> None:
         """Record a measurement of this host for later rankings, with the next commit."""
@@ -221,7 +241,7 @@ class StepContext:
             has_started = allocation.started_at is not None
             if has_started and reachable and self._has_results():
                 allocation.state = AllocationState.COLLECTING
-            elif has_started and self.spec.keep_on_failure:
+            elif has_started and (self.spec.keep_on_failure or (reachable and self.peers)):
                 allocation.state = AllocationState.HELD
         if allocation.state in (AllocationState.COLLECTING, AllocationState.HELD):
             is_collecting = allocation.state == AllocationState.COLLECTING
@@ -229,11 +249,11 @@ class StepContext:
         return Transition(InstanceState.TERMINATING)
 
     def _has_results(self) -> bool:
-        saves = self.spec.checkpoint and self.attempt.end_reason != EndReason.COMPLETED
-        return bool(saves or (self.spec.outputs and self.is_last_attempt()))
+        saves = self.stores_checkpoint and self.attempt.end_reason != EndReason.COMPLETED
+        return bool(saves or (self.spec.outputs and (self.peers or self.is_last_attempt())))
 
     def is_last_attempt(self) -> bool:
-        return attempts.is_last(self.job, self.order, self.spec)
+        return attempts.is_last(self.job, attempts.deciding(self.gang), self.spec)
 
     def end_unstored(self, missing: Exception) -> Transition:
         return self.end(EndReason.INVALID, f"{missing}; do all share one GPUSCHED_STORAGE_URL?")

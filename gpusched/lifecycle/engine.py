@@ -6,17 +6,17 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 
-from gpusched.billing import booking, metering
 from gpusched.errors import ServiceError
 from gpusched.lifecycle import transitions
 from gpusched.lifecycle.allocations import monitor, results
 from gpusched.lifecycle.context import NotSaved, StepContext, Superseded
+from gpusched.lifecycle.gang import coordination
 from gpusched.lifecycle.instances import boot, launch, probe, sharing, teardown, transcripts
+from gpusched.lifecycle.traffic import book_traffic
 from gpusched.lifecycle.transitions import Transition
 from gpusched.providers.base import Provider
-from gpusched.remote.channel import Traffic
 from gpusched.runtime import Runtime
-from gpusched.store import jobs, orders, steps
+from gpusched.store import orders, steps
 from gpusched.store.orders import Order
 from gpusched.store.states import AllocationState, EndReason, InstanceState, Step
 from gpusched.store.steps import StepMessage
@@ -57,7 +57,11 @@ def run_step(runtime: Runtime, step: Step, row_id: str, token: int) -> str:
         order_id = order.id
         try:
             stack.enter_context(transcripts.recorded(runtime, job))
+            coordination.follow_peers(ctx)
+            reached = coordination.milestones(order)
             apply_transition(ctx, HANDLERS[step](ctx))
+            if ctx.peers and coordination.milestones(order) != reached:
+                coordination.tell_peers(runtime, order, ctx.peers)
             outcome = _outcome(order)
         except Superseded:
             outcome = "taken over by another worker"
@@ -121,17 +125,6 @@ def _schedule(ctx: StepContext, transition: Transition) -> list[StepMessage]:
         row.message_at = 0
         return []
     return [steps.message(ctx.order)]
-
-
-def book_traffic(runtime: Runtime, order_id: str, traffic: Traffic) -> None:
-    """For traffic that no step has committed."""
-    with runtime.db.write() as session:
-        jobs.lock_queue(session)
-        (order,) = orders.lock(session, [order_id])
-        metering.add_traffic(order.instance, traffic)
-        if order.instance.closed_at is not None:
-            (last,) = orders.lock_on_instances(session, [order.instance.id])
-            booking.rebook_traffic(session, last, runtime.now())
 
 
 def _reread(runtime: Runtime, order_id: str, claim: tuple[steps.Model, str, int]) -> Order:

@@ -29,7 +29,8 @@ class Update(NamedTuple):
 
 def retryable(session: Session, target: str, *, even_completed: bool = False) -> list[Job]:
     """The jobs that have failed or were cancelled, even if a machine is still kept for them."""
-    kept = {order.attempt.job_id for order in orders.unclosed(session, [target]) if _is_kept(order)}
+    live = [order for order in orders.unclosed(session, [target]) if order.attempt.live]
+    kept = {o.attempt.job_id for o in live} - {o.attempt.job_id for o in live if not _is_kept(o)}
     found = [
         job
         for job in jobs.members(session, [target])

@@ -8,7 +8,7 @@ from gpusched.billing import metering
 from gpusched.lifecycle.instances import status
 from gpusched.periodic import reaper
 from gpusched.providers import registry
-from gpusched.providers.base import Machine, Provider, ProviderError, RateLimited
+from gpusched.providers.base import PART, Machine, Provider, ProviderError, RateLimited
 from gpusched.runtime import Runtime
 from gpusched.store import Session, instances, markets, orders, steps
 from gpusched.store.states import InstanceState
@@ -73,7 +73,7 @@ def _changed(
     by_id = {machine.id: machine for machine in listed}
     changed, bills, renamed = [], [], set()
     for row in open_instances:
-        machine = by_id.get(row.machine_id)
+        machine = by_id.get(row.machine_id) or by_id.get((row.machine_id or "").partition(PART)[0])
         if row.account not in (None, provider.account):
             # A new key that lists our machine is of the same account; else nothing is proven.
             if machine and machine.label in (None, row.label) and row.account not in renamed:

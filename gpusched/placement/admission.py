@@ -92,6 +92,15 @@ class Admission:
             yield Rule(~self._rental, lambda _: "mounts are made only on rented machines")
         if spec.needs_slurm:
             yield Rule(self._rental, lambda _: "the script's several tasks need a Slurm pool")
+        if spec.nodes > 1:
+            yield Rule(
+                self._table.labels("network").among([None]),
+                lambda row: (
+                    f"{offers[row].provider} has no private network that joins several nodes"
+                    if offers[row].rental
+                    else f"{offers[row].provider} runs a job on one node only"
+                ),
+            )
         if spec.kind != "any":
             yield Rule(
                 self._rental & self._outside("kind", [spec.kind]),

@@ -10,8 +10,10 @@ from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import TYPE_CHECKING, Generic
 
+from gpusched.placement import gangs
 from gpusched.placement.backlog import Backlogs
 from gpusched.placement.budgets import DAILY, DAILY_BUDGET_SPENT, GROUP, OWN, Funding, fund
+from gpusched.placement.gangs import KEPT
 from gpusched.placement.plan import Assignment, Capacity, Job, Line, Plan
 from gpusched.placement.reuse import WarmMachine
 
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 PRIORITIES = ("urgent", "high", "normal", "low")
 USEFUL_RUN_S = 300
 ASKING = "asking the markets first"
+_RENTALS_KEPT = f"what GPUSCHED_MAX_CONCURRENT_JOBS leaves {KEPT}"
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,11 @@ def match(
         if cursor.job is None or cursor.job.seq != seq:
             continue  # it was served out of turn
         outcome = cursor.choose()
+        if isinstance(outcome, list):
+            plan.assignments += outcome
+            cursor.take(*outcome)
+            queue(cursor)
+            continue
         urgent = cursor.would_make_late(outcome) if isinstance(outcome, Assignment) else None
         if urgent and cursors[urgent].line.owner == owner:  # or a deadline would jump any queue
             queue(cursor)
@@ -90,6 +98,7 @@ def match(
                 backlogs.drop(urgent)
                 make_room(outcome, owner)
                 continue
+        assert not isinstance(outcome, list)  # a job with a deadline has one node
         if isinstance(outcome, Assignment):
             for each, assignment in cursor.place(outcome):
                 plan.assignments.append(assignment)
@@ -127,7 +136,8 @@ class _Cursor(Generic[Job]):
         self.passed: dict[str, bool] = {}  # each reason, and whether it holds for ever
         self.refused_firmly: set[bool] = set()  # for the refusals that were passed over
 
-    def choose(self, *, may_wait: bool = True) -> Assignment[Job] | _Wait:
+    def choose(self, *, may_wait: bool = True) -> Assignment[Job] | list[Assignment[Job]] | _Wait:
+        """A list has one assignment for each of the job's several nodes."""
         line, capacity = self.line, self.capacity
         if self.job is None:
             return _Wait("no job is left")
@@ -135,9 +145,15 @@ class _Cursor(Generic[Job]):
             return _Wait("its group already runs as many jobs as max_running allows")
         if line.stage and capacity.group_slots[line.stage] <= 0:
             return _Wait("its stage already runs as many jobs as max_running allows")
+        if self.owner.is_kept:
+            return _Wait(f"what max_machines leaves {KEPT}")
         candidate = self._first_usable()
+        if line.spec.nodes > 1:
+            return self._choose_gang() if candidate else self._why_waiting()
         if candidate and not candidate.offer.rental and not self.owner.is_at_cap:
             return Assignment(self.job, candidate, self._funding(candidate))
+        if capacity.rentals_are_kept and line.spec.price_limit is not None:
+            return _Wait(_RENTALS_KEPT)
         warm = self._best_warm()
         is_capped = self.owner.is_at_cap
         fresh = None if is_capped else self._best_fresh(candidate, may_wait, warm is not None)
@@ -159,6 +175,45 @@ class _Cursor(Generic[Job]):
         if has_time and (reason := line.has_enough(fresh, self.machines_taken)):
             return _Wait(reason)
         return self.assign(fresh, None)
+
+    def _choose_gang(self) -> list[Assignment[Job]] | _Wait:
+        line, nodes = self.line, self.line.spec.nodes
+        rows, most = gangs.choose(self.offers, nodes, self._is_usable_row)
+        chosen = [line.candidates[row] for row in rows]
+        if most < nodes:
+            return _Wait(f"it needs {nodes} alike machines in one network, and there are {most}")
+        if wait := self._lack_of_room(chosen):
+            return wait
+        if len(chosen) < nodes:
+            offers = (each.offer for each in chosen)
+            self.capacity.kept_claims.update((o.provider, c) for o in offers for c in o.claims)
+            return _Wait(f"{len(chosen)} of its {nodes} nodes are free")
+        if chosen[0].offer.rental and not line.all_scanned:
+            return _Wait(ASKING)
+        return [replace(self.assign(each, None), rank=rank) for rank, each in enumerate(chosen)]
+
+    def _lack_of_room(self, chosen: list[Candidate]) -> _Wait | None:
+        """Under the caps on machines. What is free under them is then kept for this job."""
+        capacity, owner, nodes = self.capacity, self.owner, self.line.spec.nodes
+        if owner.max_machines is not None and owner.machines + nodes > owner.max_machines:
+            owner.is_kept = nodes <= owner.max_machines
+            in_use = f"{self.line.owner} has {owner.machines} of {owner.max_machines} machines"
+            why = f"it needs {nodes} nodes, and {in_use} (max_machines)"
+            return _Wait(why, needs_own_room=owner.is_kept)
+        if not chosen or not chosen[0].offer.rental:
+            return None
+        if capacity.rentals_are_kept:
+            return _Wait(_RENTALS_KEPT)
+        if capacity.rentals + nodes > capacity.max_rentals:
+            capacity.rentals_are_kept = nodes <= capacity.max_rentals
+            in_use = f"{capacity.rentals} of {capacity.max_rentals} rentals are live"
+            why = f"it needs {nodes} nodes, and {in_use} (GPUSCHED_MAX_CONCURRENT_JOBS)"
+            return _Wait(why, needs_room=capacity.rentals_are_kept)
+        return None
+
+    def _is_usable_row(self, row: int) -> bool:
+        is_taken = self.capacity.obstacle(self.offers[row], self.line.spec)  # needs no pricing
+        return not is_taken and self._is_usable(self.line.candidates[row])
 
     def _spare_s(self) -> float:
         return self.backlogs.spare_s(self.line.key) if self.backlogs else math.inf
@@ -340,14 +395,27 @@ class _Cursor(Generic[Job]):
             candidate.jobs - already_funded,
         )
         left = {
-            name: usd / (1 if name == OWN else unfunded) - fee
+            name: usd / line.spec.nodes / (1 if name == OWN else unfunded) - fee
             for name, usd in budgets.items()
             if usd is not None
         }
         share = 1 / Decimal(candidate.jobs)
         return fund(candidate.usd_per_hour, left, capacity.reserve_ahead_s, share)
 
-    def take(self, assignment: Assignment[Job]) -> None:
+    def take(self, *nodes: Assignment[Job]) -> None:
+        """Use up what the line's first job gets, and go on to the next job."""
+        capacity, group_id = self.capacity, self.line.group_id
+        for assignment in nodes:
+            self._use_up(assignment)
+        self.left -= 1
+        self.owner.served_at = max(each.served_at for each in capacity.owners.values()) + 1
+        if group_id:
+            capacity.active_groups.add(group_id)
+            for key in {group_id, self.line.stage} & capacity.group_slots.keys():
+                capacity.group_slots[str(key)] -= 1
+        self.job = next(self.line.jobs, None)
+
+    def _use_up(self, assignment: Assignment[Job]) -> None:
         capacity, group_id, offer = self.capacity, self.line.group_id, assignment.candidate.offer
         if warm := assignment.warm:
             warm.gpus_in_use.update(assignment.gpus or ())
@@ -357,9 +425,7 @@ class _Cursor(Generic[Job]):
         is_purchase = offer.rental and not warm and assignment.lead is None
         capacity.rentals += is_purchase
         self.machines_taken += offer.rental and assignment.lead is None
-        self.left -= 1
         self.owner.machines += not warm and assignment.lead is None
-        self.owner.served_at = max(each.served_at for each in capacity.owners.values()) + 1
         for name in self.owner.budgets_left:
             self.owner.budgets_left[name] -= assignment.reserved_usd
         capacity.claims.update((offer.provider, claim) for claim in offer.claims)
@@ -367,13 +433,8 @@ class _Cursor(Generic[Job]):
             capacity.busy_hosts.add((offer.provider, offer.host_id))
         if capacity.daily_left is not None:
             capacity.daily_left -= assignment.reserved_usd
-        if group_id:
-            capacity.active_groups.add(group_id)
-            if group_id in capacity.group_left:
-                capacity.group_left[group_id] -= assignment.reserved_usd
-            for key in {group_id, self.line.stage} & capacity.group_slots.keys():
-                capacity.group_slots[str(key)] -= 1
+        if group_id in capacity.group_left:
+            capacity.group_left[group_id] -= assignment.reserved_usd
         if self.backlogs:
             holds_s = self.line.holds_s(assignment.candidate)
             self.backlogs.take(self.line.key, group_id, offer, holds_s)
-        self.job = next(self.line.jobs, None)

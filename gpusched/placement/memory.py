@@ -83,7 +83,7 @@ class Memory:
 
 
 def work_digest(spec: JobSpec) -> str:
-    work = json.dumps([spec.command, spec.image, spec.gpu_count // spec.jobs])
+    work = json.dumps([spec.command, spec.image, spec.gpu_count * spec.nodes // spec.jobs])
     return hashlib.sha256(work.encode()).hexdigest()[:16]
 
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 from gpusched.actor import DEFAULT_OWNER
 from gpusched.placement.backlog import Place
 from gpusched.placement.budgets import Funding
+from gpusched.placement.gangs import KEPT
 from gpusched.placement.offer import MICRO, Offer
 from gpusched.placement.refusals import Refusals
 from gpusched.placement.reuse import WarmMachine
@@ -71,6 +72,7 @@ class Owner:
     served_at: float = 0  # when a job of theirs last got a machine
     budgets_left: dict[str, Decimal] = field(default_factory=dict)
     pools: Collection[str] | None = None  # those that are open to them; None means all
+    is_kept: bool = False  # what is left of their cap, for a job with several nodes
 
     @property
     def is_at_cap(self) -> bool:
@@ -93,6 +95,9 @@ class Capacity:
     ending_rentals: int = 0
     warm: list[WarmMachine] = field(default_factory=list)
     claims: set[Place] = field(default_factory=set)
+    # What is free, and kept for a job that waits for more. Later jobs would otherwise starve it.
+    kept_claims: set[Place] = field(default_factory=set)
+    rentals_are_kept: bool = False
     busy_hosts: set[Place] = field(default_factory=set)
     offers_in_cooldown: set[str] = field(default_factory=set)
     hosts_in_cooldown: set[Place] = field(default_factory=set)
@@ -111,6 +116,8 @@ class Capacity:
         for claim in offer.claims:
             if (offer.provider, claim) in self.claims:
                 return "every offer that fits is in use" if offer.rental else "every slot is busy"
+            if (offer.provider, claim) in self.kept_claims:
+                return f"a free slot {KEPT}"
         host = (offer.provider, offer.host_id)
         if host in self.hosts_in_cooldown or offer.key in self.offers_in_cooldown:
             return "the offers that fit failed a moment ago"
@@ -158,6 +165,7 @@ class Assignment(Generic[Job]):
     warm: WarmMachine | None = None  # the machine, unless it is to be bought
     gpus: tuple[int, ...] | None = None  # its own, if the machine may run other jobs too
     lead: Job | None = None  # the job whose purchase it shares
+    rank: int | None = None  # if the job has several nodes, each of which has an assignment
 
     @property
     def reserved_usd(self) -> Decimal:

@@ -102,6 +102,9 @@ class SearchPage:
     cost: int  # in rows of the quota
 
 
+PART = "+"  # the id `ID+NAME` is that of one node of the machine that is listed as ID
+
+
 @dataclass(frozen=True, kw_only=True)
 class Gang:
     """The machines of one job with several nodes. Each is a purchase of its own, rank 0 first."""

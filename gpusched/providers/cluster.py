@@ -15,6 +15,7 @@ from gpusched.placement import gpus
 from gpusched.placement.offer import Offer
 from gpusched.providers import activation
 from gpusched.providers.base import (
+    PART,
     CreateResult,
     InvalidRequest,
     Machine,
@@ -80,8 +81,12 @@ class Site:
 
 
 class Cluster(PoolProvider, Generic[PoolT]):
-    """A machine id is `NUMBER:LABEL`. Numbers get reused, so jobs are cancelled by label."""
+    """A machine id is `NUMBER:LABEL`. Numbers get reused, so jobs are cancelled by label.
 
+    A job with several nodes is one batch job, that of rank 0. The others' ids add `+LABEL`.
+    """
+
+    spans_nodes: ClassVar[bool] = False
     submit_command: ClassVar[str]
     unanswered: ClassVar[re.Pattern[str]]  # a failed submission that may have been accepted
     over_quota: ClassVar[re.Pattern[str]]  # a refusal that passes when other jobs end
@@ -125,6 +130,7 @@ class Cluster(PoolProvider, Generic[PoolT]):
                     vram_gb=pool.vram_gb,
                     rent_usd_per_hour=pool.usd_per_hour,
                     claims=(slot,),
+                    network=self.name if self.spans_nodes else None,
                 )
                 for slot in (f"slot-{n + 1}" for n in range(pool.slots))
             ]
@@ -135,6 +141,8 @@ class Cluster(PoolProvider, Generic[PoolT]):
         activate = activation.activation(purchase.spec, self._pool)
         with failing_as(OfferUnavailable, self.name):  # nothing is submitted yet
             root = open_order(self._shell(), self._pool.folder, label, activate)
+        if purchase.gang and purchase.gang.rank:
+            return CreateResult(f"{purchase.gang.first_machine_id}{PART}{label}")
         argv = shlex.join([self.submit_command, *self._options(purchase, root)])
         _, done = self._run(
             f'cd "$root"/{shlex.quote(label)} && client {argv}',
@@ -162,6 +170,8 @@ class Cluster(PoolProvider, Generic[PoolT]):
         return [self._machine(root, job) for job in jobs if _is_live(job)]
 
     def machine(self, machine_id: str) -> Machine:
+        if PART in machine_id:  # the activation file in rank 0's folder serves all nodes
+            return replace(self.machine(machine_id.partition(PART)[0]), id=machine_id)
         root, job = self._find(machine_id)
         if job is None:
             number, _, label = machine_id.partition(":")
@@ -176,10 +186,10 @@ class Cluster(PoolProvider, Generic[PoolT]):
         return self._machine(root, job)
 
     def terminate(self, machine_id: str) -> bool:
-        label = machine_id.partition(":")[2]
+        label = machine_id.partition(":")[2].rpartition(PART)[2]
         if not _LABEL.fullmatch(label):
             raise InvalidRequest(f"{machine_id!r} is not a job that gpusched submitted")
-        root, job = self._find(machine_id)
+        root, job = self._find(machine_id)  # None for a node, whose end rank 0 proves
         try:
             # The runner goes first: it finds processes that the scheduler has lost sight of.
             end_order(self._access(root, label), label, clean=self._pool.clean_up)

@@ -127,6 +127,11 @@ class Host:
             self.shell.run(":", timeout_s=CALL_TIMEOUT_S).checked("logging in")
         return self.shell.transport.pin_host_key()
 
+    def own_address(self) -> str:
+        """The address at which it took our SSH connection. Empty if it was not reached by SSH."""
+        words = self._call("asking for its address", 'echo "${SSH_CONNECTION-}"').split()
+        return one_line(b"".join(words[2:3]))
+
     def stage(
         self,
         run: Run,
@@ -280,9 +285,12 @@ class Host:
         previous: str | None,
         settled: bool,
         keep_trying: KeepTrying | None = None,
+        peers: Sequence["Host"] = (),
     ) -> PulledCheckpoint:
+        """`peers` are the job's other nodes, by rank."""
         source = self._relay(Relay, run, artifacts, keep_trying)
-        return pull_checkpoint(source, artifacts, job_id, previous, settled)
+        others = [Host._relay(each, Relay, run, artifacts, None) for each in peers]
+        return pull_checkpoint(source, artifacts, job_id, previous, settled, others)
 
     def pull_outputs(
         self, artifacts: Artifacts, job_id: str, run: Run, keep_trying: KeepTrying | None = None

@@ -2,6 +2,7 @@
 
 import math
 import os
+import pkgutil
 import re
 import subprocess
 from collections.abc import Iterable, Mapping, Sequence
@@ -37,6 +38,15 @@ class Output(NamedTuple):
     exclude: Sequence[str] = ()
 
 
+class Node(NamedTuple):
+    """A run's place among the several nodes of its job."""
+
+    rank: int
+    token: str  # the same on all nodes of one attempt
+    port: int  # MASTER_PORT. The nodes meet on the next ones
+    wait_s: float  # for the others to finish their setup
+
+
 @dataclass(frozen=True, kw_only=True)
 class Run:
     command: str
@@ -52,6 +62,7 @@ class Run:
     uses_gpus: bool = True
     job_id: str | None = None  # names a work folder that has the same path on every attempt
     attempt: int = 1
+    node: Node | None = None
     workdir: str | None = None  # run in place there, and unpack no inputs
     outputs: Sequence[Output] = ()
     stores_outputs: bool = False  # even if it runs in place
@@ -93,6 +104,8 @@ def control_files(
 ) -> dict[str, bytes]:
     """The runner comes last, so where it exists the rest is whole."""
     place = f"../job-{run.job_id}" if run.job_id and not run.workdir else ""
+    if place and run.node and run.node.rank:  # the nodes may share a file system
+        place += f"-node-{run.node.rank}"
     if run.cache and not run.cache.is_packed:
         place = "../job"  # so that what a setup has installed is where it was
     parts = [
@@ -127,9 +140,25 @@ def control_files(
         "job.sh": _job_script(run, access, is_resumed),
         **({} if access.is_local and run.workdir else {"shell.sh": shell_script(run, access)}),
         **({"cache.sh": _cache_script(run.cache, label)} if run.cache else {}),
+        **({"rendezvous.py": _rendezvous_source()} if run.node else {}),
         "runner.sh": settings + "".join(map(sh_source, parts)),
     }
     return {name: os.fsencode(text) for name, text in files.items()}
+
+
+def _rendezvous_source() -> str:
+    return (pkgutil.get_data("gpusched.remote", "rendezvous.py") or b"").decode()
+
+
+def _node_variables(run: Run) -> str:
+    return assignments(MASTER_PORT=run.node.port) + sh_source("node") if run.node else ""
+
+
+def _rendezvous(run: Run) -> str:
+    if run.node is None:
+        return ""
+    settings = assignments(gpusched_token=run.node.token, gpusched_wait_s=run.node.wait_s)
+    return settings + sh_source("rendezvous")
 
 
 def _exports(env: Mapping[str, str]) -> str:
@@ -144,7 +173,7 @@ def _exports(env: Mapping[str, str]) -> str:
 def shell_script(run: Run, access: Access) -> str:
     """Gives `gpusched ssh` the job's environment. It stays on disk, so it has no secrets."""
     env = {name: value for name, value in run.env.items() if name not in run.secrets}
-    lines = [_exports({**env, **access.env})]
+    lines = [_exports({**env, **access.env}), _node_variables(run)]
     if run.checkpoint:
         lines += [f'export GPUSCHED_CHECKPOINT_DIR="$PWD"/{quote(run.checkpoint)}']
     # Before setup has made the environment, activating it would end the shell.
@@ -180,9 +209,11 @@ def _job_script(run: Run, access: Access, is_resumed: bool) -> str:
         load_image(access),
         '. "$GPUSCHED_ORDER_DIR/run/env" 2>/dev/null',
         ': >"$GPUSCHED_ORDER_DIR/run/env"',
+        _node_variables(run),
         access.prelude,
         run.prelude,
         *_cached_setup_lines(run, is_resumed),
+        _rendezvous(run),
         "{ read -r gpusched_now _ </proc/uptime; } 2>/dev/null || :",
         'echo "${gpusched_began-} ${gpusched_now-}" >"$GPUSCHED_ORDER_DIR/run/set-up"',
         f"eval {quote(' ' + run.command)}\n",

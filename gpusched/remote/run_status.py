@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from gpusched.remote.errors import InvalidResponse
+from gpusched.text import one_line
 
 MAX_LOG_BYTES = 4 << 20
 MAX_METRICS_BYTES = 4 << 20  # of more that is unread, only the end is read
@@ -67,6 +68,7 @@ class RunStatus:
     setup_s: float | None = None  # how long it took until the command began, once it has
     activity: Activity | None = None
     metrics_bytes: int = 0  # the size of GPUSCHED_METRICS_FILE
+    unreached: str | None = None  # once it waits for the other nodes: one that it cannot reach
 
     @property
     def has_succeeded(self) -> bool:
@@ -106,7 +108,9 @@ def poll_script(log_offset: int) -> str:
         {{ read -r set_up <run/set-up; }} 2>/dev/null
         {{ read -r activity <run/activity; }} 2>/dev/null
         [ ! -s run/metrics ] || [ ! -f run/metrics ] || metrics=$(wc -c <run/metrics)
-        printf '%s\\n' "$state" "$elapsed $set_up;$activity;$metrics" "$record"
+        waits=
+        [ ! -e run/unreached ] || {{ read -r waits <run/unreached; waits=";$waits"; }}
+        printf '%s\\n' "$state" "$elapsed $set_up;$activity;$metrics$waits" "$record"
         [ -s log ] || exit 0
         {{ read -r log_start <log-start; }} 2>/dev/null
         tail -c +$((log_start + {log_offset + 1})) log | head -c {MAX_LOG_BYTES + 1}
@@ -120,11 +124,13 @@ def left_nothing(record: bytes) -> bool:
 
 
 def parse_status(state: bytes, measured: bytes, record: bytes, log: bytes) -> RunStatus:
-    """`measured` has up to three parts, with semicolons between them.
+    """`measured` has up to four parts, with semicolons between them.
 
-    They are the elapsed time and the uptimes around the setup, the activity, and the metrics' size.
+    They are the elapsed time and the uptimes around the setup, the activity, the metrics' size,
+    and the node that has not been reached.
     """
     times, activity, size = [*measured.split(b";"), b"", b""][:3]
+    unreached = measured.split(b";", 3)[3:]
     elapsed, _, set_up = times.partition(b" ")
     found, size = _UPTIMES.fullmatch(set_up.strip()), size.strip()
     return replace(
@@ -132,6 +138,7 @@ def parse_status(state: bytes, measured: bytes, record: bytes, log: bytes) -> Ru
         setup_s=max(float(found[2]) - float(found[1]), 0) if found else None,
         activity=parse_activity(activity),
         metrics_bytes=int(size) if size.isdigit() and len(size) < 16 else 0,
+        unreached=one_line(unreached[0]) if unreached else None,
     )
 
 

@@ -333,7 +333,7 @@ def _instance(rental: Rental) -> Json:
         "status": STATUSES[rental.state],
         "labels": {"gpusched": rental.label} if rental.label else {},
         "metadata": {"items": [*rental.extra.get("metadata", []), ssh_port]},
-        "networkInterfaces": [{"accessConfigs": [address]}],
+        "networkInterfaces": [{"networkIP": "127.0.0.1", "accessConfigs": [address]}],
         **{field: rfc3339(at) for field, at in times.items() if at},
     }
 

@@ -33,7 +33,25 @@ def make(
     lines: Mapping[str, Line[Job]],
     now: float,
 ) -> list[NewOrder]:
-    """For the jobs that get one machine. Empty if a warm one is no longer as it was planned."""
+    """For the jobs that get one machine, or for the nodes of one job.
+
+    Empty if a warm machine is no longer as it was planned.
+    """
+    if together[0].rank is None:
+        return _on_one_machine(runtime, session, together, lines, now)
+    made = [_on_one_machine(runtime, session, [each], lines, now)[0] for each in together]
+    for rank, order in enumerate(made):
+        order.attempt.update(gang_id=made[0].attempt["id"], rank=rank)
+    return made
+
+
+def _on_one_machine(
+    runtime: Runtime,
+    session: Session,
+    together: Sequence[Assignment[Job]],
+    lines: Mapping[str, Line[Job]],
+    now: float,
+) -> list[NewOrder]:
     first, ids = together[0], [secrets.token_hex(6) for _ in together]
     offer = first.candidate.offer
     if first.warm:
@@ -78,7 +96,8 @@ def _in_words(assignment: Assignment[Job]) -> str:
     price = f" at ${candidate.usd_per_hour:.3f}/h" if candidate.usd_per_hour else ""
     sharing = f", shared by {candidate.jobs} jobs" if candidate.jobs > 1 else ""
     warm = ", which is already up" if assignment.warm else ""
-    return f"matched {offer.provider} {offer.id}{price}{sharing}{warm}"
+    node = f"node {assignment.rank}: " if assignment.rank else ""
+    return f"{node}matched {offer.provider} {offer.id}{price}{sharing}{warm}"
 
 
 def _instance(
@@ -147,6 +166,8 @@ def _attempt(assignment: Assignment[Job], line: Line[Job], id: str, now: float) 
         "group_id": job.group_id,
         "owner": job.owner,
         "number": job.attempts + 1,
+        "gang_id": None,
+        "rank": 0,
         "placement": _why_it_won(assignment.candidate, line),
         "created_at": now,
         "committed_usd": assignment.reserved_usd,

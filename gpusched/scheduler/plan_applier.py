@@ -51,7 +51,7 @@ def apply(
     messages: list[StepMessage] = []
     new: list[NewOrder] = []
     taken: list[tuple[Key, Decimal]] = []
-    for together in _by_machine(plan.assignments):
+    for together in _together(plan.assignments):
         if any(each.job.id not in waiting for each in together):
             continue
         together = [_after_idle_cost(session, each, left, now) for each in together]
@@ -69,7 +69,8 @@ def apply(
         for each in together:
             waiting[each.job.id].status = JobStatus.RUNNING
         taken += changes
-        messages.append(new_orders.first_message(made[0], now))
+        with_steps = [made[0], *(each for each in made[1:] if each.instance)]
+        messages += [new_orders.first_message(each, now) for each in with_steps]
         if together[0].warm:  # at once, so that the next job for this machine sees it
             orders.add(session, made)
         else:
@@ -81,8 +82,8 @@ def apply(
     return messages, _end_idle(session, round, now)
 
 
-def _by_machine(assignments: Sequence[Assignment[Job]]) -> Iterable[list[Assignment[Job]]]:
-    """Jobs that share a purchase get it all together or not at all."""
+def _together(assignments: Sequence[Assignment[Job]]) -> Iterable[list[Assignment[Job]]]:
+    """The jobs that share a purchase, or the nodes of one job, are placed all or not at all."""
     found = defaultdict(list)
     for each in assignments:
         found[(each.lead or each.job).id].append(each)

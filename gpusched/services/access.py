@@ -9,7 +9,7 @@ from gpusched.placement.matching import closed_pool
 from gpusched.remote.host import Host, Run
 from gpusched.remote.transports.base import Transport
 from gpusched.runtime import Runtime
-from gpusched.services.ids import find_job
+from gpusched.services.ids import check_node, find_job
 from gpusched.spec import JobSpec
 from gpusched.spec.fields import check_ports
 from gpusched.store import jobs, orders
@@ -19,14 +19,16 @@ from gpusched.store.orders import Order
 _CANNOT_FORWARD = "this machine's provider cannot forward ports"
 
 
-def _on_its_machine(runtime: Runtime, id: str) -> tuple[Order, Job]:
+def _on_its_machine(runtime: Runtime, id: str, node: int = 0) -> tuple[Order, Job]:
     """A machine that is kept warm for the job counts, although the job's folder is gone."""
     job_id = find_job(runtime, id)
+    check_node(runtime, job_id, node)
     with runtime.db.read() as session:
         job = jobs.get(session, job_id)
         found = [
             o for o in orders.unclosed(session, [job_id]) if o.attempt.live or o.instance.idle_since
         ]
+    found = [each for each in found if each.attempt.rank == node]
     order = max(found, key=lambda each: each.attempt.created_at, default=None)
     if (
         not order
@@ -37,8 +39,10 @@ def _on_its_machine(runtime: Runtime, id: str) -> tuple[Order, Job]:
     return order, job
 
 
-def ssh_command(runtime: Runtime, id: str, command: Sequence[str], *, terminal: bool) -> list[str]:
-    order, job = _on_its_machine(runtime, id)
+def ssh_command(
+    runtime: Runtime, id: str, command: Sequence[str], node: int, *, terminal: bool
+) -> list[str]:
+    order, job = _on_its_machine(runtime, id, node)
     env = JobSpec.model_validate(job.spec).env | {"GPUSCHED_JOB_ID": job.id}
     in_place = Run(command="", env=env, workdir=job.origin.get("folder"))
     return open_host(runtime, order).interactive_argv(command, in_place, terminal=terminal)
@@ -51,8 +55,8 @@ class Relay(NamedTuple):
     environment: Mapping[str, str] | None
 
 
-def _host_for_a_client(runtime: Runtime, id: str) -> Host:
-    order, job = _on_its_machine(runtime, id)
+def _host_for_a_client(runtime: Runtime, id: str, node: int = 0) -> Host:
+    order, job = _on_its_machine(runtime, id, node)
     instance = order.instance
     if not (instance.rental or runtime.actor.may_use("pools", instance.provider)):
         raise Forbidden(closed_pool(instance.provider, runtime.actor.name))
@@ -61,8 +65,10 @@ def _host_for_a_client(runtime: Runtime, id: str) -> Host:
     return open_host(runtime, order)
 
 
-def shell_relay(runtime: Runtime, id: str, command: Sequence[str], *, terminal: bool) -> Relay:
-    host = _host_for_a_client(runtime, id)
+def shell_relay(
+    runtime: Runtime, id: str, command: Sequence[str], node: int, *, terminal: bool
+) -> Relay:
+    host = _host_for_a_client(runtime, id, node)
     argv = host.interactive_argv(command, terminal=terminal)
     if argv[0] == "ssh":  # whose escape key would let the client open tunnels from the server
         argv[1:1] = ["-e", "none"]

@@ -73,3 +73,12 @@ def task(runtime: Runtime, task_id: str) -> Task:
         holder = jobs.holder_of_id(session, id)
         was_stored = holder is not None and runtime.actor.scope in (None, holder)
         return {"was_stored": was_stored, "counts": jobs.counts(session, [id] * was_stored)}
+
+
+def check_node(runtime: Runtime, job_id: str, node: int) -> None:
+    if node:
+        with runtime.db.read() as session:
+            nodes = jobs.get(session, job_id).spec.get("nodes", 1)
+        if not 0 < node < nodes:
+            has = f"the nodes 0 to {nodes - 1}" if nodes > 1 else "only node 0"
+            raise InputError(f"node: {job_id} has {has}")

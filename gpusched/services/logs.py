@@ -26,38 +26,45 @@ class Position(NamedTuple):
     order_id: str | None
     log_offset: int | None
     is_polled_slowly: bool
+    node: int
 
 
 class LogReader:
     """Reads a job's log in pieces, each time from where the last read ended."""
 
-    def __init__(self, runtime: Runtime, job_id: str) -> None:
-        self._runtime, self._job_id = runtime, job_id
+    def __init__(self, runtime: Runtime, job_id: str, node: int = 0) -> None:
+        ids.check_node(runtime, job_id, node)
+        self._runtime, self._job_id, self._node = runtime, job_id, node
         self._cursor: LogCursor | None = None
         self._text = PrintableStream()
 
     def read(self) -> Iterator[str]:
-        for cursor, data in self._runtime.artifacts.read_log(self._job_id, self._cursor):
+        for cursor, data in self._runtime.artifacts.read_log(
+            self._job_id, self._cursor, self._node
+        ):
             self._cursor = cursor
             yield self._text.feed(data)
 
+    def _positions(self) -> dict[str, Position]:
+        return positions(self._runtime, [self._job_id], self._node)
+
     def read_live(self) -> Iterator[str]:
         """As `read`, for a caller that will soon ask again."""
-        request_fast_polling(self._runtime, positions(self._runtime, [self._job_id]))
+        request_fast_polling(self._runtime, self._positions())
         return self.read()
 
     def follow(self) -> Iterator[str]:
-        while not (found := positions(self._runtime, [self._job_id]))[self._job_id].has_ended:
+        while not (found := self._positions())[self._job_id].has_ended:
             request_fast_polling(self._runtime, found)
             yield from self.read()
             time.sleep(0.3)
         yield from self.read()
 
 
-def positions(runtime: Runtime, job_ids: Collection[str]) -> dict[str, Position]:
+def positions(runtime: Runtime, job_ids: Collection[str], node: int = 0) -> dict[str, Position]:
     """A job's position changes whenever its log has grown."""
     with runtime.db.read() as session:
-        rows, soon = orders.log_positions(session, job_ids), runtime.now() + FOLLOW_S / 2
+        rows, soon = orders.log_positions(session, job_ids, node), runtime.now() + FOLLOW_S / 2
     return {
         row.id: Position(
             row.status in ENDED,
@@ -65,6 +72,7 @@ def positions(runtime: Runtime, job_ids: Collection[str]) -> dict[str, Position]
             row.order_id,
             row.log_offset,
             STEPS.get(row.state) == Step.MONITOR and row.followed_until < soon,
+            node,
         )
         for row in rows
     }
@@ -81,10 +89,11 @@ def request_fast_polling(runtime: Runtime, found: Mapping[str, Position]) -> Non
             runtime.send_steps(messages)
 
 
-def locate(runtime: Runtime, id: str, *, follow: bool) -> tuple[str, Position]:
+def locate(runtime: Runtime, id: str, node: int, *, follow: bool) -> tuple[str, Position]:
     """The job's full id, and its position."""
-    if not (found := positions(runtime, [job_id := ids.find(runtime, id)])):
+    if not (found := positions(runtime, [job_id := ids.find(runtime, id)], node)):
         raise InputError(f"{job_id} is a group; name one of its jobs")
+    ids.check_node(runtime, job_id, node)
     if follow:
         request_fast_polling(runtime, found)
     return job_id, found[job_id]
@@ -95,10 +104,10 @@ def piece(runtime: Runtime, job_id: str, position: Position, cursor: str) -> Log
     store, (attempt, offset) = runtime.artifacts, map(int, cursor.split("-"))
     data, end = bytearray(), position.log_offset or 0
     is_near = attempt == position.attempt and 0 < end - offset < PIECE_BYTES
-    if is_near and (chunk := store.log_chunk(job_id, attempt, offset, end)):
+    if is_near and (chunk := store.log_chunk(job_id, attempt, offset, end, position.node)):
         data, offset = bytearray(chunk), end
     else:
-        for reached, more in store.read_log(job_id, (attempt, offset)):
+        for reached, more in store.read_log(job_id, (attempt, offset), position.node):
             attempt, offset = reached
             data += more
             if len(data) >= PIECE_BYTES:

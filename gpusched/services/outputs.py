@@ -14,9 +14,10 @@ from gpusched.artifacts.store import Artifacts
 from gpusched.artifacts.trees import Contents, total_bytes
 from gpusched.errors import InputError, Unreadable
 from gpusched.files import PARTIAL
-from gpusched.lifecycle import engine, standings
+from gpusched.lifecycle import standings
 from gpusched.lifecycle.allocations import checkpoints, runs
 from gpusched.lifecycle.context import ACCESS, open_host
+from gpusched.lifecycle.traffic import book_traffic
 from gpusched.remote.channel import Traffic
 from gpusched.remote.errors import RemoteError
 from gpusched.remote.run import Run
@@ -152,7 +153,7 @@ def _pulled_so_far(
             raise Unreadable(f"{job.id}'s outputs cannot be read now: {error}") from None
         finally:
             if traffic.sent or traffic.received:
-                engine.book_traffic(runtime, order.id, traffic)
+                book_traffic(runtime, order.id, traffic)
         yield store, pointer
 
 

@@ -25,7 +25,16 @@ _FOR_SCHEDULERS = {
         ("account", "gpu_resource", "include_nodes", "exclude_nodes", "options"), ("slurm", "sge")
     ),
 }
-_SET_FOR_EVERY_JOB = ("JOB_ID", "ATTEMPT", "CHECKPOINT_DIR", "GPU_COUNT", "METRICS_FILE")
+_SET_FOR_EVERY_JOB = (
+    "JOB_ID",
+    "ATTEMPT",
+    "CHECKPOINT_DIR",
+    "GPU_COUNT",
+    "METRICS_FILE",
+    "NODES",
+    "NODE_RANK",
+    "NODE_IPS",
+)
 _LAUNCHERS = ("python", "python3", "bash", "sh", "torchrun", "accelerate", "deepspeed", "uv")
 
 
@@ -94,6 +103,12 @@ def _of_sleep(runtime: Runtime, spec: JobSpec) -> Iterator[str]:
     """For workers on the caller's own computer, with neither a bucket nor parking."""
     settings = runtime.settings
     is_a_server = settings.broker_url or runtime.actor.is_user
+    if spec.nodes > 1 and spec.price_limit is not None and not is_a_server:
+        yield (
+            "nodes: the workers start the nodes, stop them together and store their checkpoints,"
+            " so keep this computer awake or run the workers on a server"
+        )
+        return
     if spec.price_limit is None or is_a_server or runtime.artifacts.bucket.may_sign:
         return
     markets = [name for name in runtime.markets_in_use() if name in (spec.providers or MARKETS)]

@@ -80,6 +80,7 @@ def order_view(order: Order, now: float) -> results.Order:
         "closed_at": moment(order.closed_at),
         "instance_id": instance.id,
         "gpus": allocation.gpus,
+        "node": attempt.rank,
         "held_s": round(held_s, 3),
         "run_s": round(allocation.elapsed_s, 3),
         "gpu_idle_s": activity.gpu_idle_s(order, held_s),
@@ -103,7 +104,7 @@ def order_view(order: Order, now: float) -> results.Order:
     }
 
 
-def _running_reason(order: Order, transfer: Progress | None) -> str:
+def _running_reason(order: Order, transfer: Progress | None, nodes: int) -> str:
     instance, attempt, _ = order
     doing = "queued on" if instance.machine_state == "queued" else _DOING[order.step or Step.SETTLE]
     price = f" at ${instance.usd_per_hour:.3f}/h" if instance.usd_per_hour else ""
@@ -111,6 +112,8 @@ def _running_reason(order: Order, transfer: Progress | None) -> str:
         price += f", on GPU {', '.join(map(str, gpus))} of {instance.offer['gpu_count']}"
     if instance.state == InstanceState.PARKED and instance.machine_state != "running":
         doing, price = "parked on", f" at ${instance.disk_usd_per_hour:.4f}/h for its disk"
+    if nodes > 1:
+        price += f", as the first of {nodes} nodes"
     remarks = [attempt.end_detail or attempt.stop_detail, order.active.last_error]
     remarks.append(plain(str(transfer)[:300]) if transfer else None)
     return "; ".join(
@@ -167,7 +170,7 @@ def summaries(runtime: Runtime, session: Session, found: Sequence[Job]) -> list[
 
     def reason(job: Job) -> str | None:
         if job.status == "running":
-            return _running_reason(by_job[job.id][-1], transfer(job))
+            return _running_reason(by_job[job.id][-1], transfer(job), job.spec.get("nodes", 1))
         if job.status != "pending":
             return job.reason
         if job.unfinished_parents:
@@ -184,7 +187,7 @@ def summaries(runtime: Runtime, session: Session, found: Sequence[Job]) -> list[
             "reason": reason(job),
             "exit_code": job.exit_code,
             "stopped_early": job.stopped_early,
-            "gpu_use": gpu_use(by_job[job.id][-1:]),
+            "gpu_use": gpu_use(by_job[job.id]),
             "cost_usd": float(sum(shares.cost(o, now).total for o in by_job[job.id])),
             "created_at": moment(job.created_at),
             "finished_at": moment(job.finished_at),
@@ -241,9 +244,13 @@ def show(runtime: Runtime, session: Session, target: str) -> results.Details:
         "work_at_risk_s": None if at_risk_s is None else round(at_risk_s, 1),
         "warnings": list(dict.fromkeys(warnings)),
         "ports": (placed[-1].instance.ports or {}) if job.status == "running" else {},
-        "orders": [order_view(order, now) for order in placed],
+        "orders": [order_view(order, now) for order in sorted(placed, key=_by_time_and_rank)],
         "events": [event_view(event) for event in history],
     }
+
+
+def _by_time_and_rank(order: Order) -> tuple[float, int]:
+    return order.attempt.created_at, order.attempt.rank
 
 
 def notes(runtime: Runtime, session: Session) -> list[str]:

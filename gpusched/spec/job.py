@@ -27,6 +27,7 @@ from gpusched.wording import metric_of
 DEFAULT_IMAGE = "pytorch/pytorch:2.7.1-cuda12.8-cudnn9-runtime"
 HOST_IMAGE = "host"  # a virtual machine's own system, without a container
 MAX_METRICS = 32
+MAX_NODES = 64
 
 
 @dataclass(frozen=True)
@@ -169,6 +170,7 @@ class JobSpec(_Table):
 
     gpu: f.Names = ()
     gpu_count: Annotated[f.Count, Field(le=4096)] = 1
+    nodes: Annotated[f.Count, Field(ge=1, le=MAX_NODES)] = 1
     min_vram_gb: f.Gigabytes | None = None
     disk_gb: Annotated[f.Gigabytes, Field(gt=0)] = 20
     cpus: f.Amount | None = None
@@ -297,6 +299,9 @@ class JobSpec(_Table):
             raise InputError("volume: is a Runpod network volume; leave providers out")
         if self.mounts:  # the next job would find the links
             object.__setattr__(self, "reuse", False)
+        if self.nodes > 1:
+            self._check_several_nodes()
+            object.__setattr__(self, "reuse", False)
         if self.checkpoint_marker and not self.checkpoint:
             raise InputError("checkpoint_marker: needs checkpoint, the folder that holds it")
         if self.gpu and self.gpu_count == 0:
@@ -314,6 +319,17 @@ class JobSpec(_Table):
         if self.sweep:
             check_sweep(self)
         return self
+
+    def _check_several_nodes(self) -> None:
+        if self.keep_warm:
+            raise InputError("keep_warm: the machines of a job with several nodes are not reused")
+        if self.deadline is not None:
+            raise InputError("deadline: works only on one node; use priority and max_runtime")
+        if self.needs_slurm:
+            raise InputError("nodes: the script starts its own tasks; set #SBATCH --nodes instead")
+        port = self.env.get("MASTER_PORT", "1")
+        if not (port.isascii() and port.isdecimal() and 0 < int(port[:6]) < 65535 - self.nodes):
+            raise InputError("env: MASTER_PORT must be a port number, with one more free per node")
 
 
 class _Packed(JobSpec):

@@ -43,7 +43,7 @@ _INSTALLATION = select(Installation)
 _BY_IDS = select(Job).where(Job.id.in_(bindparam("ids", expanding=True)))
 _RUNNING = (
     select(Attempt.group_id, func.count())
-    .where(Attempt.live, Attempt.group_id.in_(bindparam("ids", expanding=True)))
+    .where(Attempt.live, Attempt.rank == 0, Attempt.group_id.in_(bindparam("ids", expanding=True)))
     .group_by(Attempt.group_id)
 )
 _ADD = insert(Job)
@@ -164,7 +164,7 @@ def running_by_stage(session: Session, group_id: str) -> dict[str | None, tuple[
     rows = rows.select_from(join(Instance, Allocation).join(Attempt)).join(
         Job, Job.id == Attempt.job_id
     )
-    live = rows.where(Attempt.live, Attempt.group_id == group_id).subquery()
+    live = rows.where(Attempt.live, Attempt.rank == 0, Attempt.group_id == group_id).subquery()
     query = select(live.c.stage, func.count(), func.count(live.c.machine.distinct()))
     found = session.execute(query.group_by(live.c.stage))
     return {stage: (running, machines) for stage, running, machines in found}

@@ -287,6 +287,7 @@ class Instance(Leased, Base):
     absent_since: Mapped[float | None]
     access: Mapped[Json | None]
     host_key: Mapped[str | None]
+    private_address: Mapped[str | None]
     ports: Mapped[Json | None]
     probe: Mapped[Json | None]
 
@@ -316,17 +317,20 @@ class Instance(Leased, Base):
 
 
 class Attempt(Owned, Base):
-    """One try at a job. It is live while it holds the job, which is then `running`."""
+    """One node's try at a job. It is live while it holds the job, which is then `running`."""
 
     __tablename__ = "attempts"
     __table_args__ = (
-        _partial("uq_attempts_live_job", "job_id", where="live", unique=True),
+        _partial("uq_attempts_live_job", "job_id", "rank", where="live", unique=True),
+        _partial("ix_attempts_gang", "gang_id", where="gang_id IS NOT NULL"),
         Index("ix_attempts_owner", "owner", "created_at"),
     )
     id: Mapped[str] = mapped_column(primary_key=True)
     job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id"), index=True)
     group_id: Mapped[str | None] = mapped_column(index=True)
     number: Mapped[int]  # a try whose command never started passes its number on
+    gang_id: Mapped[str | None]  # with several nodes, the id of rank 0's attempt
+    rank: Mapped[int] = mapped_column(default=0, server_default="0")
     live: Mapped[bool] = mapped_column(default=True)
     placement: Mapped[Json]  # why its offer won
     created_at: Mapped[float]
@@ -349,11 +353,11 @@ class Attempt(Owned, Base):
 
 
 class Allocation(Leased, Base):
-    """One node of an attempt, on one instance."""
+    """An attempt's run on its instance."""
 
     __tablename__ = "allocations"
     __table_args__ = (
-        Index("uq_allocations_rank", "attempt_id", "rank", unique=True),
+        Index("uq_allocations_attempt", "attempt_id", unique=True),
         _partial("ix_allocations_due", "next_run_at", where="next_run_at IS NOT NULL"),
         _partial("ix_allocations_idle", "idle_since", where="idle_since IS NOT NULL"),
         _partial(
@@ -364,7 +368,6 @@ class Allocation(Leased, Base):
     )
     state: Mapped[AllocationState]
     attempt_id: Mapped[str] = mapped_column(ForeignKey("attempts.id"))
-    rank: Mapped[int] = mapped_column(default=0)
     instance_id: Mapped[str] = mapped_column(ForeignKey("instances.id"), index=True)
     folder: Mapped[str]  # the name of the run's folder on the machine
 
@@ -382,6 +385,10 @@ class Allocation(Leased, Base):
     stop_sent_at: Mapped[float | None]
     exit_code: Mapped[int | None]
     exited_cleanly: Mapped[bool] = mapped_column(default=False)
+
+    # With several nodes.
+    set_up_at: Mapped[float | None]  # when it was seen waiting for the others, or past that
+    outputs: Mapped[Json | None]  # its own part, until rank 0 merges them
 
     max_idle_s: Mapped[float | None]  # as its runner was told
     polled_at: Mapped[float | None]

@@ -79,10 +79,11 @@ _RECENT_ENDINGS = (
     .where(HELD | (Instance.closed_at >= bindparam("since")))
     .where(Attempt.end_reason != "completed", Attempt.end_reason != "failed")
 )
+_IS_OF_NODE = Attempt.rank == bindparam("node")
 _LOG_POSITIONS = (
     select(Job.id, Job.status, Attempt.number, Allocation.id.label("order_id"))
     .add_columns(Allocation.log_offset, Allocation.state, Allocation.followed_until)
-    .outerjoin(Attempt, (Attempt.job_id == Job.id) & Attempt.live)
+    .outerjoin(Attempt, (Attempt.job_id == Job.id) & Attempt.live & _IS_OF_NODE)
     .outerjoin(Allocation, Allocation.attempt_id == Attempt.id)
     .where(Job.id.in_(bindparam("ids", expanding=True)))
 )
@@ -152,11 +153,18 @@ def lock_of_attempts(session: Session, attempt_ids: Collection[str]) -> list[Ord
     return _lock_where(session, Attempt.id.in_(attempt_ids))
 
 
-def of_jobs(session: Session, job_ids: Collection[str], *, only_live: bool = False) -> list[Order]:
-    """Oldest first, with their charges."""
-    query = ORDERS.where(Attempt.job_id.in_(job_ids)).order_by(Attempt.created_at)
-    query = query.options(selectinload(Attempt.charges))
-    return find(session, query.where(Attempt.live) if only_live else query)
+def of_jobs(session: Session, job_ids: Collection[str]) -> list[Order]:
+    """Oldest first, with their charges. Of several nodes, rank 0 comes last."""
+    query = ORDERS.where(Attempt.job_id.in_(job_ids)).options(selectinload(Attempt.charges))
+    return find(session, query.order_by(Attempt.created_at, Attempt.rank.desc()))
+
+
+def gang_of(session: Session, order: Order) -> list[Order]:
+    """The orders of all the nodes of its try, by rank. `order` itself is among them as it is."""
+    if order.attempt.gang_id is None:
+        return [order]
+    others = ORDERS.where(Attempt.gang_id == order.attempt.gang_id, Attempt.id != order.attempt.id)
+    return sorted([order, *find(session, others)], key=lambda each: each.attempt.rank)
 
 
 def unclosed(session: Session, ids: Collection[str]) -> list[Order]:
@@ -169,12 +177,13 @@ def lock_unclosed(session: Session, ids: Collection[str]) -> list[Order]:
 
 
 def _unclosed(ids: Collection[str]) -> Select[*tuple[Any, ...]]:
-    return ORDERS.join(Job, Job.id == Attempt.job_id).where(among(ids), OPEN)
+    query = ORDERS.join(Job, Job.id == Attempt.job_id).where(among(ids), OPEN)
+    return query.order_by(Attempt.rank.desc())  # rank 0 frees the job, so it comes last
 
 
-def log_positions(session: Session, job_ids: Collection[str]) -> Sequence[Any]:
-    """Each job's id and status, and what its live order tells of its log."""
-    return session.connection().execute(_LOG_POSITIONS, {"ids": list(job_ids)}).all()
+def log_positions(session: Session, job_ids: Collection[str], node: int) -> Sequence[Any]:
+    """Each job's id and status, and what that node's live order tells of its log."""
+    return session.connection().execute(_LOG_POSITIONS, {"ids": list(job_ids), "node": node}).all()
 
 
 def open_folders(session: Session) -> set[str]:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from alembic.config import Config
 
 # Known here so that the usual start never imports Alembic. A test holds it equal to the head.
-HEAD = "0007"
+HEAD = "0008"
 _MIGRATION_LOCK = 0x67707573
 
 

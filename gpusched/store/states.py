@@ -59,6 +59,7 @@ class EndReason(StrEnum):
     INVALID = auto()  # no machine could run the job as it is written
     BUDGET = auto()
     MOVED = auto()  # by the deadline policy
+    PEER_ENDED = auto()  # another of the job's nodes ended without success
     PREEMPTED = auto()
     LOST = auto()
     BAD_HOST = auto()

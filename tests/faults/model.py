@@ -217,7 +217,9 @@ class Host:
     def stop(self):
         self.box.commands[self.label].end(self.clock(), 143, "stopped")
 
-    def pull_checkpoint(self, artifacts, job_id, run, previous, settled, keep_trying=None):
+    def pull_checkpoint(
+        self, artifacts, job_id, run, previous, settled, keep_trying=None, peers=()
+    ):
         pointer = f"jobs/{job_id}/checkpoints/{int(self.clock())}-{self.box.id}"
         trees.write_manifest(artifacts.bucket, pointer, [])
         return PulledCheckpoint(pointer)

@@ -98,8 +98,8 @@ def test_notes(script, body, words):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        (batch("--nodes=2"), "--nodes: is '2'"),
-        (batch("--ntasks=8 --ntasks-per-node=4"), "--ntasks: needs several nodes"),
+        (batch("--nodes=two"), "--nodes: "),
+        (batch("-N1 --ntasks=8 --ntasks-per-node=4"), "--ntasks: is more than 1 times"),
         (batch("--time=2h"), "--time: expected a time"),
         (batch("--time"), "line 2: --time needs a value"),
         (batch("\u2013time=30"), "line 2: type it again"),

@@ -82,7 +82,7 @@ def test_flags_settle_the_notes_and_replace_the_gpus(yaml):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("run: a\nnum_nodes: 2", "num_nodes: is '2'; gpusched runs a job on one machine"),
+        ("run: a\nnum_nodes: 0", "num_nodes: expected a number of nodes"),
         ("run: a\nservice: {replicas: 2}", "service: gpusched runs batch jobs"),
         ("pool: {workers: 2}", "pool: gpusched runs batch jobs"),
         ("run: a\nvolumes: {/mnt: pvc}", "volumes: gpusched mounts no volumes"),
@@ -104,7 +104,7 @@ def test_flags_settle_the_notes_and_replace_the_gpus(yaml):
         ("run: a\nenvs: {B: null}\nfile_mounts: {/d: 's3://$B'}", "a path uses $B"),
         ("name: p\nexecution: parallel\n---\nrun: a\n---\nrun: b", "execution: "),
         ("---\nrun: a\nfile_mounts: {/o: {source: 's3://b'}}\n" * 2, "would not arrive here"),
-        ("run: a\n---\nname: second\nrun: b\nnum_nodes: 4", "second: num_nodes"),
+        ("run: a\n---\nname: second\nrun: b\nnum_nodes: many", "second: num_nodes"),
     ],
 )
 def test_refusals(yaml, text, words):

@@ -1,4 +1,4 @@
-"""Real one-node Slurm and Grid Engine clusters, each in namespaces of its own.
+"""Real Slurm and Grid Engine clusters, each in namespaces of its own.
 
 The daemons see loopback only, since Grid Engine's have no authentication. Files are shared with
 the tests and processes are not, as between a login node and a compute node. `Cluster.bin` holds
@@ -37,11 +37,11 @@ SlurmctldHost=localhost(127.0.0.1)
 SlurmUser=root
 AuthInfo=socket={folder}/munge.socket
 StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool
+SlurmdSpoolDir={folder}/spool/%n
 SlurmctldPidFile={folder}/controller.pid
 SlurmctldLogFile={folder}/controller.log
-SlurmdPidFile={folder}/node.pid
-SlurmdLogFile={folder}/node.log
+SlurmdPidFile={folder}/%n.pid
+SlurmdLogFile={folder}/%n.log
 MailProg=/bin/true
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
@@ -54,15 +54,18 @@ PreemptMode=REQUEUE
 KillWait=2
 ReturnToService=2
 GresTypes=gpu
-NodeName=n1 NodeHostname=localhost NodeAddr=127.0.0.1 CPUs=8 RealMemory=4000 Gres=gpu:a100:2
+NodeName=DEFAULT CPUs=8 RealMemory=4000 Gres=gpu:a100:2
+NodeName=n1 NodeHostname=localhost NodeAddr=127.0.0.1 Port=6818
+NodeName=n2 NodeHostname=second NodeAddr=127.0.0.2 Port=6820
 PartitionName=gpu Nodes=n1 Default=YES PriorityTier=1
 PartitionName=urgent Nodes=n1 PriorityTier=2
 PartitionName=closed Nodes=n1 State=DOWN
 PartitionName=short Nodes=n1 MaxTime=60
+PartitionName=pair Nodes=n1,n2
 """
 
 SLURM_BOOT = """
-mkdir state spool
+mkdir -p state spool/n1 spool/n2
 mungekey --create --keyfile munge.key
 munged --force --key-file "$PWD/munge.key" --socket "$PWD/munge.socket" \
     --pid-file "$PWD/munge.pid" --log-file "$PWD/munge.log" --seed-file "$PWD/munge.seed"
@@ -71,7 +74,8 @@ mknod gpu1 c 1 5
 echo "Name=gpu Type=a100 Flags=nvidia_gpu_env File=$PWD/gpu[0-1]" >gres.conf
 slurmctld
 slurmd -N n1
-idle() { sinfo --noheader --format %t | grep -qx idle; }
+slurmd -N n2
+idle() { [ "$(sinfo --noheader --partition pair --format %t)" = idle ]; }
 retry idle
 """
 
@@ -163,7 +167,10 @@ class Cluster:
 
 @contextlib.contextmanager
 def slurm():
-    """Node n1: 8 cores, 4000 MB, two a100. Partition `urgent` preempts `gpu`; `closed` is down."""
+    """Node n1: 8 cores, 4000 MB, two a100. Partition `urgent` preempts `gpu`; `closed` is down.
+
+    Only the partition `pair` has a second node, n2.
+    """
     for program in ("munged", "slurmctld", "slurmd", "sbatch"):
         need(program, package="munge slurmctld slurmd slurm-client")
     with _folder() as folder:
@@ -238,7 +245,8 @@ def _running(cluster, boot, env, clients):
             _write_program(
                 cluster.bin / client,
                 f"#!/bin/sh\necho {client} >>{folder}/calls\nexport {settings}\n"
-                f"exec {nsenter} --target {holder.pid} --net --uts "
-                f'{shutil.which(client, path=SYSTEM_PATH)} "$@"\n',
+                f'set -- {shutil.which(client, path=SYSTEM_PATH)} "$@"\n'
+                '[ -z "$SLURMD_NODENAME" ] || exec "$@"\n'  # a job is inside already
+                f'exec {nsenter} --target {holder.pid} --net --uts "$@"\n',
             )
         yield cluster

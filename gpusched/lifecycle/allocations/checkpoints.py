@@ -89,7 +89,7 @@ def warn_of_unsaved(runtime: Runtime) -> None:
 
 def note_once(ctx: StepContext, kind: str, message: str) -> None:
     with ctx.runtime.db.read() as session:
-        is_new = brief(message) not in events.messages(session, ctx.job.id, kind)
+        is_new = ctx.as_noted(message) not in events.messages(session, ctx.job.id, kind)
     if is_new and not ctx.has_noted(kind, message):
         ctx.note(kind, message)
 
@@ -104,6 +104,18 @@ def warn_about_pull(ctx: StepContext, pulled: PulledCheckpoint) -> None:
             ctx,
             f"{pulled.refused[0]} is left out of the checkpoint, because it is a pipe, a device or "
             "a link that leads out of the checkpoint folder. Put the file itself there",
+        )
+    if pulled.clash:
+        warn_once(
+            ctx,
+            "Several nodes write the same file in their checkpoint folders, and only that of the "
+            "lowest rank is stored. If they differ, put the rank in the file's name",
+        )
+    if pulled.may_mix_steps:
+        warn_once(
+            ctx,
+            "The nodes do not save to a folder that is named for the step, so a checkpoint may mix "
+            "parts of different steps. Have them save to a new folder each time, such as step-100",
         )
     if pulled.save and not pulled.is_certain and not pulled.is_first_file:
         warn_once(

@@ -5,6 +5,7 @@ from contextlib import suppress
 from gpusched.errors import ServiceError
 from gpusched.lifecycle.allocations import agent, exporting, uploads
 from gpusched.lifecycle.context import StepContext
+from gpusched.lifecycle.gang import ending
 from gpusched.lifecycle.transitions import Transition
 from gpusched.placement.memory import run_subject, setup_subject
 from gpusched.store.states import EndReason
@@ -22,7 +23,7 @@ def finish_results(ctx: StepContext) -> Transition | None:
     except ServiceError as error:
         if ctx.attempt.stop_reason != EndReason.CANCELLED and not agent.state(ctx).is_complete:
             return ctx.retry(error)
-    return exporting.export_outputs(ctx)
+    return ending.conclude(ctx) or exporting.export_outputs(ctx)
 
 
 def learn(ctx: StepContext) -> None:
@@ -38,7 +39,8 @@ def learn(ctx: StepContext) -> None:
     setup_s = allocation.setup_s if instance.rental and ctx.spec.setup else None
     if setup_s and setup_s > LEAST_SETUP_S:
         ctx.remember("run_s", setup_s, setup_subject(ctx.spec))
-    if attempt.end_reason == EndReason.COMPLETED and ctx.offer.gpu:
+    has_completed = all(each.attempt.end_reason == EndReason.COMPLETED for each in ctx.gang)
+    if has_completed and not attempt.rank and ctx.offer.gpu:
         work_s = attempt.base_work_s + allocation.elapsed_s - (setup_s or 0)
         ctx.remember("run_s", work_s, run_subject(ctx.spec, ctx.offer.gpu))
 

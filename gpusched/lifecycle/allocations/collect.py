@@ -10,12 +10,15 @@ from gpusched.errors import ServiceError
 from gpusched.lifecycle.allocations import agent, checkpoints, results, runs, uploads
 from gpusched.lifecycle.context import NotSaved, StepContext, Superseded, brief, open_host
 from gpusched.lifecycle.instances import parking, status
+from gpusched.lifecycle.traffic import book_traffic
 from gpusched.lifecycle.transitions import Transition
+from gpusched.remote.channel import Traffic
 from gpusched.remote.errors import InvalidResponse, RemoteError, Unreachable
-from gpusched.remote.host import PulledCheckpoint
+from gpusched.remote.host import Host, PulledCheckpoint
 from gpusched.remote.relay import KeepTrying
 from gpusched.remote.source import FileChanged
-from gpusched.store.states import AllocationState, EndReason
+from gpusched.store.orders import Order
+from gpusched.store.states import AllocationState, EndReason, InstanceState
 from gpusched.text import one_line
 
 log = logging.getLogger(__name__)
@@ -46,14 +49,37 @@ def _save_checkpoint(ctx: StepContext, *, settled: bool) -> PulledCheckpoint:
     allocation, job = ctx.allocation, ctx.job
     artifacts, began = ctx.runtime.artifacts, ctx.now()
     keep_trying = _reconnecting(ctx, ctx.settings.last_fetch)
-    pulled = ctx.host.pull_checkpoint(
-        artifacts, job.id, runs.describe(ctx), job.checkpoint, settled, keep_trying
-    )
+    if absent := [str(each.attempt.rank) for each in ctx.peers if not _holds_files(each)]:
+        pulled = PulledCheckpoint(None, problem=f"node {', '.join(absent)} is not there")
+    else:
+        with _peer_hosts(ctx) as peers:
+            pulled = ctx.host.pull_checkpoint(
+                artifacts, job.id, runs.describe(ctx), job.checkpoint, settled, keep_trying, peers
+            )
     allocation.checkpoint_problem = pulled.why_unsaved and brief(pulled.why_unsaved)
     allocation.awaited_save = pulled.awaited_save and one_line(pulled.awaited_save)
     ran_s = max(began - pulled.age_s - (allocation.started_at or began), 0)
     results.keep_checkpoint(ctx, pulled, min(ran_s, allocation.elapsed_s))
     return pulled
+
+
+def _holds_files(order: Order) -> bool:
+    _, attempt, allocation = order
+    is_up = order.instance.state == InstanceState.READY and allocation.started_at is not None
+    return is_up and attempt.end_reason not in (EndReason.LOST, EndReason.PREEMPTED)
+
+
+@contextmanager
+def _peer_hosts(ctx: StepContext) -> Iterator[list[Host]]:
+    """Each node pays for its own traffic."""
+    moved = [Traffic(tracker=ctx.traffic.tracker) for _ in ctx.peers]
+    pairs = list(zip(ctx.peers, moved, strict=True))
+    try:
+        yield [open_host(ctx.runtime, peer, ctx.lease, each) for peer, each in pairs]
+    finally:
+        for peer, each in pairs:
+            with suppress(ServiceError):
+                book_traffic(ctx.runtime, peer.id, each)
 
 
 def _reconnecting(ctx: StepContext, patience_s: float) -> KeepTrying:
@@ -91,7 +117,7 @@ def fetch_after_end(ctx: StepContext) -> Transition | None:
         with ctx.commit():
             if attempt.stop_reason == asked:
                 attempt.stop_reason = attempt.stop_detail = attempt.stop_asked_at = None
-    only_checks = not (ctx.spec.checkpoint or runs.stores_outputs(ctx))
+    only_checks = not (ctx.stores_checkpoint or runs.stores_outputs(ctx))
     if not only_checks and not ctx.take_transfer_slot():
         if attempt.stop_asked_at is None or ctx.now() < attempt.stop_asked_at + settings.last_fetch:
             return ctx.queue_transfer()
@@ -149,7 +175,7 @@ def fetch_results(ctx: StepContext) -> None:
     """After the command: its last checkpoint and its outputs. Raises if worth another try."""
     spec = ctx.spec
     with _holding_off_dead_man(ctx):
-        if spec.checkpoint and ctx.attempt.end_reason != EndReason.COMPLETED:
+        if ctx.stores_checkpoint and ctx.attempt.end_reason != EndReason.COMPLETED:
             _save_last_checkpoint(ctx)
         if spec.outputs and ctx.is_last_attempt():
             _fetch_outputs(ctx)
@@ -157,11 +183,9 @@ def fetch_results(ctx: StepContext) -> None:
 
 def _save_last_checkpoint(ctx: StepContext) -> None:
     """Raises only if another try may succeed, since the outputs are waiting."""
-    allocation = ctx.allocation
+    settled = all(o.allocation.exited_cleanly and not o.allocation.exit_code for o in ctx.gang)
     try:
-        pulled = _save_checkpoint(
-            ctx, settled=allocation.exited_cleanly and not allocation.exit_code
-        )
+        pulled = _save_checkpoint(ctx, settled=settled)
     except (InvalidResponse, FileChanged) as error:
         ctx.note("warning", f"The job's last save was not stored: {error}")
     except (RemoteError, ServiceError, Superseded, NotSaved):

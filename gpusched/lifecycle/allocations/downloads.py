@@ -68,7 +68,11 @@ def begin(ctx: StepContext, run: Run) -> bool:
         return False
     entries = _entries(ctx, run)
     downloads = _downloads(ctx, entries, can_sign)
-    if not downloads and not can_sign:
+    uploads = can_sign and not ctx.peers
+    if can_sign and not uploads and not ctx.attempt.rank:
+        why = "results go through the worker, which merges those of all nodes"
+        checkpoints.note_once(ctx, "relayed", why)
+    if not downloads and not uploads:
         return False
     files, settings = [entry for entry in entries if entry.blob in downloads], ctx.settings
     linger_s = ctx.spec.keep_warm + _LINGER_S if sharing.may_get_company(ctx) else 0
@@ -76,7 +80,7 @@ def begin(ctx: StepContext, run: Run) -> bool:
         files,
         downloads,
         staging.describe(job.inputs or run.taken, job.checkpoint),
-        (_uploads(ctx, run, linger_s), agent.sign(ctx)) if can_sign else None,
+        (_uploads(ctx, run, linger_s), agent.sign(ctx)) if uploads else None,
         settings.unreachable_timeout,
         min(settings.poll_interval, _LONGEST_PAUSE_S),
     ):
@@ -128,7 +132,7 @@ def _uploads(ctx: StepContext, run: Run, linger_s: float) -> Uploads:
 
 def _choose_route(ctx: StepContext, status: Status) -> None:
     allocation, artifacts = ctx.allocation, ctx.runtime.artifacts
-    if artifacts.bucket.can_sign and not status.is_uploading:
+    if artifacts.bucket.can_sign and not ctx.peers and not status.is_uploading:
         try:
             artifacts.check()
         except ServiceError:

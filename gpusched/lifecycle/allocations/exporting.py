@@ -13,7 +13,7 @@ from gpusched.store.states import EndReason
 def export_outputs(ctx: StepContext) -> Transition | None:
     """Returns the next try, if one is needed. A job whose outputs do not arrive has failed."""
     attempt, allocation, pointer = ctx.attempt, ctx.allocation, ctx.job.outputs
-    if not (pointer and ctx.spec.exports):
+    if not (pointer and ctx.spec.exports) or attempt.rank:
         return None
     if not ctx.take_transfer_slot():
         return ctx.queue_transfer()

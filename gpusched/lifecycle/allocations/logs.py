@@ -31,7 +31,9 @@ def append(ctx: StepContext, report: RunStatus) -> bool:
     is_full = allocation.log_offset + len(log) >= most
     notice = b"\n[gpusched: the log passed GPUSCHED_MAX_LOG_GB; the rest is not kept]\n"
     text = log + notice if is_full else log
-    ctx.runtime.artifacts.append_log(attempt.job_id, attempt.number, allocation.log_offset, text)
+    ctx.runtime.artifacts.append_log(
+        attempt.job_id, attempt.number, allocation.log_offset, text, attempt.rank
+    )
     allocation.log_offset = PAST_ANY_LOG if is_full else allocation.log_offset + len(log)
     metrics.read_log(ctx, log, report)
     return report.more_log and not is_full

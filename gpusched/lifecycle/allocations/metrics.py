@@ -1,5 +1,6 @@
 """Adds what a job has reported to its curves, which are stored together with the log's offset."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -12,6 +13,8 @@ from gpusched.remote.run_status import MAX_METRICS_BYTES, RunStatus
 from gpusched.spec.job import MAX_METRICS
 from gpusched.store import curves
 from gpusched.store.models import Curve
+
+_NODE = re.compile(r"(@\d+)$")
 
 
 @dataclass
@@ -61,9 +64,17 @@ def take_file(ctx: StepContext, start: int, data: bytes, report: RunStatus) -> N
 
 
 def _loaded(ctx: StepContext) -> dict[str, Curve]:
-    """The job's curves, with this step's changes."""
+    """This node's curves, with this step's changes, by the names that the job gives them."""
     with ctx.runtime.db.read() as session:
-        return curves.of_job(session, ctx.job.id) | ctx.curves
+        found = curves.of_job(session, ctx.job.id) | ctx.curves
+    if not ctx.peers:
+        return found
+    split = ((_NODE.split(name), curve) for name, curve in found.items())
+    return {name: curve for (name, *rest), curve in split if "".join(rest) == _suffix(ctx)}
+
+
+def _suffix(ctx: StepContext) -> str:
+    return f"@{ctx.attempt.rank}" if ctx.attempt.rank else ""
 
 
 def _add(
@@ -83,9 +94,9 @@ def _add(
     for name, series in growing.items():
         cursor.epochs[name] = series.epoch
         if series.points and attempt.live:
-            ctx.curves[name] = Curve(
+            ctx.curves[name + _suffix(ctx)] = Curve(
                 job_id=ctx.job.id,
-                name=name,
+                name=name + _suffix(ctx),
                 attempt_id=attempt.id,
                 from_file=from_file,
                 axis=series.axis,

@@ -20,6 +20,8 @@ from gpusched.lifecycle.allocations import (
     uploads,
 )
 from gpusched.lifecycle.context import StepContext
+from gpusched.lifecycle.gang.ending import await_commands
+from gpusched.lifecycle.gang.starting import check_reach
 from gpusched.lifecycle.instances import bidding, parking, preemption, status
 from gpusched.lifecycle.transitions import Transition
 from gpusched.providers.base import Declined, Machine, ProviderError
@@ -38,7 +40,9 @@ def monitor_order(ctx: StepContext) -> Transition | None:
         return _run(ctx)
     if not ctx.attempt.live:
         return Transition(InstanceState.TERMINATING)
-    if state == AllocationState.COLLECTING and (again := collect.fetch_after_end(ctx)):
+    if state == AllocationState.COLLECTING and (
+        again := await_commands(ctx) or collect.fetch_after_end(ctx)
+    ):
         return again
     return hold.keep_or_release(ctx)
 
@@ -110,6 +114,8 @@ def _unreachable(ctx: StepContext, error: RemoteError) -> Transition:
         if report := uploads.delivered_exit(ctx):
             return stopping.after_exit(ctx, report)
     allocation.unreachable_since = allocation.unreachable_since or ctx.now()
+    if attempt.stop_reason == EndReason.PEER_ENDED:  # probably because this node was gone
+        return ctx.end(EndReason.LOST, f"unreachable: {error}", reachable=False)
     if attempt.stop_reason not in (None, EndReason.STOPPED_EARLY):  # whose outputs are wanted
         return ctx.end_as_asked(reachable=False)
     silent_s = ctx.now() - allocation.unreachable_since
@@ -156,6 +162,8 @@ def _poll(ctx: StepContext, machine: Machine | None) -> Transition:
             if report.phase == "running"
             else ctx.end_as_asked(reachable=False)
         )
+    if ending := check_reach(ctx, report):
+        return ending
     if report.phase == "new":
         staging.start_command(ctx)
     elif report.phase == "running" and (transition := _maintain(ctx, stored_log)):
@@ -173,12 +181,12 @@ def _maintain(ctx: StepContext, stored_log: int) -> Transition | None:
     if limit_at is not None and now > limit_at + ctx.runtime.wind_down_s:
         allocation.elapsed_s = max(allocation.elapsed_s, limit_s or 0)
         return stopping.end_out_of_time(ctx)
-    if ctx.spec.checkpoint and allocation.checkpoint_overdue_at is None:
+    if ctx.stores_checkpoint and allocation.checkpoint_overdue_at is None:
         checkpoints.expect_save(ctx, now)
     if agent.is_direct(ctx):
         if waiting := uploads.follow(ctx, stored_log):
             return waiting
-    elif ctx.spec.checkpoint and now >= (allocation.checkpoint_due_at or 0):
+    elif ctx.stores_checkpoint and now >= (allocation.checkpoint_due_at or 0):
         if not ctx.take_transfer_slot():
             return ctx.queue_transfer()
         ctx.lease.patience_s = 0
@@ -186,7 +194,7 @@ def _maintain(ctx: StepContext, stored_log: int) -> Transition | None:
         allocation.checkpoint_due_at = ctx.now() + wait_s
         if instance.rental and instance.machine_state != "running":
             return _check(ctx)  # it was lost in mid-transfer
-    if ctx.spec.checkpoint and limit_at is not None and limit_s:
+    if ctx.stores_checkpoint and limit_at is not None and limit_s:
         last_chance_at = limit_at - min(ctx.runtime.wind_down_s, limit_s / 4)
         if now < last_chance_at:
             allocation.checkpoint_due_at = min(allocation.checkpoint_due_at or now, last_chance_at)
@@ -202,13 +210,13 @@ def _next_poll_s(ctx: StepContext) -> float:
     if allocation.followed_until > now or instance.changed_at or instance.absent_since:
         return min(settings.poll_interval, 1 if allocation.followed_until > now else 3)
     waits = [max(settings.poll_interval, min(age_s * POLL_SHARE, settings.max_look_interval))]
-    if ctx.spec.checkpoint and allocation.elapsed_s:
+    if ctx.stores_checkpoint and allocation.elapsed_s:
         waits.append((allocation.checkpoint_due_at or now) - now)
     if allocation.idle_since is None and (sampled := activity.latest(allocation)):
         waits.append(max(settings.idle_warning - sampled.quiet_s, settings.poll_interval))
     if allocation.max_idle_s is not None:  # or a preemption could be taken for its parking
         waits.append(max(activity.until_max_idle_s(allocation), settings.poll_interval))
-    if allocation.progress:
+    if allocation.progress or (ctx.peers and allocation.setup_s is None):
         waits.append(settings.poll_interval)
     if bidding.is_bidding(ctx):
         waits.append(settings.scan_interval)

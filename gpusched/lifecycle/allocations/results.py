@@ -49,7 +49,9 @@ def keep_outputs(ctx: StepContext, fetched: PulledOutputs) -> None:
             "Some outputs were not fetched, because they are pipes, devices or links that lead "
             f"nowhere or out of the work folder: {names}. Have the job copy such files instead",
         )
-    if fetched.missing and attempt.end_reason == EndReason.COMPLETED:
+    if ctx.peers:
+        ctx.allocation.outputs = {"pointer": fetched.pointer, "missing": fetched.missing}
+    elif fetched.missing and attempt.end_reason == EndReason.COMPLETED:
         attempt.end_reason = EndReason.OUTPUTS_LOST
         attempt.end_detail = brief(f"exit code 0, but no output {', '.join(fetched.missing)}")
     if fetched.pointer:
@@ -58,9 +60,10 @@ def keep_outputs(ctx: StepContext, fetched: PulledOutputs) -> None:
         with ctx.commit(lock_queue=True) as session:
             if ctx.allocation.state == AllocationState.COLLECTING:
                 ctx.allocation.state = AllocationState.HELD
-            if attempt.live:
+            if attempt.live and not ctx.peers:
                 jobs.change(session, attempt.job_id, outputs=fetched.pointer)
-        ctx.job.outputs = fetched.pointer
+        if not ctx.peers:
+            ctx.job.outputs = fetched.pointer
 
 
 def give_up(ctx: StepContext, cause: Exception | str) -> None:

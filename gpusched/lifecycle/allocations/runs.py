@@ -9,6 +9,7 @@ from shlex import join, quote
 
 from gpusched.lifecycle import job_secrets, time_limits
 from gpusched.lifecycle.context import StepContext
+from gpusched.lifecycle.gang import starting
 from gpusched.providers import activation
 from gpusched.remote import emulation
 from gpusched.remote.run import LONGEST_SAMPLE_S, Output, Run
@@ -94,7 +95,7 @@ def prepare(ctx: StepContext) -> Run:
     gpu_count = ctx.offer.gpu_count  # a cluster's offer has none: it gives what was asked for
     if gpus := ctx.allocation.gpus:
         gpu_count, env["CUDA_VISIBLE_DEVICES"] = len(gpus), ",".join(map(str, gpus))
-    env |= {
+    env |= starting.variables(ctx) | {
         "GPUSCHED_JOB_ID": ctx.attempt.job_id,
         "GPUSCHED_ATTEMPT": str(ctx.attempt.number),
         "GPUSCHED_GPU_COUNT": str(spec.gpu_count if gpu_count is None else gpu_count),
@@ -105,6 +106,7 @@ def prepare(ctx: StepContext) -> Run:
     return replace(
         run,
         env=env,
+        node=starting.node_of(ctx),
         setup=setup,
         prelude=activation.prompt_tools(spec) + emulation.prelude(spec, attempt),
         activation=activation.on_rental(spec) if ctx.instance.rental else "",

@@ -15,6 +15,7 @@ from gpusched.lifecycle.allocations import (
     runs,
 )
 from gpusched.lifecycle.context import StepContext
+from gpusched.lifecycle.gang import starting
 from gpusched.lifecycle.instances import bidding
 from gpusched.lifecycle.transitions import Transition
 from gpusched.remote.host import Run
@@ -26,6 +27,8 @@ def stage_and_start(ctx: StepContext) -> Transition:
     job = ctx.job
     if attempt.stop_reason:
         return ctx.end_as_asked()
+    if waiting := starting.await_addresses(ctx):
+        return waiting
     try:
         run = runs.prepare(ctx)
     except InputError as error:
@@ -99,4 +102,5 @@ def start_command(ctx: StepContext) -> None:
 def note_start(ctx: StepContext) -> None:
     resumed = ", from its checkpoint" if ctx.job.checkpoint else ""
     ctx.note("started", f"attempt {ctx.attempt.number} started on {ctx.instance.provider}{resumed}")
-    checkpoints.warn_about_resume(ctx)
+    if ctx.stores_checkpoint:
+        checkpoints.warn_about_resume(ctx)

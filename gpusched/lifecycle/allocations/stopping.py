@@ -51,7 +51,7 @@ def stop(ctx: StepContext, stored_log: int) -> Transition:
     if allocation.stop_sent_at is None:
         # A command that SIGTERM simply kills leaves files that cannot be trusted afterwards.
         is_final = attempt.stop_reason in (EndReason.CANCELLED, EndReason.STOPPED_EARLY)
-        worth_saving = ctx.spec.checkpoint and not is_final
+        worth_saving = ctx.stores_checkpoint and not is_final
         if worth_saving and ctx.now() < (attempt.stop_asked_at or 0) + settings.last_fetch / 2:
             if waiting := _save_first(ctx, stored_log):
                 return waiting
@@ -61,6 +61,8 @@ def stop(ctx: StepContext, stored_log: int) -> Transition:
         allocation.state, allocation.stop_sent_at = AllocationState.STOPPING, ctx.now()
     waited_s = ctx.now() - allocation.stop_sent_at
     if waited_s > settings.stop_grace + 10:
+        if attempt.stop_reason == EndReason.PEER_ENDED:  # probably because this node was gone
+            return ctx.end(EndReason.LOST, "its runner does not answer")
         return ctx.end_as_asked()
     return ctx.again(min(max(waited_s, 0.3), 3))
 

@@ -10,6 +10,7 @@ from gpusched.errors import InputError, ServiceError
 from gpusched.lifecycle import job_secrets, time_limits
 from gpusched.lifecycle.allocations import job_inputs
 from gpusched.lifecycle.context import StepContext, Superseded
+from gpusched.lifecycle.gang import starting
 from gpusched.lifecycle.instances import image_login, preemption, status, teardown
 from gpusched.lifecycle.instances.identify import came_in_time, has_image, looks_like
 from gpusched.lifecycle.transitions import Transition
@@ -48,6 +49,8 @@ def launch_job(ctx: StepContext) -> Transition:
         return _find(ctx)
     if ctx.attempt.stop_reason:
         return ctx.end_as_asked()
+    if waiting := starting.await_first_node(ctx):
+        return waiting
     if ctx.origin.gcp_project not in (None, ctx.settings.gcp_project):
         theirs = ctx.settings.gcp_project
         return ctx.end(
@@ -148,6 +151,7 @@ def _buy(ctx: StepContext, login: tuple[str, str] | None) -> Transition:
         start_within_s=time_limits.start_within_s(ctx),
         end_within_s=time_limits.bought_for_s(ctx),
         image_login=login,
+        gang=starting.for_purchase(ctx),
     )
     if not provider.capabilities.labels_machines:
         listed = provider.machines()

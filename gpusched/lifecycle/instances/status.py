@@ -72,6 +72,7 @@ def record(ctx: StepContext, machine: Machine) -> None:
     if machine.access is not None:
         access = machine.access.inside(ctx.access.container) if instance.access else machine.access
         instance.access = ACCESS.dump_python(access, mode="json")
+    instance.private_address = machine.private_address or instance.private_address
     if machine.ports:
         instance.ports = dict(machine.ports)
 

@@ -100,6 +100,8 @@ def _not_gone_yet(ctx: StepContext, cause: ProviderError | str) -> Transition:
         instance.alarmed_at = now
         ctx.note("stuck", stuck_warning(instance, cause))
     if not instance.rental and attempt.live and trying_s > settings.unreachable_timeout:
+        if waiting := closing.finish_results(ctx):
+            return waiting
         ctx.note("abandoned", f"{instance.provider} cannot confirm the end; the job goes on")
         with ctx.commit(lock_queue=True) as session:
             if attempt.live:

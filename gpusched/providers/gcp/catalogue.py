@@ -157,6 +157,7 @@ class Zone:
                     min_disk_gb=self.min_disk_gb,
                     upload_usd_per_gb=EGRESS_USD_PER_GB,
                     stock_known=False,
+                    network=self.name,
                     vram_gb=gpu.vram_gb if gpu else None,
                     cpus=machine.guest_cpus,
                     memory_gb=machine.memory_mb / 1024,

@@ -38,6 +38,7 @@ class _AccessConfig(Reply):
 
 
 class _Interface(Reply):
+    address: str | None = Field(None, alias="networkIP")
     access_configs: list[_AccessConfig] = Field(default_factory=list)
 
 
@@ -89,6 +90,7 @@ class Instance(Reply):
             billing=billing,
             label=self.labels.get(LABEL),
             access=access,
+            private_address=next((nic.address for nic in self.network_interfaces), None),
             ports=ports,
             detail=self.status if self.status.isidentifier() else "",
             created_at=created,

@@ -10,6 +10,7 @@ from functools import cached_property
 from gpusched.providers.base import InvalidRequest, ProviderError, Purchase, State, StopCause
 from gpusched.providers.cluster import BATCH_LOG, BatchJob, Cluster, Site, time_limit_s
 from gpusched.providers.slurm import SlurmPool
+from gpusched.remote.run import batch_script
 
 _FAULTS = {"TIMEOUT", "OUT_OF_MEMORY", "DEADLINE"}
 _ENDED = {"COMPLETED", "FAILED", "CANCELLED", "PREEMPTED", "NODE_FAIL", "BOOT_FAIL", *_FAULTS}
@@ -29,8 +30,21 @@ _COLUMNS = "JobID:24,State:24,RestartCnt:8,Name:64,Reason:200"
 _ROW = re.compile(r"(?=.{56})(\d\S*) +([A-Z_]+) +(\d[\d ]{7})(.{1,64})(.*)")
 
 
+# A runner exits with 0 whatever its command does, so srun ends the job only if one is killed.
+_ON_EACH_NODE = """\
+GPUSCHED_NODE_IPS=$(for node in $(scontrol show hostnames "$SLURM_JOB_NODELIST"); do
+    scontrol show node "$node" | sed -n 's/.*NodeAddr=\\([^ ]*\\).*/\\1/p'
+done)
+[ -n "$GPUSCHED_NODE_IPS" ] || { echo "gpusched: scontrol gives no addresses" >&2; exit 1; }
+export GPUSCHED_NODE_IPS SRUN_CPUS_PER_TASK="${SLURM_CPUS_PER_TASK:-1}"
+exec srun --kill-on-bad-exit=1 --wait=0 --mpi=none /bin/sh -c %s
+"""
+# Lightning would take these to mean that Slurm has started one process for each GPU.
+_AS_ONE_TASK = "unset SLURM_NTASKS SLURM_NTASKS_PER_NODE\n"
+
+
 class Slurm(Cluster[SlurmPool]):
-    submit_command = "sbatch"
+    submit_command, spans_nodes = "sbatch", True
     unanswered = re.compile(
         r"unable to contact|timed out|zero bytes|connection (refused|reset|failure)"
         r"|communication|message (send|receive) failure|unexpected (message|missing socket)"
@@ -74,10 +88,21 @@ class Slurm(Cluster[SlurmPool]):
             *(f"--{name}={value}" for name, value in wanted.items() if value),
             *("--nodes=1", "--ntasks=1"),
             *options,
+            *([f"--nodes={spec.nodes}", f"--ntasks={spec.nodes}"] if purchase.gang else ()),
+            *["--ntasks-per-node=1"] * bool(purchase.gang),
             *("--parsable", f"--job-name={purchase.label}"),
             *(f"--output={log}", "--open-mode=append"),
             "--no-requeue",  # a command starts once per order; the next try is a new order
         ]
+
+    def _script(self, purchase: Purchase, root: str) -> str:
+        if purchase.gang is None:
+            return super()._script(purchase, root)
+        branches = "".join(
+            f"{rank})\n{batch_script(root, label, purchase.start_within_s)};;\n"
+            for rank, label in enumerate(purchase.gang.labels)
+        )
+        return _ON_EACH_NODE % shlex.quote(f"{_AS_ONE_TASK}case $SLURM_NODEID in\n{branches}esac")
 
     def _site(self, purchase: Purchase, partitions: str, resource: str) -> Site:
         table = self._ask_about_site(

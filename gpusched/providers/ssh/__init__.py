@@ -45,6 +45,7 @@ class SshHost(Login):
     """One host of an SSH pool. What is left out comes from the pool."""
 
     host: HostName
+    address: HostName | None = None  # where the pool's other hosts reach it
     slots: Slots | None = None
     gpu: Line | None = None
     vram_gb: Positive | None = None

@@ -55,6 +55,7 @@ class SshHosts(PoolProvider):
                     vram_gb=(host.vram_gb or pool.vram_gb) if offer.gpu_count else None,
                     rent_usd_per_hour=pool.usd_per_hour,
                     host_id=address,
+                    network=self.name,
                     details={**offer.details, "host": name, "port": port},
                 )
                 for offer in host_offers(self.name, address, host.slots or pool.slots)
@@ -99,7 +100,12 @@ class SshHosts(PoolProvider):
 
     def _machine(self, machine_id: str) -> Machine:
         label, access = self._order(machine_id)
-        return Machine(id=machine_id, state="running", label=label, access=access)
+        _, host, port, _ = machine_id.split("|", 3)
+        known = self._hosts.get((host, port))
+        address = known.address if known else None
+        return Machine(
+            id=machine_id, state="running", label=label, access=access, private_address=address
+        )
 
     def _order(self, machine_id: str) -> tuple[str, Access]:
         label, host, port, slot, root = machine_id.split("|", 4)

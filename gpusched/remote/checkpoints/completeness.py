@@ -69,22 +69,39 @@ class Candidate:
         open_files = sorted(save.required.keys() & self._scan.open_files)
         if open_files and not save.is_file:
             return f"{open_files[0]} is still open for writing"
+        if self._scan.nodes > 1 and (obstacle := self._other_nodes_obstacle(quiet_s)):
+            return obstacle
         if save.markers:
             return self._marker_obstacle(quiet_s)
         if not save.state and not self.is_superseded:
             return f"{self.name} holds nothing to resume from"
         return self._unmarked_obstacle(quiet_s)
 
+    def _other_nodes_obstacle(self, quiet_s: float) -> str | None:
+        """A marker on one node says nothing of the parts on the others."""
+        save, scan = self.save, self._scan
+        if scan.command == "succeeded" or (save.is_file and not names.is_shard(save.path)):
+            return None
+        is_quiet = self.is_superseded or self._age_s >= quiet_s
+        if self._lacking and not (is_quiet and self._is_usual):
+            return f"{self.name} has no {self._lacking[0]} on any node yet"
+        rewritten = {names.without_numbers(p) for p in self.changed_state if p in self._known}
+        for path in sorted(save.state.keys() - self.changed.keys()):
+            if names.is_shard(path) and names.without_numbers(path) in rewritten:
+                return f"{path} is from an earlier save than the other nodes' parts"
+        if not is_quiet and (self._earlier is None or not scan.ranks.keys().isdisjoint(save.state)):
+            return f"{self.name} may still be being written on another node"
+        return None
+
     def _marker_obstacle(self, quiet_s: float) -> str | None:
         save = self.save
         marker = min(save.markers, key=lambda path: save.entries[path].mtime_ns)
-        marked_ns = save.entries[marker].mtime_ns
         late = [
             path
             for path in self.changed_state
             if path not in save.markers
             and not names.AFTER_MARKER.search(path)
-            and (marker not in self.changed or save.entries[path].mtime_ns > marked_ns)
+            and (marker not in self.changed or self._is_later(path, marker))
         ]
         spoiling = [path for path in late if not self._may_follow_marker(path)]
         if spoiling := [*spoiling, *(() if marker in self.changed else self._removed)]:
@@ -99,6 +116,12 @@ class Candidate:
         if not is_done and is_empty and self._scan.command != "running":
             return f"the command ended while it was writing {marker}"
         return None
+
+    def _is_later(self, path: str, marker: str) -> bool:
+        """Two nodes' clocks cannot be compared."""
+        entries, ranks = self.save.entries, self._scan.ranks
+        is_one_clock = ranks.get(path) == ranks.get(marker)
+        return is_one_clock and entries[path].mtime_ns > entries[marker].mtime_ns
 
     def _may_follow_marker(self, path: str) -> bool:
         """A callback may add files to a framework's save. Its own files may only come before."""

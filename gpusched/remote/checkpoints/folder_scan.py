@@ -1,7 +1,7 @@
 """One scan of a folder on the machine: its files, which are being written, and the time."""
 
 import posixpath
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from gpusched.artifacts.trees import Entry, is_within, joined
@@ -28,6 +28,10 @@ class FolderScan:
     open_files: set[str]  # open for writing; always empty on a cluster, whose nodes we cannot see
     command: Command
     ended_ns: int | None  # when the command failed or was killed
+    # Where the scans of a job's several nodes are merged:
+    nodes: int = 1
+    ranks: dict[str, int] = field(default_factory=dict)  # of the paths that rank 0 does not supply
+    clashes: set[str] = field(default_factory=set)  # weights that more than one node has written
 
     def age_s(self, path: str) -> float:
         """For how long the job has run since it last changed this path."""

@@ -6,6 +6,8 @@ The bytes are a stranger's, so they are only parsed, never loaded, and each read
 import io
 import json
 import pickletools
+import posixpath
+import re
 import zipfile
 from collections.abc import Callable
 from typing import Any
@@ -30,6 +32,7 @@ SUFFIXES = (
 _LONGEST_READ = 32 << 20
 _LEGACY_TORCH = b"\x80\x02\x8a\x0a"
 _LONGEST_JSON_WORD = 12
+_SHARD = re.compile(rb"__\d{1,9}_\d{1,9}\.distcp")
 
 
 class _TooLarge(Exception):
@@ -75,6 +78,17 @@ def is_whole(store: Destination, entry: Entry) -> bool | None:
         return check(file) if check else None
     except (_TooLarge, RecursionError):
         return None
+
+
+def named_shards(store: Destination, metadata: Entry) -> set[str]:
+    """The paths of the files that a `.metadata` of torch.distributed.checkpoint refers to."""
+    found, tail = set[bytes](), b""
+    for piece in (
+        store.stream(metadata.blob, metadata.offset, metadata.size) if metadata.size else ()
+    ):
+        found.update(_SHARD.findall(text := tail + piece))
+        tail = text[-64:]
+    return {posixpath.join(posixpath.dirname(metadata.path), name.decode()) for name in found}
 
 
 def _check_for(path: str, head: bytes) -> Callable[[StoredFile], bool | None] | None:

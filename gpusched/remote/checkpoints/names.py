@@ -83,6 +83,11 @@ def is_numbered(path: str) -> bool:
     return bool(_NUMBERED.search(name)) and not _SHARD.search(name)
 
 
+def is_shard(path: str) -> bool:
+    """Whether it is named as one process's part of a save."""
+    return is_weights(path) and bool(path.endswith(".distcp") or _SHARD.search(path))
+
+
 def numbers(path: str) -> list[int]:
     return [int(digits[:30]) for digits in re.findall(r"\d+", posixpath.basename(path))]
 

@@ -1,6 +1,7 @@
 """Storing the saves that a job has finished, each by itself, as its next checkpoint."""
 
 import posixpath
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
@@ -10,8 +11,8 @@ from gpusched.artifacts.bucket import Missing
 from gpusched.artifacts.trees import Entry, joined
 from gpusched.remote.checkpoints import names
 from gpusched.remote.checkpoints.completeness import Candidate, candidates, is_same
-from gpusched.remote.checkpoints.folder_scan import relativise_links, scan_folder
 from gpusched.remote.checkpoints.layouts import Entries, Layout, ancestors, find_layout
+from gpusched.remote.checkpoints.nodes import scan_nodes
 from gpusched.remote.checkpoints.transfer import Findings, Transfer, Unfinished
 from gpusched.remote.listing import check_size
 from gpusched.remote.source import Destination, FileChanged, Source, discarded_on_failure, word
@@ -36,6 +37,8 @@ class PulledCheckpoint:
     refused: list[str] = field(default_factory=list)  # devices, pipes and links that lead out
     has_other_outputs: bool = False  # the job has written outputs that no checkpoint holds
     total_bytes: int = 0  # of the whole checkpoint, which a restore must move
+    clash: bool = False  # several nodes have written weights under one name
+    may_mix_steps: bool = False  # several nodes have saved parts, and not to a folder for the step
 
     @property
     def was_costly(self) -> bool:
@@ -51,9 +54,18 @@ class PulledCheckpoint:
 
 
 def pull_checkpoint(
-    source: Source, artifacts: Destination, job_id: str, previous: str | None, settled: bool
+    source: Source,
+    artifacts: Destination,
+    job_id: str,
+    previous: str | None,
+    settled: bool,
+    peers: Sequence[Source] = (),
 ) -> PulledCheckpoint:
-    """`settled` says that the command has exited with 0, so that nothing is half written."""
+    """`settled` says that the command has exited with 0, so that nothing is half written.
+
+    `peers` are the job's other nodes, by rank.
+    """
+    sources = [source, *peers]
     if not source.run.checkpoint:
         return PulledCheckpoint(None)
     known: dict[str, Entry] = {}
@@ -65,17 +77,21 @@ def pull_checkpoint(
         pointer = artifacts.new_checkpoint(job_id, previous)
         try:
             with discarded_on_failure(artifacts, pointer):
-                return _Pull(source, artifacts, known, settled, findings).run(pointer)
+                return _Pull(sources, artifacts, known, settled, findings).run(pointer)
         except Unfinished as error:
             findings.unfinished[error.save] = problem = str(error)
         except FileChanged as error:
             if settled and not tries_left:
                 raise  # nothing is writing, so waiting will not fix it
             problem = str(error)
-            large_failures += source.received > _SMALL_BYTES
+            large_failures += _received(sources) > _SMALL_BYTES
             if not settled and large_failures > 1:  # the second try was from a copy
                 break
-    return PulledCheckpoint(None, source.received, problem)
+    return PulledCheckpoint(None, _received(sources), problem)
+
+
+def _received(sources: Sequence[Source]) -> int:
+    return sum(each.received for each in sources)
 
 
 class _Pull:
@@ -83,18 +99,17 @@ class _Pull:
 
     def __init__(
         self,
-        source: Source,
+        sources: Sequence[Source],
         artifacts: Destination,
         known: Entries,
         settled: bool,
         findings: Findings,
     ) -> None:
-        run = source.run
-        self._source, self._artifacts, self._known = source, artifacts, known
+        source, run = sources[0], sources[0].run
+        self._sources, self._artifacts, self._known = sources, artifacts, known
         self._findings = findings
         self._folder = run.checkpoint or "."
-        self._scan = scan = scan_folder(source, self._folder, settled=settled)
-        relativise_links(source, self._folder, scan.listing)
+        self._scan = scan = scan_nodes(sources, self._folder, settled=settled)
         listed = {path: entry for path, entry in scan.listing.entries.items() if path != "."}
         self._marker = marker = _marker(source, listed)
         marks = (e.mtime_ns for path, e in listed.items() if marker and fnmatchcase(path, marker))
@@ -127,18 +142,20 @@ class _Pull:
         awaited = next(waiting, None)
         return replace(
             pulled,
-            bytes=self._source.received,
+            bytes=_received(self._sources),
             problem=self._obstacles[awaited] if awaited else None if pulled.save else self._lack(),
             awaited_save=awaited.save.path if awaited else None,
             refused=self._scan.listing.refused,
+            clash=bool(self._scan.clashes),
+            may_mix_steps=any(map(self._may_mix_steps, self._taken)),
         )
 
     def _store(self, pointer: str) -> PulledCheckpoint | None:
-        source, artifacts, extras = self._source, self._artifacts, self._extras_to_send()
+        sources, artifacts, extras = self._sources, self._artifacts, self._extras_to_send()
         if not self._taken and not extras:
             return None
         check_size(self._entries.values(), artifacts.max_bytes, "checkpoint")
-        transfer = Transfer(source, artifacts, self._scan, self._known, self._findings)
+        transfer = Transfer(sources, artifacts, self._scan, self._known, self._findings)
         sent = transfer.run(pointer, list(self._taken), extras, self._open_logs)
         manifest = self._manifest(sent)
         if manifest == self._known or all(entry.kind == "folder" for entry in manifest.values()):
@@ -160,9 +177,14 @@ class _Pull:
                 age_s=max((self._scan.now_ns - newest.save.written_ns) / 1e9, 0),
                 is_certain=newest.is_certain(is_whole),
                 is_first_file=is_whole and newest.save.is_file and not newest.is_repeated,
-                has_other_outputs=_has_other_outputs(source),
+                has_other_outputs=_has_other_outputs(sources[0]),
             )
         return replace(pulled, save=next(filter(self._is_its_results, sent), None))
+
+    def _may_mix_steps(self, taken: Candidate) -> bool:
+        save, ranks = taken.save, self._scan.ranks
+        is_for_one_step = save.is_numbered and not save.is_file and save.path not in ranks
+        return not is_for_one_step and not ranks.keys().isdisjoint(taken.changed_state)
 
     def _find_layout(self, entries: Entries, stored: Layout) -> Layout:
         others = {path: entry for path, entry in entries.items() if path not in self._open_logs}

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from gpusched.artifacts import trees
-from gpusched.artifacts.trees import Entry, joined
+from gpusched.artifacts.trees import Entry
 from gpusched.remote.checkpoints import formats, names
 from gpusched.remote.checkpoints.completeness import Candidate
-from gpusched.remote.checkpoints.folder_scan import FolderScan, scan_folder
+from gpusched.remote.checkpoints.folder_scan import FolderScan
 from gpusched.remote.checkpoints.layouts import Entries
 from gpusched.remote.checkpoints.snapshot import Snapshot
 from gpusched.remote.errors import Unreachable
@@ -38,15 +37,15 @@ class Findings:
 class Transfer:
     def __init__(
         self,
-        source: Source,
+        sources: Sequence[Source],
         store: Destination,
         scan: FolderScan,
         known: Entries,
         findings: Findings,
     ) -> None:
         self._findings = findings
-        self._source, self._store, self._scan, self._known = source, store, scan, known
-        self._quiet_s = source.run.checkpoint_quiet_s
+        self._sources, self._store, self._scan, self._known = sources, store, scan, known
+        self._quiet_s = sources[0].run.checkpoint_quiet_s
         self.proven: set[Candidate] = set()  # saves each of whose files is known to be whole
 
     def run(
@@ -58,7 +57,7 @@ class Transfer:
         others = {path: entry for path, entry in wanted.items() if entry.kind != "file"}
         if not files:
             return others
-        snapshot = Snapshot(self._source, self._source.run.checkpoint or ".", files)
+        snapshot = Snapshot(self._sources, self._scan, files)
         try:
             sent = self._send(snapshot, pointer, saves, files, open_logs)
         except Unreachable:
@@ -78,7 +77,7 @@ class Transfer:
         open_logs: set[str],
     ) -> dict[str, Entry]:
         state = {path for save in saves for path in save.changed_required}
-        held = self._survey(snapshot)
+        held = snapshot.survey()
         for save in saves:
             self._check_held(save, held)
         growing = {p for p in files if p not in state and (names.is_log(p) or p in open_logs)}
@@ -90,16 +89,8 @@ class Transfer:
             files = [path for path in files if path not in growing or path in copies]
         self._wait_if_unproven(snapshot, saves, held)
 
-        places = [
-            (joined(snapshot.copies, path), copies[path])
-            if path in copies
-            else (joined(snapshot.held, path), held.listing.entries[path])
-            for path in files
-        ]
-        sent = {
-            entry.path: entry for entry in self._source.fetch(pointer, places, "the checkpoint")
-        }
-        last = self._survey(snapshot)
+        sent = snapshot.fetch(pointer, {p: held.listing.entries[p] for p in files} | copies, copies)
+        last = snapshot.survey()
         unsteady = {
             path
             for path in sent.keys() - growing
@@ -116,9 +107,6 @@ class Transfer:
             if path not in unsteady
             and (path in state or path in growing or self._is_whole(entry) is not False)
         }
-
-    def _survey(self, snapshot: Snapshot) -> FolderScan:
-        return scan_folder(self._source, snapshot.held, settled=self._scan.command == "succeeded")
 
     def _check_held(self, save: Candidate, held: FolderScan) -> None:
         """Any closed version of a lone file will do. Files that go together must be as listed."""
@@ -138,10 +126,10 @@ class Transfer:
         entries = held.listing.entries
         reused = {p for p in files if p in self._known or p in self._findings.rewritten}
         for paths in (growing | reused, growing):
-            if snapshot.copy(paths, trees.total_bytes(entries[path] for path in paths)):
-                after = self._survey(snapshot) if paths - growing else held
-                (copied,) = self._source.describe([snapshot.copies])
-                found = ((path, copied.entries.get(path)) for path in paths)
+            if snapshot.copy({path: entries[path] for path in paths}):
+                after = snapshot.survey() if paths - growing else held
+                copied = snapshot.copies()
+                found = ((path, copied.get(path)) for path in paths)
                 return {
                     path: entries[path]._replace(size=copy.size)
                     for path, copy in found
@@ -161,7 +149,7 @@ class Transfer:
                 continue
             if not self._has_moved_on(save, held, later, linked):
                 snapshot.wait_for_replacement(path, min(self._quiet_s, _LONGEST_WAIT_S))
-                later = self._survey(snapshot)
+                later = snapshot.survey()
             if not self._has_moved_on(save, held, later, linked):
                 raise Unfinished(path, save.unrested)
 
@@ -186,6 +174,9 @@ class Transfer:
         for path, verdict in verdicts.items():
             if verdict is False:
                 raise Unfinished(save.save.path, f"{path} was not written to its end")
+        for index in (p for p in verdicts if p.endswith(".metadata") and self._scan.nodes > 1):
+            if shards := formats.named_shards(self._store, sent[index]) - save.save.entries.keys():
+                raise Unfinished(save.save.path, f"no node has {min(shards)}")
         path = save.save.path
         is_replaced = save.save.is_file and linked and last.listing.name_counts.get(path) == 1
         if all(verdicts.values()) or (is_replaced and _is_unchanged(path, held, last)):

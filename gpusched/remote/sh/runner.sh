@@ -208,6 +208,11 @@ supervise() {
         [ "$code" -gt 128 ] && [ -n "$woken" ] || break
         revive_copier
     done
+    if [ -n "$scheduled" ]; then
+        # A scheduler signals each process in turn, so the command's end may come before our signal.
+        tries=$((code == 143 ? 100 : 5))
+        while [ -z "$cause$evicted" ] && [ $((tries -= 1)) -ge 0 ]; do nap; done
+    fi
     if [ -n "$cause$evicted" ]; then
         birth "$job"
         # The command may be too new to have its group or its mark yet.

@@ -14,7 +14,7 @@ from gpusched.spec.units import shown
 T = TypeVar("T")
 
 MOUNTS_FOLDER = "mounts"
-ONE_NODE = "gpusched runs a job on one machine, so it cannot run this one"
+ALIKE_NODES = "all nodes of a job are alike in gpusched, so it cannot run this one"
 _MARKETS = {"vastai": "vast"} | {name: name for name in ("gcp", "runpod", "shadeform", "vast")}
 _TURNED_OFF = ("false", "no", "off", "none", "")
 
@@ -128,9 +128,11 @@ def texts(value: object) -> list[str]:
     return [f.text(item) for item in f.listed(value)]
 
 
-def one_node(value: object) -> None:
-    if f.text(value).strip() != "1":
-        raise InputError(f"is {shown(value)}; {ONE_NODE}")
+def node_count(value: object) -> int | None:
+    """None for one, which is the default."""
+    if not re.fullmatch(r"[1-9][0-9]{0,5}", text := f.text(value).strip()):
+        raise InputError(f"expected a number of nodes, not {shown(value)}")
+    return int(text) if text != "1" else None
 
 
 def install_uv(*scripts: str) -> list[str]:

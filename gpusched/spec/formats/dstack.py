@@ -10,12 +10,12 @@ from typing import Any
 from gpusched.errors import InputError
 from gpusched.spec import fields as f
 from gpusched.spec.formats.conversion import (
-    ONE_NODE,
+    ALIKE_NODES,
     Conversion,
     Table,
     boolean,
     install_uv,
-    one_node,
+    node_count,
     texts,
 )
 from gpusched.spec.formats.resources import Gpus, gigabytes, gpus, lower_bound, number
@@ -28,7 +28,8 @@ _SECRET = re.compile(r"\$\{\{ *secrets\.(\w+) *\}\}", re.A)
 _RUN_ARGS = re.compile(r"\$\{\{ *run\.args *\}\}")
 _IGNORED = {
     **dict.fromkeys(("regions", "availability_zones"), "places are countries here; pass --regions"),
-    **dict.fromkeys(("startup_order", "stop_criteria"), "the job has one node"),
+    "startup_order": "the nodes start together",
+    "stop_criteria": "the job has one node",
     **dict.fromkeys(("creation_policy", "idle_duration"), "reuse and keep_warm decide that here"),
     "python": "the image decides the version; pass --image for another",
     "ports": "they would be open to everyone; use `gpusched forward`, or pass --ports",
@@ -50,7 +51,7 @@ _REFUSED = {
     "instance_types": "gpusched chooses by what a job needs; give resources instead",
     "utilization_policy": "take it out, and pass --max-idle to stop an idle job",
     "schedule": "gpusched runs a job once; start it from cron instead",
-    "groups": ONE_NODE,
+    "groups": ALIKE_NODES,
 }
 
 
@@ -65,7 +66,9 @@ def convert(document: Mapping[str, Any], name: str) -> Conversion:
     task = Table(document, "", job.notes)
     if (kind := task.raw("type") or "") != "task":
         raise InputError(f"type: is {shown(kind)}, and gpusched runs only dstack's `type: task`")
-    task.take("nodes", one_node)
+    job.set(nodes=task.take("nodes", node_count))
+    if "nodes" in job.fields:
+        task.take("stop_criteria", _check_stop_criteria)
     commands = task.take("commands", partial(_commands, task)) or []
     job.set(name=task.take("name", f.text) or name, written_for="dstack", command=commands)
     task.take("shell", _check_shell)
@@ -84,6 +87,11 @@ def convert(document: Mapping[str, Any], name: str) -> Conversion:
     if not commands:
         raise InputError("commands: is missing; gpusched does not run an image's own entrypoint")
     return job
+
+
+def _check_stop_criteria(value: object) -> None:
+    if f.text(value) != "all-done":
+        raise InputError("a job ends when all its nodes have; have each node's commands end")
 
 
 def _commands(task: Table, given: object) -> list[str]:

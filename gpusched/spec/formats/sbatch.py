@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from gpusched.errors import InputError
-from gpusched.spec.formats.conversion import ONE_NODE, Conversion, Table
+from gpusched.spec.formats.conversion import ALIKE_NODES, Conversion, Table
 from gpusched.spec.formats.resources import gigabytes, tidy
 from gpusched.spec.sweep_values import MAX_JOBS
 from gpusched.spec.units import shown
@@ -76,7 +76,6 @@ def convert(text: str, name: str) -> Conversion:
     job.set(name=options.take("--job-name", str) or name, written_for="slurm")
     first_lines = [*_shell_options(script), *(options.take("--array", partial(_array, job)) or [])]
     job.set(command="\n".join([*first_lines, script]))
-    options.take("--nodes", _one_node)
     options.take("--chdir", _check_folder)
     options.take("--export", partial(_export, job))
     passed_on += _read_resources(job, options)
@@ -134,7 +133,7 @@ def _in_line(text: str) -> Iterator[tuple[str, str | None]]:
     while words:
         word = words.pop()
         if word in ("hetjob", "packjob"):
-            raise InputError(ONE_NODE)
+            raise InputError(ALIKE_NODES)
         if not re.match("--?[A-Za-z]", word):
             raise InputError(f"expected an option such as --time=30, not {shown(word)}")
         if word.startswith("--"):
@@ -165,9 +164,8 @@ def _count(value: str) -> int:
     return int(value)
 
 
-def _one_node(value: str) -> None:
-    if _count(value.partition("-")[0]) != 1:
-        raise InputError(f"is {shown(value)}; {ONE_NODE}")
+def _least_nodes(value: str) -> int:
+    return _count(value.partition("-")[0]) or 1
 
 
 def _check_folder(value: str) -> None:
@@ -239,25 +237,30 @@ def _read_resources(job: Conversion, options: Table) -> list[str]:
     cards = [each for each in gres if re.match(r"(gres[:/])?gpu(:|$)", each)]
     if len(cards) > 1:
         raise InputError("--gres: gpusched asks for one kind of GPU")
-    for_the_job = [
-        options.take("--gpus", _typed_count),
+    total = options.take("--ntasks", _count)
+    per_node = [options.take(f"--{name}-per-node", _count) for name in ("ntasks", "tasks")]
+    tasks = next(filter(None, per_node), 0)
+    nodes = options.take("--nodes", _least_nodes) or (
+        math.ceil(total / tasks) if total and tasks else 1
+    )
+    in_all = options.take("--gpus", _typed_count)
+    for_each_node = [
+        in_all and (in_all[0], math.ceil(in_all[1] / nodes)),
         options.take("--gpus-per-node", _typed_count),
         *(_typed_count(each.partition("gpu")[2].lstrip(":")) for each in cards),
     ]
-    asked = list(filter(None, for_the_job))
+    asked = list(filter(None, for_each_node))
     kind = next((kind for kind, _ in asked if kind), None)
     gpus = max((count for _, count in asked), default=0)
-    counts = [
-        options.take(f"--{n}", _count) for n in ("ntasks", "ntasks-per-node", "tasks-per-node")
-    ]
     per_gpu = options.take("--ntasks-per-gpu", _count) or 0
-    tasks = next(filter(None, counts), per_gpu * gpus or 1)
-    if counts[0] and counts[0] > (counts[1] or counts[2] or math.inf):
-        raise InputError(f"--ntasks: needs several nodes; {ONE_NODE}")
+    if total and total > (tasks or total) * nodes:
+        raise InputError(f"--ntasks: is more than {nodes} times --ntasks-per-node")
+    tasks = math.ceil(total / nodes) if total else tasks or per_gpu * gpus or 1
+    total = max(total, nodes) if total else tasks * nodes
     env: dict[str, Any] = {}
     if per_task := options.take("--gpus-per-task", _typed_count):
         kind, gpus = per_task[0] or kind, max(gpus, per_task[1] * tasks)
-        env = {"SLURM_GPUS_PER_TASK": str(per_task[1])} if tasks > 1 else {}  # srun reads it
+        env = {"SLURM_GPUS_PER_TASK": str(per_task[1])} if total > 1 else {}  # srun reads it
     cpus = (options.take("--cpus-per-task", _count) or 0) * tasks
     cpus = cpus or (options.take("--cpus-per-gpu", _count) or 0) * gpus
     times = {"--mem": 1, "--mem-per-gpu": gpus, "--mem-per-cpu": cpus or tasks}
@@ -266,9 +269,15 @@ def _read_resources(job: Conversion, options: Table) -> list[str]:
     job.set(gpu=kind and [kind], gpu_count=gpus, cpus=cpus or None)
     job.set(memory_gb=memory_gb and tidy(memory_gb), env=job.fields.get("env", {}) | env)
     passed_on = [f"--gres={','.join(gres)}"] * (gres != cards) + ["--mem=0"] * (sizes["--mem"] == 0)
-    if tasks > 1:
-        job.notes.append(f"--ntasks: is {tasks}, so the job needs a Slurm node that fits them all")
-        passed_on += [f"--ntasks={tasks}", f"--ntasks-per-node={tasks}"]
+    if nodes > 1:
+        job.notes.append(
+            f"--nodes: is {nodes}, so the job needs a Slurm pool for the script's srun"
+        )
+        passed_on += [f"--nodes={nodes}"]
+    elif total > 1:
+        job.notes.append(f"--ntasks: is {total}, so the job needs a Slurm node that fits them all")
+    if total > 1:
+        passed_on += [f"--ntasks={total}", f"--ntasks-per-node={tasks}"]
         passed_on += [f"--cpus-per-task={math.ceil(cpus / tasks) or 1}"]
     return passed_on
 

@@ -11,7 +11,7 @@ from typing import Any
 from gpusched.errors import InputError
 from gpusched.spec import fields as f
 from gpusched.spec.formats import skypilot_resources
-from gpusched.spec.formats.conversion import Conversion, Table, install_uv, one_node, texts
+from gpusched.spec.formats.conversion import Conversion, Table, install_uv, node_count, texts
 from gpusched.spec.job import JobSpec
 from gpusched.spec.stages import MAX_STAGES
 from gpusched.spec.units import shown
@@ -83,7 +83,7 @@ class _Task:
         self._name = task.take("name", f.text) or self._name
         run, setup = task.take("run", f.text), task.take("setup", f.text) or ""
         job.set(name=self._name, written_for="skypilot", command=run)
-        task.take("num_nodes", one_node)
+        job.set(nodes=task.take("num_nodes", node_count))
         skypilot_resources.convert(job, task.raw("resources"))
         task.take("envs", self._read_envs)
         task.take("secrets", self._read_secrets)

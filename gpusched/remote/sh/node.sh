@@ -1,0 +1,9 @@
+# What launchers need in order to span a job's nodes. Set above: MASTER_PORT.
+# LOCAL_RANK stays unset, since Lightning would then start no processes.
+
+MASTER_ADDR=$(printf '%s\n' "${GPUSCHED_NODE_IPS-}" | head -n 1)
+export MASTER_ADDR MASTER_PORT NODE_RANK="$GPUSCHED_NODE_RANK"
+export PET_NNODES="$GPUSCHED_NODES" PET_NODE_RANK="$GPUSCHED_NODE_RANK"
+export PET_MASTER_ADDR="$MASTER_ADDR" PET_MASTER_PORT="$MASTER_PORT"
+export PET_NPROC_PER_NODE="${PET_NPROC_PER_NODE:-$((GPUSCHED_GPU_COUNT ? GPUSCHED_GPU_COUNT : 1))}"
+export JAX_COORDINATOR_ADDRESS="${JAX_COORDINATOR_ADDRESS:-$MASTER_ADDR:$MASTER_PORT}"
