@@ -27,6 +27,7 @@ def main():
     add("--at-once", type=int, default=40, help="unfinished jobs per stack")
     add("--poll-s", type=float, default=2, help="the poll interval, which sets the other timers")
     add("--job-s", type=float, default=20, help="a job's mean length")
+    add("--two-nodes", type=float, default=0.15, help="the share of jobs that have two nodes")
     add("--bucket", action="store_true", help="keep artifacts in an S3 server")
     add(
         "--outages", type=int, default=0, help="per stack: times that every worker is down for long"

@@ -26,6 +26,7 @@ class Plan:
     broken_guard: str | None = None
     bucket: bool = False
     outages: int = 0
+    two_nodes: float = 0  # the share of the jobs
 
     @property
     def dead_man_grace_s(self):
@@ -109,7 +110,9 @@ def stock(sandbox, plan):
 
 def job(random, plan, journal, market=None):
     """A job's fields. Its command records its own start and end, and the machine it is on."""
-    may_span, market = market is None, market or random.choice([*MARKETS, None])
+    spans = market is None and random.random() < plan.two_nodes
+    choices = [each for each in MARKETS if each in WITH_NETWORKS] if spans else MARKETS
+    market = market or random.choice([*choices, None])
     code = FAILING_CODE if random.random() < 0.05 else 0
     seconds = plan.job_s * random.uniform(0.75, 1.25)
     place = "$GPUSCHED_ATTEMPT $GPUSCHED_NODE_RANK ${CUDA_VISIBLE_DEVICES:-all} $HOME"
@@ -129,7 +132,7 @@ def job(random, plan, journal, market=None):
     if random.random() < 0.4:
         fields["outputs"] = ["result"]
     sharing = random.random()
-    if may_span and market in WITH_NETWORKS and random.random() < 0.5:
+    if spans:
         fields |= {"nodes": 2, "reuse": False}
     elif sharing < 0.3:
         fields["max_price_per_gpu"] = MAX_PRICE

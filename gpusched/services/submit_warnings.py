@@ -103,16 +103,17 @@ def _of_sleep(runtime: Runtime, spec: JobSpec) -> Iterator[str]:
     """For workers on the caller's own computer, with neither a bucket nor parking."""
     settings = runtime.settings
     is_a_server = settings.broker_url or runtime.actor.is_user
-    if spec.nodes > 1 and spec.price_limit is not None and not is_a_server:
+    if spec.price_limit is None or is_a_server:
+        return
+    if spec.nodes == 1 and runtime.artifacts.bucket.may_sign:
+        return
+    markets = [name for name in runtime.markets_in_use() if name in (spec.providers or MARKETS)]
+    if spec.nodes > 1 and markets:
         yield (
             "nodes: the workers start the nodes, stop them together and store their checkpoints,"
             " so keep this computer awake or run the workers on a server"
         )
-        return
-    if spec.price_limit is None or is_a_server or runtime.artifacts.bucket.may_sign:
-        return
-    markets = [name for name in runtime.markets_in_use() if name in (spec.providers or MARKETS)]
-    if exposed := [name for name in markets if not settings.capabilities(name).parks]:
+    elif exposed := [name for name in markets if not settings.capabilities(name).parks]:
         yield (
             f"if this computer is asleep when the job ends on {' or '.join(exposed)}, the idle"
             f" machine bills up to ${spec.price_limit}/h until it is ended, and the job may lose"

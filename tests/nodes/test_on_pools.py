@@ -41,16 +41,17 @@ def log(stack, job_id, node):
     return "".join(stack.client.logs(job_id, node=node))
 
 
-@on_both
-def test_a_killed_node_is_a_lost_machine_and_all_resume_from_one_merged_save(stack, pool):
+@pytest.mark.parametrize(("pool", "victim"), [("ssh", 1), ("slurm", 0), ("slurm", 1)])
+def test_a_killed_node_is_a_lost_machine_and_all_resume_from_one_merged_save(stack, pool, victim):
     job_id = add_training(stack, providers=pool, env={"HOLD_AT": "4"})
     job = stack.until(job_id, has_saved("step-4"))
 
-    kill_node(job["orders"][1])
+    kill_node(job["orders"][victim])
 
     job = stack.ended(job_id, 120)
     assert job["status"] == "completed", job["reason"]
-    assert endings(job)[1:] == [(1, "lost"), (0, "completed"), (1, "completed")]
+    assert endings(job)[victim] == (victim, "lost")
+    assert endings(job)[2:] == [(0, "completed"), (1, "completed")]
     assert fetched(stack, job_id) == uninterrupted_weights()
     assert "node 1 begins at step 5" in log(stack, job_id, 1)
     assert "node 1" not in log(stack, job_id, 0)

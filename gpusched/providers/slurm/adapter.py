@@ -95,6 +95,16 @@ class Slurm(Cluster[SlurmPool]):
             "--no-requeue",  # a command starts once per order; the next try is a new order
         ]
 
+    def _find(self, machine_id: str) -> tuple[str, BatchJob | None]:
+        """Slurm also reports a failed launch when a signal has killed a script in mid-run."""
+        root, job = super()._find(machine_id)
+        if job and "JobLaunchFailure" in job.detail:
+            claim = f'"$root"/{shlex.quote(job.name)}/claim'
+            if self._ask(f"[ ! -s {claim} ] || echo began")[1]:
+                state: State = "gone" if job.state == "gone" else "running"
+                job = replace(job, state=state, detail="killed by a signal", stop_cause=None)
+        return root, job
+
     def _script(self, purchase: Purchase, root: str) -> str:
         if purchase.gang is None:
             return super()._script(purchase, root)
