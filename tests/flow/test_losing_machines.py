@@ -277,3 +277,20 @@ def test_a_machine_that_goes_silent_during_the_upload_is_given_up(make_world):
     world.vast.cut_off(rental)
 
     assert "unreachable" in world.ends(job_id, "failed", "lost")["reason"]
+
+
+def test_a_machine_that_is_never_seen_running_is_still_paid_for(make_world):
+    world = make_world("gcp", max_losses=1)
+    market = world.markets.market("gcp")
+    market.add(spot="36")
+    blind = [market.fail(operation, "500", times=None) for operation in ("get", "list")]
+    job_id = world.add(max_price=40, kind="spot")
+    (rental,) = until(lambda: [each for each in world.ledger.live() if each.state == "running"])
+    until(lambda: rental.bill().rent > 0.03)
+
+    market.preempt(rental)
+    for fault in blind:
+        fault.clear()
+
+    (order,) = world.ends(job_id, "failed", "preempted")["orders"]
+    assert order["rent_usd"] >= 0.8 * float(rental.bill().rent)

@@ -34,6 +34,8 @@ def test_times_mean_what_they_mean_to_slurm(script, time, seconds):
         ("-G2 --mem-per-gpu=16G --cpus-per-gpu=3", {"gpu_count": 2, "memory_gb": 32, "cpus": 6}),
         ("-c 4 -n 2 --mem-per-cpu=512", {"cpus": 8, "memory_gb": 4, "gpu_count": 0}),
         ("--mem=2048  # in MB", {"memory_gb": 2}),
+        ("-N 2 --gpus=8 -n 8 -c 2", {"gpu_count": 4, "cpus": 8, "needs_slurm": True, "nodes": 1}),
+        ("-n 8 --ntasks-per-node=4 --gpus-per-task=1", {"gpu_count": 4, "needs_slurm": True}),
         ("--mem=1T -N 1-2", {"memory_gb": 1024}),
         ("--gpus=2 --gres=gpu:a100:2 -D ./", {"gpu": ("a100",), "gpu_count": 2}),
         ("--export=ALL,LR=0.1,HF", {"env": {"LR": "0.1"}, "secrets": ("HF",)}),

@@ -21,7 +21,11 @@ def await_commands(ctx: StepContext) -> Transition | None:
 
 
 def _others_are_running(ctx: StepContext) -> bool:
-    return any(each.attempt.end_reason is None for each in ctx.peers)
+    """A parked node's command is over, and its GPU may be taken for hours."""
+    return any(
+        each.attempt.end_reason is None and each.instance.state != InstanceState.PARKED
+        for each in ctx.peers
+    )
 
 
 def hold_for_peers(ctx: StepContext) -> Transition | None:

@@ -4,7 +4,7 @@ import re
 import zlib
 
 from gpusched.lifecycle import time_limits
-from gpusched.lifecycle.context import StepContext
+from gpusched.lifecycle.context import StepContext, brief
 from gpusched.lifecycle.transitions import Transition
 from gpusched.providers.base import Gang
 from gpusched.remote.run import Node
@@ -44,13 +44,15 @@ def await_addresses(ctx: StepContext) -> Transition | None:
     instance.private_address = instance.private_address or ctx.host.own_address()
     if not _ADDRESS.fullmatch(instance.private_address):
         return ctx.end(EndReason.INVALID, f"{instance.provider} gives no address for this machine")
-    if not (late := [str(each.attempt.rank) for each in ctx.peers if not _is_up(each)]):
+    if (late := next((each for each in ctx.peers if not _is_up(each)), None)) is None:
         return None
+    awaited = f"node {late.attempt.rank}" + (
+        f" ({why})" if (why := late.instance.last_error) else ""
+    )
     waited_s = ctx.now() - (ctx.allocation.staging_at or ctx.now())
     if waited_s > max(time_limits.ready_within_s(ctx), ctx.settings.boot_timeout):
-        why = f"released after waiting {waited_s:.0f} s for node {', '.join(late)}"
-        return ctx.end(EndReason.NOT_CREATED, why)
-    return ctx.again(ctx.settings.poll_interval, error=f"waiting for node {', '.join(late)}")
+        return ctx.end(EndReason.NOT_CREATED, f"released after {waited_s:.0f} s without {awaited}")
+    return ctx.again(ctx.settings.poll_interval, error=brief(f"waiting for {awaited}"))
 
 
 def _is_up(order: Order) -> bool:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from gpusched.billing import metering
 from gpusched.lifecycle.context import ACCESS, StepContext
-from gpusched.providers.base import Declined, Machine, ProviderError
+from gpusched.providers.base import Declined, Machine, ProviderError, StopCause
 from gpusched.store import instances, markets
 from gpusched.store.states import InstanceState
 
@@ -63,6 +63,8 @@ def record(ctx: StepContext, machine: Machine) -> None:
         machine = replace(machine, billed_until=machine.billed_until or until)
     if instance.seen_at is None and machine.created_at and instance.create_sent_at:
         metering.backdate(instance, max(machine.created_at, instance.create_sent_at))
+    if _may_have_run_unseen(ctx, machine):
+        instance.rent_from = instance.seen_at or instance.held_from
     metering.follow(instance, machine, _changed_at(ctx, machine, now), _in_use_since(ctx))
     if is_guess and instance.rent_until:
         instance.estimated_stop_at = instance.rent_until
@@ -75,6 +77,17 @@ def record(ctx: StepContext, machine: Machine) -> None:
     instance.private_address = machine.private_address or instance.private_address
     if machine.ports:
         instance.ports = dict(machine.ports)
+
+
+def _may_have_run_unseen(ctx: StepContext, machine: Machine) -> bool:
+    """Whether a rental has come up and gone between two looks, where booting is free."""
+    instance = ctx.instance
+    if not instance.rental or machine.state != "gone" or instance.rent_from is not None:
+        return False
+    unseen_s = ctx.now() - (instance.seen_at or instance.held_from or 0)
+    was_taken = machine.stop_cause == StopCause.PREEMPTED
+    is_late = unseen_s > ctx.settings.listing_grace + 6 * ctx.settings.poll_interval
+    return ctx.attempt.end_reason is None and (was_taken or is_late)
 
 
 def _in_use_since(ctx: StepContext) -> float | None:
