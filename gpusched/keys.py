@@ -24,7 +24,7 @@ from gpusched.settings.providers import is_secret
 
 _SHORTEST = 8  # a shorter value turns up in any large file by chance
 _LONGEST_WORD = 15
-_LARGEST_KEY_FILE = 1 << 16
+_LARGEST_KEY_FILE = 1 << 20  # a kubeconfig may hold many clusters
 _KEYS = (
     *(variable_of(name) for name, (kind, _) in PROVIDER_FIELDS.items() if is_secret(kind)),
     *(variable_of(f"{name}_api_key") for name in discovery.installed().broken),
@@ -46,6 +46,7 @@ _KEY_IN_FILE = re.compile(
     rb'(?:aws_secret_access_key|aws_session_token|private_key_id|refresh_token)[" ]*[=:][" ]*'
     rb'([^\s"]{8,})'
 )
+_KEY_IN_KUBECONFIG = re.compile(rb"""\b(?:token|client-key-data)"?: *["']?([^\s"',}]{16,})""")
 _KEY_FILES = {
     "GOOGLE_APPLICATION_CREDENTIALS": "~/.config/gcloud/application_default_credentials.json",
     "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials",
@@ -94,6 +95,7 @@ def configured(settings: Settings) -> Keys:
             is_small = path.is_file() and path.stat().st_size <= _LARGEST_KEY_FILE
             if is_small and len(content := path.read_bytes().strip()) >= _SHORTEST:
                 parts = [content, *_KEY_IN_FILE.findall(content)]
+                parts += _KEY_IN_KUBECONFIG.findall(content)
                 texts |= dict.fromkeys(parts, f"the credentials of {path}")
     return Keys(texts, env_file().resolve())
 

@@ -6,14 +6,16 @@ packages="redis-server postgresql openssh-server openssh-client iproute2 munge s
     slurm-client gridengine-master gridengine-exec gridengine-client chromium systemd curl
     prometheus sqlite3 busybox-static tcsh procps podman runc git locales caddy"
 
-# Debian has no kustomize or SeaweedFS, and only Compose 1.
+# Debian has no kustomize, SeaweedFS or Kubernetes server, and only Compose 1.
 tools="$(cd "$(dirname "$0")/.." && pwd)/.venv-tools"
-if ! ls "$tools/bin/kustomize" "$tools/bin/docker-compose" "$tools/bin/weed" >/dev/null 2>&1; then
+programs="kustomize docker-compose weed etcd kube-apiserver kube-scheduler kubectl"
+if ! (cd "$tools/bin" && ls $programs) >/dev/null 2>&1; then
     if command -v micromamba >/dev/null; then
         micromamba create --quiet --yes --prefix "$tools" -c conda-forge \
-            kustomize docker-compose seaweedfs
+            kustomize docker-compose seaweedfs \
+            etcd kubernetes-server=1.34 kubernetes-client=1.34
     else
-        echo "No micromamba: tests look for kustomize, docker-compose and weed on PATH."
+        echo "No micromamba: tests look for these on PATH: $programs"
     fi
 fi
 

@@ -63,6 +63,7 @@ class Capabilities:
     parks: bool = False  # a rental can stop itself and keep its disk: see `park` and `start`
     virtual_machines: bool = False  # gpusched itself starts the job's image, in Docker
     assigns_gpus: bool = False  # each offer is a fixed set of devices, in CUDA_VISIBLE_DEVICES
+    pool_runs_images: bool = False  # a pool whose offers set `pulls_image`
     on_worker_host: bool = False  # each worker offers its own host's GPUs
 
 

@@ -89,7 +89,8 @@ class Admission:
         if spec.price_limit is None:
             yield Rule(self._rental, lambda _: NO_LIMIT)
         if spec.mounts:
-            yield Rule(~self._rental, lambda _: "mounts are made only on rented machines")
+            is_shared = ~self._rental & ~self._table.flags("pulls_image")
+            yield Rule(is_shared, lambda _: "mounts are made only on rented machines and in pods")
         if spec.needs_slurm:
             yield Rule(self._rental, lambda _: "the script's several tasks need a Slurm pool")
         if spec.nodes > 1:
@@ -157,7 +158,7 @@ class Admission:
             yield Rule(self._table.figures("udp") == 0, lambda _: "cannot open UDP ports")
 
     def _image(self) -> Iterator[Rule]:
-        """Pools ignore the image, and so does a virtual machine on which the job runs directly."""
+        """Most pools ignore the image, as does a virtual machine that runs the job directly."""
         spec, table, providers = self._spec, self._table, self._table.labels("provider")
         if spec.image_login:
             yield Rule(
@@ -165,8 +166,9 @@ class Admission:
                 lambda row: f"{table.offers[row].provider} takes no image_login for this machine",
             )
         in_image = self._rental & providers.where(lambda name: images.runs_in_image(spec, name))
+        in_image |= ~self._rental & table.flags("pulls_image")
         if spec.image == HOST_IMAGE:
-            reason = f'rents containers, and image = "{HOST_IMAGE}" needs a virtual machine'
+            reason = f'runs containers, and image = "{HOST_IMAGE}" needs a virtual machine'
             yield Rule(in_image, lambda row: f"{table.offers[row].provider} {reason}")
             return
         yield Rule(

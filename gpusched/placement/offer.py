@@ -59,7 +59,7 @@ class Offer:
     udp: bool | None = None
     max_duration_s: float | None = None
     boot_s: float | None = None
-    pulls_image: bool = False  # the market itself starts the job's image
+    pulls_image: bool = False  # the provider itself starts the job's image
     runs_images: bool = True  # False on a machine that can run nothing but its own system
     takes_image_login: bool = False  # can pull from a private registry
     volume: str | None = None  # the network volume that this offer was looked up for
@@ -69,6 +69,11 @@ class Offer:
     @property
     def key(self) -> str:
         return f"{self.provider}/{self.id}/{self.kind}"
+
+    @property
+    def is_disposable(self) -> bool:
+        """Whether the machine is made for its order, and takes its files with it when it ends."""
+        return self.rental or self.pulls_image
 
     def disk_usd_per_hour(self, disk_gb: float) -> Decimal:
         return self.disk_usd_per_gb_hour * Decimal(str(max(disk_gb, self.min_disk_gb)))

@@ -141,9 +141,10 @@ def _check_providers(runtime: Runtime, session: Session, spec: JobSpec) -> None:
             close = get_close_matches(name.lower(), known, 1)
             advice = f"did you mean {close[0]}?" if close else f"choose from {', '.join(known)}"
             raise InputError(f"providers: no provider {name!r}; {advice}")
-    if spec.mounts and spec.providers and set(spec.providers).isdisjoint(MARKETS):
+    mounts_need_rental = spec.mounts and not runtime.settings.has_image_pool(spec.providers)
+    if mounts_need_rental and spec.providers and set(spec.providers).isdisjoint(MARKETS):
         raise InputError("mounts: are made only on rented machines, and providers names no market")
-    must_rent = spec.mounts or (spec.providers and set(spec.providers) <= set(MARKETS))
+    must_rent = mounts_need_rental or (spec.providers and set(spec.providers) <= set(MARKETS))
     if must_rent and spec.price_limit is None:
         raise InputError("max_price: is needed to rent, such as --max-price 0.35 (USD per hour)")
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 
+from gpusched import discovery
 from gpusched.runtime import Runtime
 from gpusched.scheduler.submit_context import SubmitContext
 from gpusched.services.secrets import missing_secrets
@@ -71,14 +72,17 @@ def _places(runtime: Runtime, spec: JobSpec) -> set[str]:
 
 def _of_places(spec: JobSpec, places: set[str], origin: SubmitContext) -> Iterator[str]:
     has_image = "image" in spec.model_fields_set and spec.image != HOST_IMAGE
+    pools = discovery.pool_types().values()
+    in_image = {_RENTAL, *(each.name for each in pools if each.capabilities.pool_runs_images)}
     if _RENTAL not in places:
-        ignored = ["image"] * has_image + ["kind"] * (spec.kind == "spot")
+        ignored = ["image"] * (has_image and places.isdisjoint(in_image))
+        ignored += ["kind"] * (spec.kind == "spot")
         ignored += [name for name in _FOR_RENTALS if getattr(spec, name)]
         ignored += [name for name in _PLACEMENT_FOR_RENTALS if getattr(spec.placement, name)]
         advice = "give a max_price" if spec.price_limit is None else "add a market to providers"
         for name in ignored:
             yield f"{name}: is ignored, since it is for rented machines only; {advice} to rent one"
-    elif has_image and places != {_RENTAL}:
+    if has_image and places & in_image and places - in_image:
         yield (
             "image: is ignored if the job runs on one of your own machines; name only markets"
             " in providers to prevent that"

@@ -165,6 +165,10 @@ class _CoreSettings(BaseSettings):
         plugin = discovery.pool_types().get(pool.type) if pool else None
         return plugin.capabilities if plugin else discovery.capabilities(provider)
 
+    def has_image_pool(self, among: Collection[str]) -> bool:
+        """Whether one of these providers, or any if none is named, is a pool that runs images."""
+        return any(self.capabilities(name).pool_runs_images for name in among or self.pools)
+
     def of_provider(self, name: str) -> dict[str, Any]:
         """The values of the provider's settings, by the field names of its config."""
         fields = discovery.installed().plugins[name].config.model_fields

@@ -124,7 +124,7 @@ def test_pools_and_jobs_without_gpus_are_not_judged_by_the_images_cuda():
 @pytest.mark.parametrize(
     ("fields", "reason"),
     [
-        ({"image": "host"}, 'clore rents containers, and image = "host" needs a virtual machine'),
+        ({"image": "host"}, 'clore runs containers, and image = "host" needs a virtual machine'),
         ({"image": "me/private", "image_login": "HUB"}, "clore takes no image_login"),
     ],
 )

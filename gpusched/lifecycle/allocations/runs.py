@@ -109,7 +109,7 @@ def prepare(ctx: StepContext) -> Run:
         node=starting.node_of(ctx),
         setup=setup,
         prelude=activation.prompt_tools(spec) + emulation.prelude(spec, attempt),
-        activation=activation.on_rental(spec) if ctx.instance.rental else "",
+        activation=activation.on_rental(spec) if ctx.offer.is_disposable else "",
         self_destruct=provider.self_destruct,
         park=provider.park if parks else "",
     )

@@ -35,7 +35,7 @@ def try_poll(ctx: StepContext) -> Machine | None:
 def is_running(ctx: StepContext) -> bool | None:
     """Whether the machine may still be running. None if its provider cannot be reached."""
     try:
-        machine = poll(ctx) if ctx.instance.rental else None
+        machine = poll(ctx) if ctx.offer.is_disposable else None
     except ProviderError as error:
         return True if isinstance(error, Declined) else None
     return machine is None or machine.state == "running"
