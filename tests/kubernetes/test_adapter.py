@@ -128,17 +128,21 @@ def test_exec_passes_on_bytes_and_exit_codes(cluster, open_lab, tmp_path, monkey
         shell.run("echo half", timeout_s=60)
 
 
-def test_a_pod_ends_itself_only_when_nothing_runs_and_no_worker_comes(open_lab, tmp_path):
-    lab = open_lab(keep_results=1)
-    unused = buy(lab, L4, start_within_s=1)
-    assert "no worker came" in reaches(unused, "failed").detail
+def test_a_pod_ends_itself_only_when_it_is_idle_and_holds_no_results(cluster, open_lab, tmp_path):
+    lab = open_lab()
+    finished = buy(lab, start_within_s=8)
+    host = finished.host(tmp_path)
+    start(host, tmp_path, "true")
+    finish(host)
+    busy = buy(lab, start_within_s=8)
+    with busy.host(tmp_path).shell.stream("cat"):  # as during a long upload
+        unused = buy(lab, L4, start_within_s=10)
+        assert "no worker came" in reaches(unused, "failed").detail
+        assert (finished.now().state, busy.now().state) == ("running", "running")
     assert lab.terminate(unused.id)
-
-    used = buy(lab, start_within_s=6)
-    host = used.host(tmp_path)
-    start(host, tmp_path, "sleep 8; echo done")
-    assert finish(host).log.endswith(b"done\n")
-    assert "no worker came" in reaches(used, "failed").detail
+    # The run has left no process that would keep its pod beyond keep_results.
+    inside = cluster.kubelet.containers[finished.id].first
+    assert len(inside.children(recursive=True)) <= 1
 
 
 @pytest.mark.parametrize(

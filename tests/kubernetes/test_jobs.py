@@ -43,7 +43,7 @@ def test_the_main_job_is_evicted_and_resumes_from_its_checkpoint(cluster, lab_st
     cluster.evict(only_pod(cluster))
     job = stack.ended(job_id)
 
-    assert (job["status"], job["attempts"]) == ("completed", 2), job
+    assert (job["status"], len(job["orders"])) == ("completed", 2), job
     assert [order["gpu"] for order in job["orders"]] == ["H100", "H100"]
     (preempted,) = (event for event in job["events"] if event["kind"] == "preempted")
     assert "EvictionByEvictionAPI" in preempted["message"]
@@ -129,7 +129,7 @@ def test_each_mishap_has_its_outcome_and_reason(cluster, lab_stack):
     (name,) = cluster.kubelet.containers
     cluster.kubelet.kill(name, "OOMKilled")
     job = stack.ended(hungry)
-    assert (job["status"], job["attempts"]) == ("failed", 1)
+    assert (job["status"], len(job["orders"])) == ("failed", 1)
     assert "ran out of memory; raise memory_gb" in job["reason"]
 
     stack.client.cancel(too_big)

@@ -3,6 +3,8 @@ from pydantic import ValidationError
 
 from tests.pools.support import pool
 
+CLUSTER = {"type": "kubernetes", "context": "lab", "namespace": "jobs"}
+
 
 @pytest.mark.parametrize(
     ("fields", "words"),
@@ -23,6 +25,13 @@ from tests.pools.support import pool
         ({"type": "slurm", "usd_per_hour": "nan"}, "finite"),
         ({"type": "slurm", "folder": "a\\b"}, "leave out"),
         ({"type": "sge", "folder": "$HOME/runs"}, "leave out"),
+        ({"type": "kubernetes", "namespace": "a"}, "set context"),
+        ({**CLUSTER, "in_cluster": True}, "leave out context"),
+        ({**CLUSTER, "namespace": "a/../b"}, "not a namespace's name"),
+        ({**CLUSTER, "gpus": "l4"}, "needs gpu_label"),
+        ({**CLUSTER, "gpu_label": "card", "gpus": "RTX 4090"}, "not a label's value"),
+        ({**CLUSTER, "pod": {"volumes": []}}, "metadata and spec"),
+        ({**CLUSTER, "container": {"command": ["a"]}}, "cannot set command"),
     ],
 )
 def test_a_mistake_is_named(fields, words):

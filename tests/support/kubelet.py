@@ -64,7 +64,7 @@ class Container:
             paths = quote(str(source)), quote(f".{mount['mountPath']}")
             script += "mkdir -p {0} {1} && mount --bind {0} {1}\n".format(*paths)
         command = [_expanded(word, own) for word in spec["command"] + spec.get("args", [])]
-        script += 'echo ready\nexec env -u OLDPWD chroot . "$@" >/dev/null'
+        script += 'echo ready\nexec env -u OLDPWD chroot . "$@" >/dev/null 2>&1'
         namespaces = [need("unshare", "util-linux"), "--mount", "--pid", "--kill-child"]
         self.process = subprocess.Popen(
             [*namespaces, "sh", "-c", script, "sh", *command],
@@ -72,10 +72,11 @@ class Container:
             env=self.variables,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
             start_new_session=True,
         )
         with self.process.stdout as ready:
-            assert ready.readline() == b"ready\n"
+            assert (said := ready.readline()) == b"ready\n", said
         (self.first,) = psutil.Process(self.process.pid).children()
         self.kill_at = self.ending = None
 
