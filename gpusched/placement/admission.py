@@ -133,6 +133,9 @@ class Admission:
             count < spec.gpu_count if spec.gpu_count else self._rental & (count > 0),
             lambda row: f"GPU count is {offers[row].gpu_count}, the job needs {spec.gpu_count}",
         )
+        if not spec.gpu_count:  # a pool of pods has slots of their own for these
+            is_for_gpus = ~self._rental & self._table.flags("pulls_image") & np.isnan(count)
+            yield Rule(is_for_gpus, lambda _: "the slot is for jobs with GPUs")
         if spec.min_vram_gb and spec.gpu_count:
             nominal_gb = cards.map(lambda card: card.vram_gb)
             yield _floor("GPU memory", nominal_gb, spec.min_vram_gb, " GB")

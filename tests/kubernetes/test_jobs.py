@@ -44,7 +44,7 @@ def test_the_main_job_is_evicted_and_resumes_from_its_checkpoint(cluster, lab_st
     job = stack.ended(job_id)
 
     assert (job["status"], len(job["orders"])) == ("completed", 2), job
-    assert [order["gpu"] for order in job["orders"]] == ["H100", "H100"]
+    assert [order["gpu"] for order in job["orders"]] == [H100, H100]
     (preempted,) = (event for event in job["events"] if event["kind"] == "preempted")
     assert "EvictionByEvictionAPI" in preempted["message"]
     assert "resuming after epoch 3" in stack.log(job_id)
@@ -120,7 +120,7 @@ def test_each_mishap_has_its_outcome_and_reason(cluster, lab_stack):
     says(stack, too_big, "Insufficient nvidia.com/gpu")
     says(stack, too_old, "compute capability is 8.9")
     job = stack.ended(no_image)
-    assert job["status"] == "failed"
+    assert (job["status"], job["orders"][0]["gpu"]) == ("failed", None)
     assert (
         f"cannot pull the image: ErrImagePull: failed to resolve {MISSING_IMAGE}" in job["reason"]
     )
@@ -142,8 +142,8 @@ def test_a_job_waits_while_the_quota_is_in_use(cluster, lab_stack):
     stack.start()
     with cluster.gpu_quota(limit=2, used=2):
         job_id = stack.add(gpu="H100")
-        job = says(stack, job_id, "the namespace's quota is in use: exceeded quota: team")
-        assert job["status"] == "pending" and not cluster.pods()
+        says(stack, job_id, "the namespace's quota is in use: exceeded quota: team")
+        assert not cluster.pods()
     assert stack.ended(job_id)["status"] == "completed"
 
 

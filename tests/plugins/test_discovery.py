@@ -57,7 +57,7 @@ def test_an_install_whose_metadata_is_outdated_still_has_every_provider(rediscov
     monkeypatch.setattr(discovery, "distributions", list)
     assert rediscover().warnings == []
     assert discovery.markets() == MARKETS
-    assert list(discovery.pool_types()) == ["ssh", "slurm", "sge"]
+    assert list(discovery.pool_types()) == ["ssh", "slurm", "sge", "kubernetes"]
 
 
 def test_a_bad_plugin_is_named_and_the_others_are_kept(declare, rediscover):

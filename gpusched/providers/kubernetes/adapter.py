@@ -109,7 +109,7 @@ class Kubernetes(Provider):
             return [self._machine(pod) for pod in listing["items"]]
 
     def machine(self, machine_id: str) -> Machine:
-        if pod := self._on_pod("get", machine_id):
+        if (pod := self._on_pod("get", machine_id)) is not None:
             return self._machine(pod)
         return Machine(id=machine_id, state="gone", billing="none", detail="the pod was deleted")
 

@@ -28,7 +28,7 @@ class Reading(NamedTuple):
 def read(pod: Json, now: float) -> Reading:
     status = pod.get("status", {})
     statuses = status.get("containerStatuses") or []
-    container = next((each["state"] for each in statuses if each["name"] == CONTAINER), {})
+    container: Json = next((each["state"] for each in statuses if each["name"] == CONTAINER), {})
     is_deleted = "deletionTimestamp" in pod["metadata"]
     has_ended = status.get("phase") in ("Succeeded", "Failed")
     is_placed = bool(pod["spec"].get("nodeName"))
