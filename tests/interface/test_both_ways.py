@@ -129,6 +129,24 @@ def test_a_running_job_can_be_entered_reached_fetched_and_cancelled(user, market
     assert "has no machine" in user.cli("ssh", job_id, "--", "true", code=2).stderr
 
 
+def test_each_node_has_its_own_log_and_shell(here, both_ways, markets):
+    markets.market("gcp").add("0.80", stock=2)
+    user = here(markets.env("gcp"))
+    user.start()
+    command = "echo I am $NODE_RANK; until [ -e done ]; do sleep 0.1; done"
+    job_id = user.add(command, nodes=2, max_price=1, providers="gcp")
+    following = user.client.logs(job_id, follow=True, node=1)
+    assert next(following) == "I am 1\n"
+
+    for node in "01":
+        said = user.cli("ssh", job_id, "--node", node, "--", "echo $NODE_RANK; touch done").stdout
+        assert said == f"{node}\n"
+
+    assert list(following) == []
+    assert user.cli("logs", job_id).stdout == "I am 0\n"
+    assert "has the nodes 0 to 1" in user.cli("logs", job_id, "--node=2", code=2).stderr
+
+
 def test_a_shell_has_a_terminal(user):
     user.start()
     user.event(job_id := user.add("sleep 600", max_price=1), "started")

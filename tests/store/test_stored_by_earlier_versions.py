@@ -49,6 +49,10 @@ def test_it_opens_whole_and_its_jobs_go_on(stored, make_stack, markets):
         assert job_secrets.read(client._runtime, "default", ["STORED"]) == {
             "STORED": "a stored value"
         }
+    if stored.name >= "schema-0008":
+        assert "".join(client.logs(jobs["nodes"]["id"], node=1)) == "1\n"
+        client.fetch(jobs["nodes"]["id"], stack.work / "nodes")
+        assert (stack.work / "nodes/node-1/out").read_text() == "1\n"
     assert {job["owner"] for job in client.status()["jobs"]} == {"default"}
 
     markets.market("vast").add("0.30"), markets.market("vast").add("0.30")
