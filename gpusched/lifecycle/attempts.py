@@ -77,11 +77,10 @@ def release(session: Session, order: Order, now: float, max_losses: int) -> None
     gang, job = detach(session, order, now)
     if order.attempt.rank:
         return
-    decider = deciding(gang)
-    end = decider.attempt.end_reason
+    end = deciding(gang).attempt.end_reason
     is_loss = end not in (EndReason.FAILED, EndReason.NO_FUNDS) and any(map(_is_loss, gang))
     job.losses = 0 if order.attempt.progressed else job.losses + is_loss
-    status, reason = _outcome(job, decider, max_losses)
+    status, reason = _outcome(job, gang, max_losses)
     if status == JobStatus.PENDING:
         job.failures += end == EndReason.FAILED
         queue.requeue(session, job, reason, now)
@@ -118,17 +117,18 @@ def cause_in_words(order: Order) -> str:
     return f"node {attempt.rank}: {detail}{hint}"
 
 
-def _outcome(job: Job, order: Order, max_losses: int) -> tuple[JobStatus, str]:
-    attempt = order.attempt
-    end, detail = attempt.end_reason, cause_in_words(order)
+def _outcome(job: Job, gang: Sequence[Order], max_losses: int) -> tuple[JobStatus, str]:
+    order = deciding(gang)
+    end, detail = order.attempt.end_reason, cause_in_words(order)
+    is_cancelled = any(each.attempt.stop_reason == EndReason.CANCELLED for each in gang)
     if end in (EndReason.COMPLETED, EndReason.STOPPED_EARLY):
         return JobStatus.COMPLETED, detail
-    if end == EndReason.OUTPUTS_LOST and attempt.stop_reason == EndReason.CANCELLED:
+    if end == EndReason.OUTPUTS_LOST and is_cancelled:
         return JobStatus.CANCELLED, f"cancelled; {detail}"  # the cancel cut the fetch short
     spec = JobSpec.model_validate(job.spec)
     if end != EndReason.CANCELLED and is_last(job, order, spec):
         return JobStatus.FAILED, detail
-    if EndReason.CANCELLED in (end, attempt.stop_reason):
+    if is_cancelled or end == EndReason.CANCELLED:
         return JobStatus.CANCELLED, "cancelled"
     limit_s = max_runtime_s(spec, job.created_at, rental=order.instance.rental)
     if job.runtime_s >= (limit_s or math.inf):

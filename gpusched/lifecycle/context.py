@@ -239,9 +239,9 @@ class StepContext:
             is_notified = reason in (EndReason.PREEMPTED, EndReason.BUDGET)
             self.note(reason if is_notified else "ending", detail)
             has_started = allocation.started_at is not None
-            if has_started and reachable and self._has_results():
+            if has_started and reachable and (self.peers or self._has_results()):
                 allocation.state = AllocationState.COLLECTING
-            elif has_started and (self.spec.keep_on_failure or (reachable and self.peers)):
+            elif has_started and self.spec.keep_on_failure:
                 allocation.state = AllocationState.HELD
         if allocation.state in (AllocationState.COLLECTING, AllocationState.HELD):
             is_collecting = allocation.state == AllocationState.COLLECTING
@@ -249,8 +249,8 @@ class StepContext:
         return Transition(InstanceState.TERMINATING)
 
     def _has_results(self) -> bool:
-        saves = self.stores_checkpoint and self.attempt.end_reason != EndReason.COMPLETED
-        return bool(saves or (self.spec.outputs and (self.peers or self.is_last_attempt())))
+        saves = self.spec.checkpoint and self.attempt.end_reason != EndReason.COMPLETED
+        return bool(saves or (self.spec.outputs and self.is_last_attempt()))
 
     def is_last_attempt(self) -> bool:
         return attempts.is_last(self.job, attempts.deciding(self.gang), self.spec)

@@ -62,4 +62,6 @@ def _abandon_stranded(runtime: Runtime) -> None:
             detail = (
                 f"no worker has run on {locked.instance.worker_host} for {now - long_ago:.0f} s"
             )
-            attempts.abandon(session, locked, EndReason.LOST, detail, now, settings.max_losses)
+            gang = orders.lock(session, [each.id for each in orders.gang_of(session, locked)])
+            for node in sorted(gang, key=lambda each: -each.attempt.rank):
+                attempts.abandon(session, node, EndReason.LOST, detail, now, settings.max_losses)

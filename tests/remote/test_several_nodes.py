@@ -116,6 +116,22 @@ def test_one_folder_that_is_overwritten_never_mixes_an_old_part_with_a_new_one(p
     assert resumed.stored() == {"rank0.pt": "newer", "rank1.pt": "newer"}
 
 
+@pytest.mark.parametrize("name", ["step{}_gpu{}.pt", "step{}_rank{}.pt"])
+@pytest.mark.parametrize("keeps_last", [False, True])
+def test_loose_files_of_a_step_are_stored_only_together(pair, name, keeps_last):
+    def save(step, rank):
+        pair.write(rank, name.format(step, rank))
+        if keeps_last:
+            pair.path(rank, name.format(step - 100, rank)).unlink(missing_ok=True)
+
+    save(100, 0), save(100, 1), pair.pull()
+
+    save(200, 0), pair.pull()
+    assert pair.stored().keys() == {name.format(100, rank) for rank in (0, 1)}
+    save(200, 1), pair.pull()
+    assert pair.stored().keys() >= {name.format(200, rank) for rank in (0, 1)}
+
+
 def test_the_same_name_on_two_nodes_is_reported(pair):
     pair.write(0, "step-1/state.pt", "first"), pair.write(1, "step-1/state.pt", "other")
 

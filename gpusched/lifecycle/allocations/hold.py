@@ -11,7 +11,7 @@ KEPT = "kept for inspection; cancel ends it"
 
 
 def keep_or_release(ctx: StepContext) -> Transition:
-    if ctx.peers and (waiting := ending.hold_for_peers(ctx)):
+    if waiting := ending.hold_for_last_save(ctx):
         return waiting
     attempt = ctx.attempt
     left_s = (attempt.ended_at or 0) + ctx.spec.keep_on_failure - ctx.now()

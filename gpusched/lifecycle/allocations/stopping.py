@@ -32,6 +32,10 @@ def after_exit(ctx: StepContext, report: RunStatus) -> Transition:
         return ctx.end(EndReason.FAILED, "the command deleted gpusched's own folder on the machine")
     if report.has_succeeded:
         return ctx.end(EndReason.COMPLETED, "exit code 0")
+    if ctx.peers and ctx.attempt.stop_reason not in (None, EndReason.PEER_ENDED):
+        return ctx.end_as_asked()  # the other nodes were stopped first
+    if report.cause == "setup" and report.unreached is not None:
+        return ctx.end(EndReason.NOT_CREATED, "the other nodes were not ready in time")
     if report.cause == "disk full":
         return ctx.end(EndReason.FAILED, "disk full; raise disk_gb")
     what = "setup" if report.cause == "setup" else "the command"

@@ -6,38 +6,57 @@ from gpusched.artifacts import merging
 from gpusched.errors import ServiceError
 from gpusched.lifecycle import attempts
 from gpusched.lifecycle.context import StepContext, brief
-from gpusched.lifecycle.instances import status
+from gpusched.lifecycle.instances import parking, status
 from gpusched.lifecycle.transitions import Transition
 from gpusched.remote.errors import RemoteError
 from gpusched.store import jobs
+from gpusched.store.orders import Order
 from gpusched.store.states import AllocationState, EndReason, InstanceState
 
 
 def await_commands(ctx: StepContext) -> Transition | None:
-    """Before a last fetch. What is worth fetching depends on how the other nodes end."""
-    if ctx.attempt.end_reason != EndReason.COMPLETED and _others_are_running(ctx):
-        return Transition(AllocationState.COLLECTING, ctx.settings.poll_interval, transfer=True)
-    return None
+    """Before a last fetch. The others may still use this node, and decide what to fetch."""
+    is_awaiting = any(_is_awaited(ctx, each) for each in ctx.peers)
+    if not (is_awaiting or any(each.attempt.end_reason == EndReason.FAILED for each in ctx.peers)):
+        return None
+    if status.is_running(ctx) is False:
+        return parking.resume_if_parked(ctx) or _blame_machine(ctx)
+    return _wait(ctx) if is_awaiting else None
 
 
-def _others_are_running(ctx: StepContext) -> bool:
-    """A parked node's command is over, and its GPU may be taken for hours."""
-    return any(
-        each.attempt.end_reason is None and each.instance.state != InstanceState.PARKED
-        for each in ctx.peers
-    )
+def _is_awaited(ctx: StepContext, peer: Order) -> bool:
+    """A parked node's GPU may be taken for hours, and only its part of a last save is missed."""
+    attempt = ctx.attempt
+    if peer.instance.state != InstanceState.PARKED:
+        return peer.attempt.end_reason is None
+    wants_save = ctx.spec.checkpoint and attempt.end_reason != EndReason.COMPLETED
+    is_in_time = ctx.now() - (attempt.ended_at or 0) < ctx.settings.boot_timeout
+    return bool(wants_save) and is_in_time and attempt.stop_reason is None
 
 
-def hold_for_peers(ctx: StepContext) -> Transition | None:
-    """On a cluster the nodes end together, and rank 0 reads the last save from all of them."""
+def _blame_machine(ctx: StepContext) -> Transition | None:
+    """With some launchers a node's command returns at once, while its machine is still needed."""
+    attempt = ctx.attempt
+    if attempt.end_reason not in (EndReason.COMPLETED, EndReason.FAILED, EndReason.PEER_ENDED):
+        return None
+    attempt.end_reason = EndReason.PREEMPTED if ctx.instance.kind == "spot" else EndReason.LOST
+    attempt.end_detail = "the machine went before the job had ended"
+    ctx.note("ending", attempt.end_detail)
+    return Transition(InstanceState.TERMINATING)
+
+
+def hold_for_last_save(ctx: StepContext) -> Transition | None:
+    """Rank 0 reads it from all nodes."""
     instance, attempt, allocation = ctx.gang[0]
     is_saving = (
         bool(ctx.spec.checkpoint and ctx.attempt.rank)
         and (instance.state, allocation.state) == (InstanceState.READY, AllocationState.COLLECTING)
         and attempt.end_reason != EndReason.COMPLETED
     )
-    if not (_others_are_running(ctx) or is_saving) or status.is_running(ctx) is False:
-        return None
+    return _wait(ctx) if is_saving and status.is_running(ctx) is not False else None
+
+
+def _wait(ctx: StepContext) -> Transition:
     grace_s = ctx.settings.dead_man_grace
     if ctx.instance.rental:
         with suppress(RemoteError):

@@ -80,7 +80,11 @@ class Candidate:
     def _other_nodes_obstacle(self, quiet_s: float) -> str | None:
         """A marker on one node says nothing of the parts on the others."""
         save, scan = self.save, self._scan
-        if scan.command == "succeeded" or (save.is_file and not names.is_shard(save.path)):
+        if scan.command == "succeeded":
+            return None
+        if part := next(filter(self._lacks_other_parts, self.changed_state), None):
+            return f"{part} is not joined by the other nodes' parts of its step yet"
+        if save.is_file and not names.is_shard(save.path):
             return None
         is_quiet = self.is_superseded or self._age_s >= quiet_s
         if self._lacking and not (is_quiet and self._is_usual):
@@ -92,6 +96,20 @@ class Candidate:
         if not is_quiet and (self._earlier is None or not scan.ranks.keys().isdisjoint(save.state)):
             return f"{self.name} may still be being written on another node"
         return None
+
+    def _lacks_other_parts(self, path: str) -> bool:
+        """For a name with a step and a rank: whether a stored step has more files than its own."""
+        is_loose = self.save.is_file or self.save.path == ROOT
+        if not (is_loose and names.is_weights(path) and len(names.numbers(path)) > 1):
+            return False
+        form = names.without_numbers(path)
+
+        def per_step(paths: Entries) -> Counter[int]:
+            alike = (each for each in paths if names.without_numbers(each) == form)
+            return Counter(max(names.numbers(each)) for each in alike)
+
+        found = per_step(self._scan.listing.entries)[max(names.numbers(path))]
+        return found < max(per_step(self._known).values(), default=0)
 
     def _marker_obstacle(self, quiet_s: float) -> str | None:
         save = self.save

@@ -75,12 +75,15 @@ def _deleted_by(first: Listing) -> Callable[[str], bool]:
     def kind(path: str) -> tuple[str, str]:
         return posixpath.dirname(path), names.without_numbers(posixpath.basename(path))
 
-    newest: dict[tuple[str, str], list[int]] = {}
+    kept = defaultdict(list)
     for path in filter(names.is_numbered, first.entries):
-        newest[kind(path)] = max(newest.get(kind(path), []), names.numbers(path))
+        kept[kind(path)].append(names.numbers(path))
+
+    def is_old(path: str) -> bool:
+        # A file that rank 0 lacks may be another node's part of a save that rank 0 still has.
+        limit = min if names.is_weights(path) else max
+        return names.is_numbered(path) and names.numbers(path) < limit(kept[kind(path)], default=[])
+
     return lambda path: any(
-        each not in first.entries
-        and names.is_numbered(each)
-        and names.numbers(each) < newest.get(kind(each), [])
-        for each in (path, *ancestors(path))
+        each not in first.entries and is_old(each) for each in (path, *ancestors(path))
     )
