@@ -8,7 +8,7 @@ COPY hydra_plugins hydra_plugins
 COPY workers workers
 COPY alembic alembic
 RUN python -m venv /opt/gpusched \
-    && /opt/gpusched/bin/pip install --no-cache-dir -c constraints.txt ".[gcp,s3]"
+    && /opt/gpusched/bin/pip install --no-cache-dir -c constraints.txt ".[aws,gcp,s3]"
 
 FROM python:3.11-slim-bookworm
 # ssh refuses to run for a user id that has no name.

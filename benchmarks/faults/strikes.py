@@ -30,8 +30,8 @@ NAMED_POINTS = (
     *(f"send {task}" for task in TASKS),
 )
 RISE = 10  # dollars an hour, which takes every on-demand price over the limit
-# Compute Engine's prices come from a catalogue that is cached, and are not quoted anew.
-QUOTING = [market for market in MARKETS if market != "gcp"]
+# The large clouds' on-demand prices come from a cached catalogue, and are not quoted anew.
+QUOTING = [market for market in MARKETS if market not in ("gcp", "aws")]
 OPERATIONS = ("create", "delete", "list", "get", "search")
 SERVED = [(m, op) for op in OPERATIONS for m in MARKETS if (m, op) != ("clore", "get")]
 

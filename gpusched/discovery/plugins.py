@@ -61,10 +61,16 @@ class Capabilities:
     has_timer: bool = True  # False if the provider ignores `Purchase.end_within_s`
     extends_timer: bool = False  # `extend` moves the provider's own shutdown timer
     parks: bool = False  # a rental can stop itself and keep its disk: see `park` and `start`
+    parks_spot: bool = True  # False if only on-demand rentals can park
+    preemption_notice_s: float = 0  # how long a spot rental is warned before it is taken back
     virtual_machines: bool = False  # gpusched itself starts the job's image, in Docker
     assigns_gpus: bool = False  # each offer is a fixed set of devices, in CUDA_VISIBLE_DEVICES
     pool_runs_images: bool = False  # a pool whose offers set `pulls_image`
     on_worker_host: bool = False  # each worker offers its own host's GPUs
+
+    def can_park(self, kind: str) -> bool:
+        """Whether every rental of this kind can. A job's kind "any" includes spot."""
+        return self.parks and (self.parks_spot or kind == "on-demand")
 
 
 @dataclass(frozen=True, kw_only=True)

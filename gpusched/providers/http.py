@@ -72,7 +72,7 @@ class ApiClient:
         self.limiter.take(f"{self.name}:{bucket}", gap_s, urgent=urgent)
         response = None
         try:
-            response = self._send(method, path, params, json)
+            response = self.send(method, path, headers=self.headers, params=params, json=json)
         finally:
             recording.announce(
                 recording.Exchange(self.name, method, path, params, json, self.headers, response)
@@ -88,18 +88,12 @@ class ApiClient:
             raise ProviderError(self.describe(response, secrets))
         return response
 
-    def _send(
-        self, method: str, path: str, params: Mapping[str, Any] | None, json: Any
-    ) -> requests.Response:
+    def send(self, method: str, path: str, **options: Any) -> requests.Response:
+        """Only the sending of `call`, for an API with other conventions. Raises for no reply."""
         began = time.monotonic()
         try:
             return self._session.request(
-                method,
-                self.base_url + path,
-                params=params,
-                json=json,
-                headers=self.headers,
-                timeout=self.timeout_s,
+                method, self.base_url + path, timeout=self.timeout_s, **options
             )
         except transport.TooLarge:
             problem = f"sent a reply of more than {transport.MOST_BYTES >> 20} MB"

@@ -39,12 +39,15 @@ _PLAIN = _any_of(
     createdAt created_at active_at deleted_at insertTime (creation|lastStart|lastStop)Timestamp
     (start|end)Time (min)?[cC]udaVersion dataCenterIds ports limit count order order_by filter
     select_filters machineType diskType provisioningModel instanceTerminationAction seconds
+    Instance(Id|Ids|Type|Types|Lifecycle) Name Code Manufacturer Location AvailabilityZone
+    Supported(Architectures|UsageClasses|Strategies) (Root)?DeviceName (Spot|Max)Price Timestamp
+    LaunchTime StateTransitionReason instanceType regionCode unit USD
     """
 )
 _PROSE = _any_of(
-    "code error errors error_code msg message reason detail title status_(msg|details)"
+    "code error errors error_code msg [mM]essage reason detail title status_(msg|details)"
 )
-_PAGE_TOKEN = _any_of("next_token after_token nextCursor cursor nextPageToken pageToken")
+_PAGE_TOKEN = _any_of("next_token after_token nextCursor cursor nextPageToken pageToken NextToken")
 _SECRET_FIELD = _any_of("(?i)key pass token secret login auth")
 _ACCOUNT_FIELD = _any_of(
     """

@@ -4,6 +4,10 @@ import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+# A start script creates this file in `Access.root` when the machine is about to be taken back.
+# Every runner then stops its command, and the attempts end as preempted.
+PREEMPTION_NOTICE = "preemption-notice"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Container:

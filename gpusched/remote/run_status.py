@@ -11,7 +11,7 @@ MAX_LOG_BYTES = 4 << 20
 MAX_METRICS_BYTES = 4 << 20  # of more that is unread, only the end is read
 _SIGNALLED = 128
 Phase = Literal["new", "waiting", "running", "exited", "lost"]
-Cause = Literal["setup", "time", "idle", "stopped", "disk full", "deleted"]
+Cause = Literal["setup", "time", "idle", "stopped", "disk full", "deleted", "preempted"]
 
 _CAUSES: dict[bytes, Cause] = {
     b"setup": "setup",
@@ -20,9 +20,10 @@ _CAUSES: dict[bytes, Cause] = {
     b"stopped": "stopped",
     b"disk": "disk full",
     b"deleted": "deleted",
+    b"preempted": "preempted",
 }
 _RECORD = re.compile(
-    rb"(\d{1,3}) (-|setup|time|idle|stopped|disk|deleted|lost) ([01]) ([01]) (\d{1,15})"
+    rb"(\d{1,3}) (-|setup|time|idle|stopped|disk|deleted|preempted|lost) ([01]) ([01]) (\d{1,15})"
 )
 _UPTIMES = re.compile(rb"(\d{1,10}\.\d\d) (\d{1,10}\.\d\d)")
 _ACTIVITY = re.compile(rb"(\d{1,12}) (\d{1,12}) (\d{1,12}) (?:(\d{1,3}) (\d{1,9}) (\d{1,9})|-.*)")

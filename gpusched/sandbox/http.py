@@ -48,6 +48,8 @@ class _Gate:
         self._last_call: dict[tuple[Account, str], float] = {}
 
     def serve(self, route: Route, arguments: dict[str, Any]) -> Response:
+        body = self.wire.body()
+        route = self.wire.resolve(route, body)
         call = Call(
             self.market.name,
             route.operation,
@@ -55,7 +57,7 @@ class _Gate:
             request.method,
             request.path,
             request.args.to_dict(),
-            request.get_json(force=True, silent=True),
+            body,
         )
         self.market.ledger.all_calls.append(call)
         response = make_response(self._answer(route, arguments, call))

@@ -31,7 +31,7 @@ DISK = Decimal("0.01")
 STEP_BETWEEN_HOSTS = Decimal("0.02")
 ON_DEMAND_OVER_SPOT = Decimal("1.5")
 WITHOUT_SPOT = ("runpod",)
-STEADY = ("gcp",)  # its adapter keeps prices for hours, and would miss the drop
+STEADY = ("gcp", "aws")  # their adapters keep prices for hours, and would miss the drop
 COUNTRIES = ("US", "CA", "DE", "NL", "FI", "JP", "GB", "FR", "AU", "SG")
 NETWORK = re.compile(
     r"(?i:(https?|all|no)_proxy)|SSL_CERT_(FILE|DIR)|(REQUESTS|CURL)_CA_BUNDLE"

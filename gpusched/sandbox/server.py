@@ -17,7 +17,7 @@ from gpusched.sandbox.market import Market
 from gpusched.sandbox.records import Ledger, Rental
 from gpusched.sandbox.wire import Wire
 
-MARKETS = ("vast", "clore", "runpod", "shadeform", "gcp")
+MARKETS = ("vast", "clore", "runpod", "shadeform", "gcp", "aws")
 TICK_S = 0.05
 
 

@@ -60,6 +60,14 @@ class Wire(ABC):
         scheme, _, key = request.headers.get("Authorization", "").partition(" ")
         return key if scheme == "Bearer" else ""
 
+    def body(self) -> Any:
+        """The current request's parameters."""
+        return request.get_json(force=True, silent=True)
+
+    def resolve(self, route: Route, body: Any) -> Route:
+        """The route that serves the current request, for an API whose calls share one path."""
+        return route
+
     def bad_request(self, error: Exception) -> Reply:
         return self.error(400, f"invalid request: {error!r}")
 

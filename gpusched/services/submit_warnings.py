@@ -117,7 +117,7 @@ def _of_sleep(runtime: Runtime, spec: JobSpec) -> Iterator[str]:
             "nodes: the workers start the nodes, stop them together and store their checkpoints,"
             " so keep this computer awake or run the workers on a server"
         )
-    elif exposed := [name for name in markets if not settings.capabilities(name).parks]:
+    elif exposed := [m for m in markets if not settings.capabilities(m).can_park(spec.kind)]:
         yield (
             f"if this computer is asleep when the job ends on {' or '.join(exposed)}, the idle"
             f" machine bills up to ${spec.price_limit}/h until it is ended, and the job may lose"

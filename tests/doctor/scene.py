@@ -5,8 +5,8 @@ from pathlib import Path
 from gpusched.sandbox import Sandbox
 from tests.support.stack import Stack
 
-# Scanning five markets twice a second would only keep the workers from the rentals.
-CALM = {"max_concurrent_jobs": 5, "scan_interval": 60, "poll_interval": 1}
+# Scanning every market twice a second would only keep the workers from the rentals.
+CALM = {"max_concurrent_jobs": 6, "scan_interval": 60, "poll_interval": 1}
 
 
 class Scene:

@@ -13,8 +13,9 @@ from gpusched.settings import MARKETS
 from tests.doctor.scene import scene_in
 from tests.support.transcripts import replayed
 
-UNAVAILABLE = {"clore": {"self-destruct"}, "gcp": {"rate", "bill"}}
-ENDED_BY = {"clore": "deleted", "shadeform": "timer", "gcp": "deleted"}  # GCP only powers off
+UNAVAILABLE = {"clore": {"self-destruct"}, "gcp": {"rate", "bill"}, "aws": {"rate", "bill"}}
+POWERS_OFF = ("gcp", "aws")
+ENDED_BY = {"clore": "deleted", "shadeform": "timer"} | dict.fromkeys(POWERS_OFF, "deleted")
 PRIVATE = "my-private-work"
 each_market = pytest.mark.parametrize("name", MARKETS)
 
@@ -48,7 +49,7 @@ def test_the_cheapest_machine_is_rented_once_and_ends_as_reported(scene, name):
     (rental,) = (each for each in scene.ledger.rentals(name) if each not in scene.theirs)
     assert (rental.host, rental.kind) == (scene.cheapest[name], "on-demand")
     assert (rental.state, rental.reason) == ("ended", ENDED_BY.get(name, "self"))
-    assert (rental.stopped_at is not None) == (name == "gcp")
+    assert (rental.stopped_at is not None) == (name in POWERS_OFF)
 
 
 def test_the_rentals_are_ordinary_jobs_whose_cost_is_booked(scene):
@@ -76,6 +77,7 @@ def test_the_transcript_holds_no_secret_address_or_account_detail(scene):
     forbidden = [public_key, PRIVATE, "127.0.0.1", "localhost", "@", "private half", "AAAA"]
     forbidden += [market.account.key for market in scene.sandbox.markets]
     forbidden += [rental.key for rental in scene.ledger.rentals()]
+    forbidden += [scene.stack.env["GPUSCHED_AWS_SECRET_ACCESS_KEY"], "vpc-", "subnet-us", "sg-"]
     forbidden += ["projects/sandbox", str(scene.stack.folder)]
     assert [word for word in forbidden if word in scene.text] == []
     assert not re.search(r"\b765\d\.\d", scene.text)  # the balance
@@ -101,9 +103,8 @@ def test_the_transcript_replays_through_the_real_adapter(scene, name):
         assert "running" in states and states[-1] == "gone"
 
         bill = adapter.billed([rental.id], 0).get(rental.id)
-        assert bill == (
-            None if name == "gcp" else pytest.approx(rental.bill().total, Decimal("1e-6"))
-        )
+        has_none = "bill" in UNAVAILABLE.get(name, ())
+        assert bill == (None if has_none else pytest.approx(rental.bill().total, Decimal("1e-6")))
     assert len(scene.ledger.calls()) == calls_before
 
 

@@ -22,7 +22,7 @@ def park(make_world, market="vast", price="0.30", command=RESULT, settings=None,
     return world, job_id, rental
 
 
-@pytest.mark.parametrize("market", ["vast", "gcp"])
+@pytest.mark.parametrize("market", ["vast", "gcp", "aws"])
 def test_it_completes_on_the_one_rental_and_pays_no_rent_while_parked(make_world, market):
     world, job_id, rental = park(make_world, market, price="36.00")
     until(lambda: time.time() > rental.stopped_at + 4)

@@ -35,7 +35,7 @@ def gpu(value):
         ("resources: {cpu: {arch: x86, count: {min: 3}}}", {"cpus": 3}),
         ("repos: ['.:/repo']\nworking_dir: /repo/sub", {"mounts": {"/repo": "mounts/repo"}}),
         ("spot_policy: auto", {"kind": "any"}),
-        ("backends: [vastai, runpod, aws]", {"providers": ("vast", "runpod")}),
+        ("backends: [vastai, aws, azure]", {"providers": ("vast", "aws")}),
         ("max_price: 0.9\nmax_duration: 2h", {"max_price": Decimal("0.9"), "max_runtime": 7200}),
         ("nodes: 2\nstop_criteria: all-done", {"nodes": 2}),
         ("max_duration: off\nnodes: 1\nprivileged: false", {"max_runtime": None}),
@@ -59,7 +59,7 @@ def test_fields(yaml, more, expected):
         ("stop_criteria: master-done", "stop_criteria: is ignored"),
         ("retry: {on_events: [error]}", "retry: is ignored"),
         ("regions: [eu-west-1]", "regions: is ignored"),
-        ("backends: [gcp, aws]", "no market aws, so it is left out"),
+        ("backends: [gcp, azure]", "no market azure, so it is left out"),
         ("env: [HF]", "set GPUSCHED_SECRET_HF"),
     ],
 )

@@ -69,7 +69,7 @@ def test_a_mistake_is_one_line_and_queues_nothing(here, both_ways, command, argu
     [
         ("GPUSCHED_RETENTION", "long", "GPUSCHED_RETENTION"),
         ("GPUSCHED_DAILY_BUDGET_USD", "5/h", "GPUSCHED_DAILY_BUDGET_USD"),
-        ("GPUSCHED_PROVIDERS", "vast,aws", "'aws'"),
+        ("GPUSCHED_PROVIDERS", "vast,azure", "'azure'"),
         ("GPUSCHED_VAST_URL", "http://127.0.0.1:9/api/v0", "without a path"),
         ("GPUSCHED_DATABASE_URL", "mysql://127.0.0.1/x", "postgresql://"),
         ("GPUSCHED_LOCAL_GPUS", "0 one", "GPUSCHED_LOCAL_GPUS"),

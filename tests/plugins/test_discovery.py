@@ -13,7 +13,7 @@ from gpusched.providers.base import AuthError
 from gpusched.providers.rate_limits import NoRateLimiter
 from gpusched.settings import load_settings
 
-MARKETS = ("vast", "runpod", "clore", "shadeform", "gcp")
+MARKETS = ("vast", "runpod", "clore", "shadeform", "gcp", "aws")
 PLUGIN = """
 from gpusched.plugin import ApiKey, Plugin, ProviderConfig
 

@@ -2,13 +2,17 @@
 
 from contextlib import contextmanager
 from importlib import import_module
+from pathlib import Path
 
 import requests
 
 from gpusched.plugin.testing import Held, purchase_of
-from gpusched.providers.base import OfferQuery
+from gpusched.providers import aws
+from gpusched.providers.base import OfferQuery, ProviderContext
 from gpusched.providers.gcp.adapter import Gcp
 from gpusched.sandbox import Sandbox
+from gpusched.sandbox.aws_catalogue import REGIONS
+from gpusched.sandbox.aws_protocol import secret_of
 from tests.support.sandbox import NotingRateLimiter
 
 
@@ -26,6 +30,13 @@ class Cloud:
             zones = self.sandbox.env("gcp")["GPUSCHED_GCP_ZONES"].split(",")
             image = "projects/images/global/images/family/cuda"
             return Gcp("sandbox", zones, image, url, url, key, self.pacer, 20, **options)
+        if self.name == "aws":
+            given = {"regions": tuple(REGIONS), "secret_access_key": secret_of(key)} | options
+            config = aws.AwsConfig(url=url, access_key_id=key, **given)
+            context = ProviderContext(
+                name="aws", limiter=self.pacer, timeout_s=20, scan_interval_s=0, home=Path()
+            )
+            return aws.PLUGIN.adapter(config, context)
         adapter = getattr(
             import_module(f"gpusched.providers.{self.name}.adapter"), self.name.capitalize()
         )

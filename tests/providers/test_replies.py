@@ -50,6 +50,11 @@ def sending(pieces):
 
 def adapter(market, url, timeout_s):
     fields = {"gcp_project": "project", "gcp_access_token": "k3y", "gcp_billing_url": url}
+    fields |= {
+        "aws_regions": "us-east-1",
+        "aws_access_key_id": "id",
+        "aws_secret_access_key": "k3y",
+    }
     fields |= {f"{name}_url": url for name in MARKETS} | {f"{market}_api_key": "k3y"}
     settings = Settings(_env_file=None, provider_timeout=timeout_s, **fields)
     return registry.open_provider(market, settings, NoRateLimiter())
@@ -73,7 +78,8 @@ def test_a_reply_that_drips_for_ever_ends_at_the_timeout(market, start):
 
 @pytest.mark.parametrize("market", MARKETS)
 def test_a_reply_that_nests_or_inflates_is_refused(market):
-    assert "nested too deeply" in failure_of(market, whole(b"[" * 100_000))
+    words = "unreadable" if market == "aws" else "nested too deeply"  # it expects XML
+    assert words in failure_of(market, whole(b"[" * 100_000))
     assert "more than 32 MB" in failure_of(market, bomb(OK))
 
 

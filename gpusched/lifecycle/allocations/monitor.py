@@ -218,6 +218,9 @@ def _next_poll_s(ctx: StepContext) -> float:
         waits.append(max(activity.until_max_idle_s(allocation), settings.poll_interval))
     if allocation.progress or (ctx.peers and allocation.setup_s is None):
         waits.append(settings.poll_interval)
+    notice_s = settings.capabilities(instance.provider).preemption_notice_s
+    if notice_s and instance.kind == "spot" and ctx.spec.checkpoint and not agent.is_direct(ctx):
+        waits.append(notice_s / 8)  # its last save must be fetched before the machine goes
     if bidding.is_bidding(ctx):
         waits.append(settings.scan_interval)
     if (limit_s := time_limits.runner_limit_s(ctx)) is not None and allocation.elapsed_s:

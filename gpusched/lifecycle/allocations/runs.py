@@ -101,7 +101,8 @@ def prepare(ctx: StepContext) -> Run:
         "GPUSCHED_GPU_COUNT": str(spec.gpu_count if gpu_count is None else gpu_count),
     }
     provider = ctx.runtime.provider(ctx.instance.provider)
-    parks = provider.capabilities.parks and spec.unattended == "park" and not ctx.origin.trial
+    can_park = provider.capabilities.can_park(ctx.instance.kind)
+    parks = can_park and spec.unattended == "park" and not ctx.origin.trial
     attempt = emulation.Attempt(ctx.job.id, ctx.job.group_id, run.limit_s, ctx.access.scheduled)
     return replace(
         run,

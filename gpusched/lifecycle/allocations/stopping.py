@@ -6,6 +6,7 @@ from gpusched.billing.budgets import exhausted_message
 from gpusched.lifecycle import time_limits
 from gpusched.lifecycle.allocations import activity, agent, collect, runs
 from gpusched.lifecycle.context import StepContext
+from gpusched.lifecycle.instances import preemption
 from gpusched.lifecycle.transitions import Transition
 from gpusched.remote.errors import RemoteError
 from gpusched.remote.host import RunStatus
@@ -20,6 +21,8 @@ def after_exit(ctx: StepContext, report: RunStatus) -> Transition:
         if ctx.attempt.stop_reason:
             return ctx.end_as_asked()
         return ctx.end(EndReason.LOST, "the command was stopped on the machine")
+    if report.cause == "preempted":
+        return preemption.end_on_notice(ctx)
     if report.cause == "time":
         return end_out_of_time(ctx)
     if report.cause == "idle":

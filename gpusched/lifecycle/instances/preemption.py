@@ -26,12 +26,25 @@ def ending_for(ctx: StepContext, machine: Machine) -> Transition | None:
     if instance.rental and _is_out_of_funds(ctx):
         return ctx.end(EndReason.NO_FUNDS, pause_for_funds(ctx), reachable=False)
     if machine.state == "stopped" or machine.stop_cause == StopCause.PREEMPTED:
-        if instance.rental and instance.kind == "spot" and instance.rent_from is not None:
-            ctx.remember("preempted", (instance.rent_until or ctx.now()) - instance.rent_from)
+        _remember_lifetime(ctx)
         return ctx.end(EndReason.PREEMPTED, f"preempted on {provider}{words}", reachable=reachable)
     if machine.state == "failed":
         return end_bad_host(ctx, f"{provider} says that the machine failed{words}")
     return ctx.end(EndReason.LOST, f"the machine is gone{words}", reachable=reachable)
+
+
+def end_on_notice(ctx: StepContext) -> Transition:
+    """The runner has stopped the command, and the machine is there for a little longer."""
+    if ctx.attempt.stop_reason:
+        return ctx.end_as_asked()
+    _remember_lifetime(ctx)
+    return ctx.end(EndReason.PREEMPTED, f"preempted on {ctx.instance.provider}, with notice")
+
+
+def _remember_lifetime(ctx: StepContext) -> None:
+    instance = ctx.instance
+    if instance.rental and instance.kind == "spot" and instance.rent_from is not None:
+        ctx.remember("preempted", (instance.rent_until or ctx.now()) - instance.rent_from)
 
 
 def end_if_overpriced(ctx: StepContext) -> Transition | None:

@@ -28,6 +28,8 @@ check_orders() {
         cause=deleted grace_s=0
     elif [ -n "$limit_s" ] && [ $((now - began)) -ge $((limit_s * 100)) ]; then
         cause=time
+    elif [ -e ../preemption-notice ]; then
+        cause=preempted grace_s=$((grace_s < 60 ? grace_s : 60)) # its save has yet to be sent
     elif [ -e run/idle ]; then
         cause=idle grace_s=$((grace_s < 15 ? grace_s : 15)) # it has hung, so it is not saving
     fi

@@ -25,7 +25,7 @@ Transcript = dict[str, Any]  # mostly the markets' own JSON; its format is not p
 MOST_LOG_BYTES = 1 << 16
 MOST_ROWS = 200  # of one catalogue, besides those about the offer that was rented
 # The fields in which markets list an account's machines and charges.
-_ACCOUNT_LISTS = ("instances", "pods", "orders", "results", "records")
+_ACCOUNT_LISTS = ("Reservations", "instances", "pods", "orders", "results", "records")
 
 
 def latest_trials(runtime: Runtime, markets: Sequence[str]) -> list[Trial]:
@@ -134,6 +134,8 @@ def _is_about(row: Any, order: Order) -> bool:
         f"instance-{order.instance.machine_id}",
     }
     names = {str(row.get(field)) for field in ("id", "podId", "source", "name", "label")}
+    if _mentions(row, {order.instance.label}):
+        return True
     # Clore gives no id at the purchase, so until one is found only the server can tell.
     return bool(names & ours) or (
         order.instance.machine_id is None and str(row.get("si")) == order.instance.offer_id
@@ -146,7 +148,9 @@ def _offer_words(order: Order | None) -> set[str]:
         return set()
     details = order.instance.offer.get("details", {})
     region = details.get("zone", "").rpartition("-")[0]
-    types = (details.get(name, "") for name in ("machine_type", "shade_instance_type"))
+    types = (
+        details.get(name, "") for name in ("machine_type", "instance_type", "shade_instance_type")
+    )
     return {order.instance.offer_id, region, *types} - {""}
 
 

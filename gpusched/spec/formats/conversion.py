@@ -15,7 +15,9 @@ T = TypeVar("T")
 
 MOUNTS_FOLDER = "mounts"
 ALIKE_NODES = "all nodes of a job are alike in gpusched, so it cannot run this one"
-_MARKETS = {"vastai": "vast"} | {name: name for name in ("gcp", "runpod", "shadeform", "vast")}
+_MARKETS = {"vastai": "vast"} | {
+    name: name for name in ("aws", "gcp", "runpod", "shadeform", "vast")
+}
 _TURNED_OFF = ("false", "no", "off", "none", "")
 
 
