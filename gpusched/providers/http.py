@@ -72,7 +72,7 @@ class ApiClient:
         self.limiter.take(f"{self.name}:{bucket}", gap_s, urgent=urgent)
         response = None
         try:
-            response = self.send(method, path, headers=self.headers, params=params, json=json)
+            response = self.transmit(method, path, headers=self.headers, params=params, json=json)
         finally:
             recording.announce(
                 recording.Exchange(self.name, method, path, params, json, self.headers, response)
@@ -88,7 +88,7 @@ class ApiClient:
             raise ProviderError(self.describe(response, secrets))
         return response
 
-    def send(self, method: str, path: str, **options: Any) -> requests.Response:
+    def transmit(self, method: str, path: str, **options: Any) -> requests.Response:
         """Only the sending of `call`, for an API with other conventions. Raises for no reply."""
         began = time.monotonic()
         try:

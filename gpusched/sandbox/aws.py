@@ -19,7 +19,7 @@ from decimal import Decimal
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from flask import request
 
@@ -32,6 +32,7 @@ from gpusched.sandbox.records import Account, Host, Rental, Rules
 from gpusched.sandbox.times import rfc3339
 from gpusched.sandbox.wire import Caller, Reply, Route, Wire
 
+T = TypeVar("T")
 Action = Callable[[Account, str, Json], Json]  # takes the region and the parameters
 VPC = "vpc-0a1b2c3d"
 CHANGING_S = 0.3  # how long an instance is "stopping" or "shutting-down"
@@ -314,7 +315,8 @@ class AwsWire(Wire):
         host = next((each for each in hosts if each.extra["zone"] == zone), None)
         if host is None:
             raise Refusal("Unsupported", f"The instance type is not supported in {zone}")
-        extra = {"request": body, "group": group, "tags": _tags(body, "instance"), "misses": 1}
+        tags = _tags(body, "instance")
+        extra: Json = {"request": body, "group": group, "tags": tags, "misses": 1}
         if spot and "MaxPrice" in spot:
             extra["ceiling"] = Decimal(spot["MaxPrice"]) + catalogue.ADDRESS_USD
             if extra["ceiling"] < (host.spot_price or 0):
@@ -328,7 +330,7 @@ class AwsWire(Wire):
                 host,
                 kind,
                 id=f"{region}/i-{secrets.token_hex(9)[:17]}",
-                label=extra["tags"].get("gpusched"),
+                label=tags.get("gpusched"),
                 disk_gb=int(device["Ebs"]["VolumeSize"]),
                 user=guest.user,
                 ssh_keys=list(guest.ssh_keys),
@@ -409,7 +411,7 @@ class AwsWire(Wire):
         return {}
 
 
-def _buying(buy: Callable[[], Any]) -> Any:
+def _buying(buy: Callable[[], T]) -> T:
     try:
         return buy()
     except SoldOut:
@@ -424,7 +426,7 @@ def _stops_on_shutdown(body: Json) -> bool:
 
 
 def _passes(body: Json, **fields: str) -> bool:
-    """Whether a thing with these fields meets the request's filters. KeyError for an unknown one."""
+    """Whether these fields meet the request's filters. An unknown filter is a KeyError."""
     return all(
         any(fnmatchcase(fields[each["Name"].replace("-", "_")], value) for value in each["Value"])
         for each in body.get("Filter", [])

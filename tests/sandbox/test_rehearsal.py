@@ -57,6 +57,7 @@ def test_the_price_starts_above_the_limit(tmp_path, stage, monkeypatch):
         {"volume": "datasets"},
         {"providers": ["shadeform"], "gpu": "L40S"},
         {"providers": ["gcp"], "gpu": "L4"},
+        {"providers": ["aws"], "gpu": "H100", "kind": "spot"},
     ],
     ids=str,
 )

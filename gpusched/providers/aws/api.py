@@ -71,7 +71,7 @@ class Api:
         request = self._signed(operation, parameters, keys)
         response, reply = None, None
         try:
-            response = http.send("POST", "/", headers=dict(request.headers), data=request.body)
+            response = http.transmit("POST", "/", headers=dict(request.headers), data=request.body)
             reply = _read(operation, response)
         finally:
             self._announce(action, parameters, secrets, response, reply)

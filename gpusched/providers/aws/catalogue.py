@@ -153,15 +153,7 @@ class Catalogue:
     def fetch(cls, region: str, config: AwsConfig, ec2: Api, ssm: Api, pricing: Api) -> Self:
         image, subnets = _image(region, config.image, ec2, ssm), _subnets(config.subnets, ec2)
         types, malformed = _types(ec2)
-        rows = ec2.rows(
-            "DescribeInstanceTypeOfferings",
-            "InstanceTypeOfferings",
-            LocationType="availability-zone",
-            Filters=filters(instance_type=FAMILIES),
-        )
-        offerings = (ec2.read(_Offering, row) for row in rows)
-        places = {(each.location, each.instance_type) for each in offerings}
-        sold = sorted((zone, name) for zone, name in places if zone in subnets and name in types)
+        sold = sorted((zone, name) for zone, name in _places(ec2, list(types)) if zone in subnets)
         on_demand = prices.on_demand(pricing, region, sorted(types))
         disk = prices.disk(pricing, region)
         problems = {
@@ -230,6 +222,16 @@ def _subnets(ids: tuple[str, ...], ec2: Api) -> dict[str, Subnet]:
     rows = ec2.rows("DescribeSubnets", "Subnets", Filters=wanted)
     subnets = sorted((ec2.read(Subnet, row) for row in rows), key=lambda each: each.subnet_id)
     return {subnet.availability_zone: subnet for subnet in subnets}
+
+
+def _places(ec2: Api, types: list[str]) -> set[tuple[str, str]]:
+    """Each zone and instance type that AWS sells. This says nothing about stock."""
+    if not types:
+        return set()
+    query = {"LocationType": "availability-zone", "Filters": filters(instance_type=types)}
+    rows = ec2.rows("DescribeInstanceTypeOfferings", "InstanceTypeOfferings", **query)
+    offerings = (ec2.read(_Offering, row) for row in rows)
+    return {(each.location, each.instance_type) for each in offerings}
 
 
 def _types(ec2: Api) -> tuple[dict[str, InstanceType], int]:

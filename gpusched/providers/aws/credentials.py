@@ -30,7 +30,7 @@ class Credentials:
         self._lock = threading.Lock()
 
     def identity(self) -> str:
-        """Changes when another key or profile is chosen, and not when a temporary key is renewed."""
+        """Changes with the key or the profile, but not when a temporary key is renewed."""
         lasting_key = None if os.getenv("AWS_SESSION_TOKEN") else os.getenv("AWS_ACCESS_KEY_ID")
         chosen = self._given.access_key if self._given else self._profile
         return fingerprint(chosen or lasting_key or os.getenv("AWS_PROFILE") or "default")
