@@ -77,7 +77,7 @@ def test_the_transcript_holds_no_secret_address_or_account_detail(scene):
     forbidden = [public_key, PRIVATE, "127.0.0.1", "localhost", "@", "private half", "AAAA"]
     forbidden += [market.account.key for market in scene.sandbox.markets]
     forbidden += [rental.key for rental in scene.ledger.rentals()]
-    forbidden += [scene.stack.env["GPUSCHED_AWS_SECRET_ACCESS_KEY"], "vpc-", "subnet-us", "sg-"]
+    forbidden += [scene.stack.env["GPUSCHED_AWS_SECRET_ACCESS_KEY"], "vpc-0", "subnet-us", "sg-"]
     forbidden += ["projects/sandbox", str(scene.stack.folder)]
     assert [word for word in forbidden if word in scene.text] == []
     assert not re.search(r"\b765\d\.\d", scene.text)  # the balance

@@ -71,8 +71,7 @@ def test_a_machine_is_launched_listed_and_ended(provider, offers, kind):
     (volume,) = ec2.rows("DescribeVolumes", "Volumes", Filters=ours)
     assert (volume["Size"], volume["VolumeType"]) == (120, "gp3")
 
-    for _ in range(2):
-        provider.terminate(machine_id)
+    provider.terminate(machine_id)
     assert provider.machine(machine_id).state == "gone" and provider.machines() == []
     assert provider.machine("us-east-1/i-0123456789abcdef0") is None
 

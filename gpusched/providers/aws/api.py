@@ -24,7 +24,7 @@ from pydantic.alias_generators import to_pascal
 from gpusched.providers import recording
 from gpusched.providers.aws import errors
 from gpusched.providers.aws.credentials import Credentials
-from gpusched.providers.base import ProviderContext, ProviderError, RateLimited
+from gpusched.providers.base import AuthError, ProviderContext, ProviderError, RateLimited
 from gpusched.providers.http import ApiClient, Model
 
 Json = dict[str, Any]
@@ -83,7 +83,9 @@ class Api:
             wait_s = http.retry_after(response)
             http.limiter.hold(bucket, wait_s)
             raise RateLimited(message, wait_s)
-        raise errors.error_type(code)(message)
+        if (error := errors.error_type(code)) is AuthError:
+            message += "; check the credentials, their policy and GPUSCHED_AWS_REGIONS"
+        raise error(message)
 
     def read(self, model: type[Model], data: Any) -> Model:
         return self._http.parse(model, data)
