@@ -3,6 +3,7 @@
 import pytest
 
 from gpusched.sandbox.aws import give_notice
+from tests.nodes.support import add_training, endings, fetched, has_saved, uninterrupted_weights
 from tests.support.waiting import until
 
 SAVES_ONLY_WHEN_STOPPED = """\
@@ -45,6 +46,22 @@ def test_with_a_bucket_the_last_save_needs_no_worker(make_world, s3):
     until(lambda: rental.state == "ended", what="the machine to deliver and end itself")
     world.stack.start()
     resumed(world, job_id)
+
+
+def test_a_notice_to_one_node_is_a_preemption_although_the_other_fails(make_world):
+    world = make_world("aws")
+    market = world.markets.market("aws")
+    market.add("0.80", "0.30", stock=4)
+    fields = {"providers": "aws", "max_price": 5, "image": "host", "kind": "spot"}
+    job_id = add_training(world.stack, env={"HOLD_AT": "3"}, **fields)
+    job = world.stack.until(job_id, has_saved("step-3"), 90)
+
+    give_notice(market, market.rentals[job["orders"][1]["machine_id"]])
+
+    job = world.stack.ended(job_id, 120)
+    assert endings(job)[1:] == [(1, "preempted"), (0, "completed"), (1, "completed")]
+    assert fetched(world.stack, job_id) == uninterrupted_weights()
+    assert (len(world.ledger.rentals()), world.ledger.live()) == (4, [])
 
 
 @pytest.mark.parametrize(("kind", "is_warned"), [("spot", True), ("on-demand", False)])

@@ -285,7 +285,7 @@ def test_a_spot_machines_rate_follows_the_price_up_to_the_jobs_limit(cloud):
     cloud.market.set_price(cloud.host, spot="0.495")
     machine = seen(held, "gone")
     assert machine.stop_cause == StopCause.PREEMPTED
-    assert machine.billed_until == int(rental.ended_at)
+    assert machine.billed_until == pytest.approx(rental.ended_at, abs=0.5)
 
 
 def test_only_an_on_demand_machine_that_may_park_outlives_its_power_off(cloud):

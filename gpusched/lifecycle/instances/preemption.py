@@ -35,7 +35,8 @@ def ending_for(ctx: StepContext, machine: Machine) -> Transition | None:
 
 def end_on_notice(ctx: StepContext) -> Transition:
     """The runner has stopped the command, and the machine is there for a little longer."""
-    if ctx.attempt.stop_reason:
+    # Another node may have failed first, because this one's command had stopped.
+    if ctx.attempt.stop_reason not in (None, EndReason.PEER_ENDED):
         return ctx.end_as_asked()
     _remember_lifetime(ctx)
     return ctx.end(EndReason.PREEMPTED, f"preempted on {ctx.instance.provider}, with notice")

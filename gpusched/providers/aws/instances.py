@@ -97,10 +97,10 @@ class Instance(Reply):
         return None
 
     def _changed_at(self) -> float | None:
-        """From words such as "User initiated (2026-01-31 09:44:26 GMT)"."""
+        """The middle of the second in words such as "User initiated (2026-01-31 09:44:26 GMT)"."""
         with suppress(ValueError):
             if found := re.search(r"\((.{19}) GMT\)", self.state_transition_reason):
-                return datetime.fromisoformat(f"{found[1]}Z").timestamp()
+                return datetime.fromisoformat(f"{found[1]}Z").timestamp() + 0.5
         return None
 
 
