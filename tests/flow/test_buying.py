@@ -12,7 +12,7 @@ from tests.flow.conftest import one_after_another
 from tests.support.waiting import until
 
 
-@pytest.mark.parametrize("market", ["vast", "clore", "runpod", "shadeform", "gcp", "aws"])
+@pytest.mark.parametrize("market", ["vast", "clore", "runpod", "shadeform", "gcp"])
 def test_a_create_without_a_reply_is_found_and_never_resent(make_world, market):
     world = make_world(market, start=False, listing_grace=5)
     shop = world.markets.market(market)

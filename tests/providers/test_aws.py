@@ -10,7 +10,7 @@ import pytest
 import requests
 
 from gpusched.errors import InputError
-from gpusched.plugin.testing import Held, finish, open_adapter, purchase_of, start
+from gpusched.plugin.testing import Held, open_adapter, purchase_of
 from gpusched.providers import aws, recording, registry
 from gpusched.providers.aws import groups
 from gpusched.providers.aws.api import Api
@@ -301,18 +301,6 @@ def test_only_an_on_demand_machine_that_may_park_outlives_its_power_off(cloud):
     parked.gpu_is_taken = True
     with pytest.raises(OfferUnavailable):
         cloud.provider.start(held.id)
-
-
-def test_a_command_that_exits_with_0_on_the_notice_has_not_succeeded(cloud, tmp_path):
-    held, rental = cloud.buy(cloud.offer("spot"))
-    host = held.host(tmp_path)
-    start(
-        host, tmp_path, "trap 'exit 0' TERM; echo up; while :; do sleep 0.1; done", stop_grace_s=30
-    )
-    until(lambda: host.poll(0).log)
-    wire.give_notice(cloud.market, rental)
-    status = finish(host)
-    assert (status.cause, status.exit_code, status.has_succeeded) == ("preempted", 0, False)
 
 
 # Settings

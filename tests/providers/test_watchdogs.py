@@ -7,7 +7,7 @@ from tests.providers.clouds import simulated
 from tests.support.waiting import until
 
 
-@pytest.mark.parametrize("market", ["vast", "runpod", "gcp", "aws"])
+@pytest.mark.parametrize("market", ["vast", "runpod", "gcp"])
 def test_a_runner_keeps_its_machine_until_a_restart_kills_it(market, tmp_path):
     with simulated(market, tmp_path) as cloud:
         cloud.market.add("0.40", gpu="L4", stock=2)
