@@ -89,6 +89,8 @@ class Database:
 
     @contextmanager
     def read(self) -> Iterator[Session]:
+        # Or `now` would need a second connection, and a burst of readers would deadlock the pool.
+        self._read_clock(CLOCK_SYNC_S / 2)
         with explained(), self._connect_reader() as connection, Session(connection) as session:
             yield session
 
@@ -99,6 +101,7 @@ class Database:
             with self.read() as session:
                 yield session
             return
+        self._read_clock(CLOCK_SYNC_S / 2)
         with explained(), self.engine.begin() as connection, Session(connection) as session:
             connection.execute(text("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ"))
             yield session
