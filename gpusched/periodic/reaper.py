@@ -75,7 +75,8 @@ def reap(runtime: Runtime, provider: Provider, leaks: Sequence[Leak], listed_at:
     for instance_id, machine in leaks:
         with runtime.db.write() as session:
             jobs.lock_queue(session)
-            (order,) = orders.lock_on_instances(session, [instance_id])
+            # An instance that has only just found its machine is open, and may be packed.
+            order, *_ = orders.lock_on_instances(session, [instance_id])
             if order.instance.closed_at is None or order.instance.closed_at >= listed_at:
                 continue
             now = runtime.now()

@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from gpusched.periodic import reaper
 from tests.flow.test_reuse import BIG, all_gone, completed, micro
 from tests.support.waiting import until
 
@@ -176,3 +177,18 @@ def test_the_last_job_moves_off_a_nearly_empty_machine(make_world):
     completed(world, group)
     orders = world.ends(jobs[3], "completed", "moved", "completed")["orders"]
     assert [order["gpu_count"] for order in orders] == [4, 1]
+
+
+def test_the_reaper_spares_a_packed_machine_that_a_listing_took_for_a_stray(world):
+    world.vast.add("7.20", gpu_count=2)
+    group, jobs = sweep(world, 2)
+    world.started(2)
+    runtime, (order,) = world.client._runtime, world.client.show(jobs[0])["orders"]
+    provider = runtime.provider("vast")
+    (listed,) = provider.machines()
+
+    reaper.reap(runtime, provider, [(order["instance_id"], listed)], runtime.now())
+
+    world.let_go()
+    assert world.stack.ended(group)["counts"]["completed"] == 2
+    assert len(world.starts()) == 2
