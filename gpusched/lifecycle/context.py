@@ -195,6 +195,21 @@ class StepContext:
         with self.commit():
             pass
 
+    def ask_to_stop(self, reason: EndReason, detail: str) -> None:
+        """Commit a stop request for its own attempt, unless another has come first."""
+        attempt = self.attempt
+        with self.commit():
+            if attempt.stop_reason is None:
+                attempt.stop_reason, attempt.stop_detail = reason, detail
+                attempt.stop_asked_at = self.now()
+
+    def withdraw_stop(self, reason: str | None) -> None:
+        """Commit, and drop the stop request if it is still for this reason."""
+        attempt = self.attempt
+        with self.commit():
+            if attempt.stop_reason == reason:
+                attempt.stop_reason = attempt.stop_detail = attempt.stop_asked_at = None
+
     def take_transfer_slot(self) -> bool:
         """Take one of this worker's transfer slots until the step ends. False if there is none."""
         if self._has_slot:

@@ -76,9 +76,8 @@ def run_step(runtime: Runtime, step: Step, row_id: str, token: int) -> str:
                 fresh = StepContext(runtime, _reread(runtime, order_id, claim), job, lease, stack)
                 fresh.traffic = ctx.traffic
                 _recover(fresh, step, error)
-        if ctx.traffic.sent or ctx.traffic.received:
-            with suppress(ServiceError):
-                book_traffic(runtime, order_id, ctx.traffic)
+        with suppress(ServiceError):
+            book_traffic(runtime, order_id, ctx.traffic)
     return outcome
 
 

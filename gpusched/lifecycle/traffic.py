@@ -7,6 +7,8 @@ from gpusched.store import jobs, orders
 
 
 def book_traffic(runtime: Runtime, order_id: str, traffic: Traffic) -> None:
+    if not (traffic.sent or traffic.received):
+        return
     with runtime.db.write() as session:
         jobs.lock_queue(session)
         (order,) = orders.lock(session, [order_id])

@@ -152,8 +152,7 @@ def _pulled_so_far(
         except RemoteError as error:
             raise Unreadable(f"{job.id}'s outputs cannot be read now: {error}") from None
         finally:
-            if traffic.sent or traffic.received:
-                book_traffic(runtime, order.id, traffic)
+            book_traffic(runtime, order.id, traffic)
         yield store, pointer
 
 

@@ -114,9 +114,7 @@ def fetch_after_end(ctx: StepContext) -> Transition | None:
     asked = attempt.stop_reason
     # Neither is a reason to hurry the fetch: the second is a move that the command's end overtook.
     if asked == EndReason.STOPPED_EARLY or asked == EndReason.MOVED != attempt.end_reason:
-        with ctx.commit():
-            if attempt.stop_reason == asked:
-                attempt.stop_reason = attempt.stop_detail = attempt.stop_asked_at = None
+        ctx.withdraw_stop(asked)
     only_checks = not (ctx.stores_checkpoint or runs.stores_outputs(ctx))
     if not only_checks and not ctx.take_transfer_slot():
         if attempt.stop_asked_at is None or ctx.now() < attempt.stop_asked_at + settings.last_fetch:

@@ -38,7 +38,4 @@ def review(ctx: StepContext) -> None:
         f"stopped early: {own.name} was {value} at {own.axis} {own.last_step:g}, and other runs"
         f" had reached {sign * bar:.4g}"
     )
-    with ctx.commit():
-        if attempt.stop_reason is None:
-            attempt.stop_reason, attempt.stop_detail = EndReason.STOPPED_EARLY, why
-            attempt.stop_asked_at = ctx.now()
+    ctx.ask_to_stop(EndReason.STOPPED_EARLY, why)

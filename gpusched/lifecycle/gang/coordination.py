@@ -22,16 +22,11 @@ def follow_peers(ctx: StepContext) -> None:
     """Before a step: take up a stop that the message for it did not bring."""
     attempt = ctx.attempt
     if attempt.end_reason and attempt.stop_reason == EndReason.PEER_ENDED:
-        with ctx.commit():  # it is done, and must neither hurry a fetch nor end an inspection
-            if attempt.stop_reason == EndReason.PEER_ENDED:
-                attempt.stop_reason = attempt.stop_detail = attempt.stop_asked_at = None
+        ctx.withdraw_stop(EndReason.PEER_ENDED)  # or it would hurry a fetch and end an inspection
     elif not (attempt.end_reason or attempt.stop_reason) and (
         why := next(filter(None, map(_why_to_stop, ctx.peers)), None)
     ):
-        with ctx.commit():
-            if attempt.stop_reason is None:
-                attempt.stop_reason, attempt.stop_detail = EndReason.PEER_ENDED, why
-                attempt.stop_asked_at = ctx.now()
+        ctx.ask_to_stop(EndReason.PEER_ENDED, why)
 
 
 def milestones(order: Order) -> tuple[object, ...]:

@@ -40,7 +40,7 @@ def _blame_machine(ctx: StepContext) -> Transition | None:
     if attempt.end_reason not in (EndReason.COMPLETED, EndReason.FAILED, EndReason.PEER_ENDED):
         return None
     attempt.end_reason = EndReason.PREEMPTED if ctx.instance.kind == "spot" else EndReason.LOST
-    attempt.end_detail = "the machine went before the job had ended"
+    attempt.end_detail = "the machine was lost before the job had ended"
     ctx.note("ending", attempt.end_detail)
     return Transition(InstanceState.TERMINATING)
 

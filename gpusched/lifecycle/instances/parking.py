@@ -121,10 +121,8 @@ def _resume(ctx: StepContext) -> Transition:
     allocation.unreachable_since = None
     disk_usd = metering.cost(instance, ctx.now()).disk
     ctx.note("restarted", f"the machine runs again; its disk has cost ${disk_usd:.4f} in all")
-    with ctx.commit():
-        # Rent had been counted while it was parked. If money is really short, that is seen again.
-        if attempt.stop_reason == EndReason.BUDGET:
-            attempt.stop_reason = attempt.stop_detail = attempt.stop_asked_at = None
+    # Rent had been counted while it was parked. If money is really short, that is seen again.
+    ctx.withdraw_stop(EndReason.BUDGET)
     if (
         attempt.end_reason is None
         and (report := ctx.host.poll(allocation.log_offset)).phase == "lost"

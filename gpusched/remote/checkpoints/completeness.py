@@ -83,7 +83,7 @@ class Candidate:
         if scan.command == "succeeded":
             return None
         if part := next(filter(self._lacks_other_parts, self.changed_state), None):
-            return f"{part} is not joined by the other nodes' parts of its step yet"
+            return f"the other nodes have not yet saved the step of {part}"
         if save.is_file and not names.is_shard(save.path):
             return None
         is_quiet = self.is_superseded or self._age_s >= quiet_s
@@ -94,7 +94,7 @@ class Candidate:
             if names.is_shard(path) and names.without_numbers(path) in rewritten:
                 return f"{path} is from an earlier save than the other nodes' parts"
         if not is_quiet and (self._earlier is None or not scan.ranks.keys().isdisjoint(save.state)):
-            return f"{self.name} may still be being written on another node"
+            return f"another node may still be writing {self.name}"
         return None
 
     def _lacks_other_parts(self, path: str) -> bool:

@@ -108,8 +108,7 @@ class _Pull:
         source, run = sources[0], sources[0].run
         self._sources, self._artifacts, self._known = sources, artifacts, known
         self._findings = findings
-        self._folder = run.checkpoint or "."
-        self._scan = scan = scan_nodes(sources, self._folder, settled=settled)
+        self._scan = scan = scan_nodes(sources, run.checkpoint or ".", settled=settled)
         listed = {path: entry for path, entry in scan.listing.entries.items() if path != "."}
         self._marker = marker = _marker(source, listed)
         marks = (e.mtime_ns for path, e in listed.items() if marker and fnmatchcase(path, marker))
