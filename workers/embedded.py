@@ -36,7 +36,8 @@ def serve() -> None:
         app.select_queues([host_queue(runtime.host)])
         threading.Thread(target=_restart_once_deserted, daemon=True).start()
     else:
-        EmbeddedService(app, thread=True).start()
+        schedule = str(settings.home / "celerybeat-schedule")  # not in the current folder
+        EmbeddedService(app, thread=True, schedule_filename=schedule).start()
     threading.Thread(target=_leave_when_idle, daemon=True).start()
     name = f"gpusched-{os.getpid()}@{runtime.host}"
     worker = app.Worker(hostname=name, quiet=True, without_mingle=True, without_gossip=True)
